@@ -1,0 +1,146 @@
+//! Kubernetes objects to apply, and to delete.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Strings;
+use crate::cluster::{or_default, strings};
+
+#[derive(Clone, PartialEq)]
+pub struct Manifest {
+    /// `file:line` in the channel.
+    pub origin: String,
+    object: Value,
+}
+
+impl Manifest {
+    pub fn new(origin: String, object: Value) -> Result<Self, String> {
+        for field in ["apiVersion", "kind", "metadata/name"] {
+            match object.pointer(&format!("/{field}")) {
+                Some(Value::String(text)) if !text.is_empty() => {}
+                None | Some(Value::Null | Value::String(_)) => return Err(format!("the object has no {}", field.replace('/', "."))),
+                Some(_) => return Err(format!("{} is not a string; quote it", field.replace('/', "."))),
+            }
+        }
+        if object["metadata"].get("namespace").is_some_and(|namespace| !namespace.is_string() && !namespace.is_null()) {
+            return Err("metadata.namespace is not a string; quote it".to_owned());
+        }
+        Ok(Self { origin, object })
+    }
+
+    pub fn object(&self) -> &Value {
+        &self.object
+    }
+
+    fn text(&self, pointer: &str) -> &str {
+        self.object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    pub fn api_version(&self) -> &str {
+        self.text("/apiVersion")
+    }
+
+    pub fn kind(&self) -> &str {
+        self.text("/kind")
+    }
+
+    pub fn name(&self) -> &str {
+        self.text("/metadata/name")
+    }
+
+    pub fn namespace(&self) -> Option<&str> {
+        Some(self.text("/metadata/namespace")).filter(|namespace| !namespace.is_empty())
+    }
+
+    pub fn is_namespace(&self) -> bool {
+        self.kind() == "Namespace" && self.api_version() == "v1"
+    }
+
+    pub fn is_definition(&self) -> bool {
+        self.kind() == "CustomResourceDefinition" && self.api_version().starts_with("apiextensions.k8s.io/")
+    }
+
+    /// Whether this is the CustomResourceDefinition of `other`'s kind.
+    pub fn defines(&self, other: &Manifest) -> bool {
+        let group = other.api_version().split_once('/').map_or("", |(group, _)| group);
+        self.is_definition() && self.text("/spec/group") == group && self.text("/spec/names/kind") == other.kind()
+    }
+}
+
+impl fmt::Display for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let namespace = self.namespace().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        write!(f, "{} {namespace}{}", self.kind(), self.name())
+    }
+}
+
+/// The object may be a Secret, so only its name is shown.
+impl fmt::Debug for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({})", self.origin)
+    }
+}
+
+/// An entry of `deletions.yaml`. A misspelt key could widen what is deleted, so it is an error.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Deletion {
+    #[serde(skip)]
+    pub origin: String,
+    #[serde(deserialize_with = "or_default")]
+    pub kind: String,
+    #[serde(deserialize_with = "or_default")]
+    pub namespace: String,
+    #[serde(deserialize_with = "or_default")]
+    pub name: String,
+    #[serde(deserialize_with = "or_default")]
+    pub selector: String,
+    #[serde(deserialize_with = "strings")]
+    pub labels: Strings,
+    pub has_owner: Option<bool>,
+    pub grace_period_seconds: Option<u32>,
+    pub propagation_policy: Option<Propagation>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, serde::Serialize)]
+pub enum Propagation {
+    Orphan,
+    Background,
+    Foreground,
+}
+
+impl Deletion {
+    pub fn check(&self) -> Result<(), String> {
+        let given = [!self.name.is_empty(), !self.selector.trim().is_empty(), !self.labels.is_empty()];
+        match given.into_iter().filter(|given| *given).count() {
+            _ if self.kind.is_empty() => Err("a deletion needs a kind".to_owned()),
+            1 if given[0] && self.has_owner.is_some() => Err("has_owner goes with selector or labels, not name".to_owned()),
+            1 => Ok(()),
+            _ => Err("a deletion needs exactly one of name, selector and labels".to_owned()),
+        }
+    }
+
+    /// Empty for a deletion by name.
+    pub fn label_selector(&self) -> String {
+        let pairs: Vec<String> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        if pairs.is_empty() { self.selector.clone() } else { pairs.join(",") }
+    }
+}
+
+/// What runs before the manifests are applied, and what runs after.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, bound = "T: Deserialize<'de>")]
+pub struct Around<T> {
+    #[serde(deserialize_with = "or_default")]
+    pub pre_apply: Vec<T>,
+    #[serde(deserialize_with = "or_default")]
+    pub post_apply: Vec<T>,
+}
+
+impl<T> Default for Around<T> {
+    fn default() -> Self {
+        Self { pre_apply: Vec::new(), post_apply: Vec::new() }
+    }
+}

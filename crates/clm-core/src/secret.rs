@@ -1,0 +1,66 @@
+//! Keeps secrets out of logs and errors.
+
+use std::fmt;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+/// Text that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(MASK)
+    }
+}
+
+pub const MASK: &str = "<secret>";
+
+/// Masks known secrets in text from elsewhere, such as an API server's complaint that quotes a value.
+#[derive(Debug, Clone, Default)]
+pub struct Redactor(Vec<Secret>);
+
+impl Redactor {
+    /// Masking shorter text would garble messages, and give the text away by where the mask stands.
+    const SHORTEST: usize = 4;
+
+    /// Covers the secret as it is, encoded, decoded, and line by line, since templates do all of these.
+    pub fn learn(&mut self, secret: &str) {
+        let decoded = BASE64_STANDARD.decode(secret.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        for form in [Some(secret.to_owned()), Some(BASE64_STANDARD.encode(secret)), decoded].into_iter().flatten() {
+            let lines = form.lines().map(str::trim).filter(|line| line.len() >= Self::SHORTEST);
+            self.0.extend(lines.map(|line| Secret(line.to_owned())));
+        }
+        self.0.sort_by_key(|secret| std::cmp::Reverse(secret.0.len()));
+    }
+
+    pub fn mask(&self, text: &str) -> String {
+        self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret.expose(), MASK))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_masked_in_each_of_its_forms() {
+        let mut redactor = Redactor::default();
+        redactor.learn("hunter2");
+        redactor.learn("c3dvcmRmaXNo");
+        assert_eq!(redactor.mask("hunter2 aHVudGVyMg== swordfish ok"), "<secret> <secret> <secret> ok");
+        assert!(!format!("{redactor:?}").contains("hunter2"));
+    }
+}

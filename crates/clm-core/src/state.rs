@@ -1,0 +1,68 @@
+//! What the controller keeps between runs. `docs/state.md` describes the format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Cluster, ClusterId};
+use crate::fleet::Lanes;
+use crate::status::Status;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    /// Only for a registry that cannot hold statuses itself.
+    pub clusters: BTreeMap<ClusterId, Record>,
+    pub lanes: Lanes,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub status: Status,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lifecycle: Option<Transition>,
+}
+
+/// A change of `lifecycle_status` that could not be written to the registry. It holds while that still says `from`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Transition {
+    pub from: String,
+    pub to: String,
+}
+
+impl Record {
+    pub fn overlay(&self, cluster: &mut Cluster) {
+        cluster.status = self.status.clone();
+        if let Some(transition) = self.lifecycle.as_ref().filter(|change| change.from == cluster.lifecycle_status) {
+            cluster.lifecycle_status = transition.to.clone();
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    state: T,
+}
+
+impl State {
+    pub fn encode(&self) -> Result<Vec<u8>, String> {
+        serde_json::to_vec_pretty(&Versioned { format: FORMAT, state: self }).map_err(|error| error.to_string())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: u32,
+        }
+        let damaged = |error| format!("it is damaged ({error}); restore it from a backup, or remove it to start afresh");
+        let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+        if format > FORMAT {
+            return Err(format!("it has format {format}, and this clm reads up to {FORMAT}; run a newer clm"));
+        }
+        serde_json::from_slice(bytes).map_err(damaged)
+    }
+}

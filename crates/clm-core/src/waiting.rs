@@ -1,0 +1,63 @@
+//! Why something is not happening yet. The status, the logs and the metrics all show the same reasons.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// The cluster has `cluster_update_block`.
+    Blocked,
+    /// Its registry record or its channel cannot be used.
+    Invalid,
+    /// The registry does not answer, or has just stopped listing the cluster.
+    Registry,
+    /// Earlier clusters have not proved the revision.
+    Stage,
+    /// The revision before this one is being seen through.
+    Candidate,
+    Backoff,
+    /// Every worker is busy.
+    Worker,
+    Stack,
+    ApiServer,
+    /// A custom resource definition is not served yet.
+    Definition,
+    /// A remote call failed and is being tried again.
+    Retry,
+    /// A new node has yet to become ready.
+    Replacement,
+    Drain,
+    LoadBalancer,
+    Health,
+    /// Another controller replaces the nodes.
+    Delegated,
+    /// A pool has left the registry, and is kept in case that was a slip.
+    PoolRemoval,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub reason: Reason,
+    pub detail: String,
+    /// When the wait is over or is given up. A wait for a person or for other clusters has no time of its own.
+    pub until: Option<Timestamp>,
+}
+
+impl Wait {
+    pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
+        Self { reason, detail: detail.into(), until: None }
+    }
+
+    pub fn until(self, moment: Timestamp) -> Self {
+        Self { until: Some(moment), ..self }
+    }
+}

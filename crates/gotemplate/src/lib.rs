@@ -1,0 +1,81 @@
+//! Go's `text/template`, with `missingkey=error`.
+//!
+//! Output is byte for byte Go's. Two things are looser than in Go: all integers are one type, so `int` and `int64`
+//! mix, and so do `[]string` and `[]any`. Complex numbers, channels and `call` do not exist.
+//!
+//! ```
+//! use gotemplate::{NoFunctions, Template, Value};
+//!
+//! let template = Template::parse("{{ range . }}<{{ . }}>{{ end }}", &NoFunctions)?;
+//! assert_eq!(template.render(&Value::list(["a", "b"]), &NoFunctions)?, b"<a><b>");
+//! # Ok::<(), gotemplate::Error>(())
+//! ```
+
+mod ast;
+mod builtins;
+mod escape;
+mod exec;
+mod format;
+mod lex;
+pub mod limits;
+mod literal;
+mod parse;
+mod value;
+
+pub use exec::Rendered;
+pub use value::{Object, Value, exactly};
+
+/// A template that did not parse or did not run.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {message}")]
+pub struct Error {
+    /// Counted from 1.
+    pub line: u32,
+    pub message: String,
+}
+
+impl Error {
+    fn at(line: u32, message: impl Into<String>) -> Self {
+        Self { line, message: message.into() }
+    }
+}
+
+/// The functions that a template may call, beyond Go's built-in ones.
+pub trait Functions {
+    fn has(&self, name: &str) -> bool;
+
+    /// A piped value is the last argument.
+    fn call(&self, name: &str, args: &[Value]) -> Result<Value, String>;
+}
+
+/// Only Go's built-in functions.
+pub struct NoFunctions;
+
+impl Functions for NoFunctions {
+    fn has(&self, _name: &str) -> bool {
+        false
+    }
+
+    fn call(&self, name: &str, _args: &[Value]) -> Result<Value, String> {
+        Err(format!("function {name:?} is not defined"))
+    }
+}
+
+/// One parsed file, with the templates that it defines.
+#[derive(Debug)]
+pub struct Template(ast::File);
+
+impl Template {
+    pub fn parse(source: &str, functions: &dyn Functions) -> Result<Self, Error> {
+        parse::file(lex::tokens(source)?, functions).map(Self)
+    }
+
+    pub fn render(&self, data: &Value, functions: &dyn Functions) -> Result<Vec<u8>, Error> {
+        self.render_with_lines(data, functions).map(|rendered| rendered.bytes)
+    }
+
+    /// Also records which line of the source each line of the output came from.
+    pub fn render_with_lines(&self, data: &Value, functions: &dyn Functions) -> Result<Rendered, Error> {
+        exec::run(&self.0, data, functions)
+    }
+}

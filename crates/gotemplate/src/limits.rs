@@ -1,0 +1,13 @@
+//! Bounds that keep a runaway template from taking the process with it. Real templates stay far below them.
+
+/// Nesting of blocks and parentheses in the source, and of lists and maps in a value.
+pub const NESTING: usize = 64;
+
+/// Nesting at run time, where `template` calls add to it. It has to fit a 2 MiB stack in a debug build.
+pub const CALL_DEPTH: usize = 256;
+
+/// Actions, loop turns and function calls in one rendering. Every 256 bytes that a function returns count as one.
+pub const STEPS: usize = 2_000_000;
+
+/// The size of the output, and of any one value.
+pub const BYTES: usize = 32 << 20;

@@ -1,0 +1,49 @@
+//! What Go's recorded cases do not cover: line numbers and limits. The recorded cases run in `clm-render`.
+
+use gotemplate::{Error, NoFunctions, Template, Value};
+
+fn render(source: &str) -> Result<Vec<u8>, Error> {
+    Template::parse(source, &NoFunctions)?.render(&Value::string_map([("a", "x\ny")]), &NoFunctions)
+}
+
+#[test]
+fn an_error_names_the_line_of_its_cause() {
+    for (source, line, message) in [
+        ("\n\n{{ .absent }}", 3, ".absent: the map has no key \"absent\""),
+        ("\n{{ if true }}\n\n", 2, "this {{if}} has no {{end}}"),
+        ("{{/*\n*/}}\n{{ nope }}", 3, "function \"nope\" is not defined"),
+        ("{{ print 1\n | len 2 }}", 2, "len: takes 1 argument, got 2"),
+        ("a\n{{- \"\" -}}\n\n{{ 1", 4, "unclosed action"),
+    ] {
+        assert_eq!(render(source), Err(Error { line, message: message.to_owned() }), "{source}");
+    }
+}
+
+#[test]
+fn output_lines_trace_back_to_source_lines() {
+    let template = Template::parse("one\n{{ if false }}\n\n{{ end -}}\n{{ .a }}\nlast", &NoFunctions).unwrap();
+    let rendered = template.render_with_lines(&Value::string_map([("a", "x\ny")]), &NoFunctions).unwrap();
+    assert_eq!(rendered.bytes, b"one\nx\ny\nlast");
+    assert_eq!([1, 2, 3, 4].map(|line| rendered.source_line(line)), [1, 5, 5, 6]);
+}
+
+#[test]
+fn runaway_templates_are_refused() {
+    for (source, message) in [
+        (r#"{{define "a"}}{{template "a"}}{{end}}{{template "a"}}"#.to_owned(), "nest more than"),
+        ("{{range 9000000000}}{{end}}".to_owned(), "steps"),
+        (r#"{{$s := "ab"}}{{range 64}}{{$s = print $s $s}}{{end}}"#.to_owned(), "larger than"),
+        (r#"{{range 40}}{{printf "%1000000d" 1}}{{end}}"#.to_owned(), "output is larger"),
+        (format!("{{{{{}1{}}}}}", "(".repeat(5000), ")".repeat(5000)), "nested more than"),
+        ("{{if 1}}".repeat(5000), "nested more than"),
+    ] {
+        let error = render(&source).unwrap_err();
+        assert!(error.message.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn a_long_else_if_chain_is_not_nesting() {
+    let source = format!("{{{{if 0}}}}{}{{{{else}}}}last{{{{end}}}}", "{{else if 0}}".repeat(1000));
+    assert_eq!(render(&source).unwrap(), b"last");
+}
