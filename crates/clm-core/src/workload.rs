@@ -32,6 +32,8 @@ pub struct Pod {
     pub owner: Option<Owner>,
     pub phase: Phase,
     pub ready: bool,
+    /// It fits on no node, or a container keeps crashing or cannot be started.
+    pub failing: bool,
     pub created: Timestamp,
     /// For a terminating pod, when its grace period ends.
     pub deadline: Option<Timestamp>,

@@ -1,0 +1,28 @@
+//! Turns a config channel and a cluster's record into stacks, node files and Kubernetes objects.
+//!
+//! Nothing here does I/O. A template that needs a fact from the cloud reports a [`Lookup`], and is rendered again
+//! once the caller has added the answer to the [`Facts`].
+
+mod channel;
+mod facts;
+mod files;
+mod functions;
+mod items;
+mod layout;
+mod network;
+mod node_files;
+mod records;
+mod rules;
+mod user_data;
+
+pub use channel::{Channel, Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+pub use facts::{ClusterFacts, Fact, Facts, FactsFile, InstanceType, Lookup};
+pub use files::{Fault, Findings};
+pub use functions::Library;
+pub use items::{KMS_PREFIX, defaults, share_with_pools};
+pub use layout::{Component, EtcdSpec, Input, Machines, PoolSpec, Rendering, StackDeletion, pool_stack_name, render};
+pub use network::{Certificate, Network, Subnet, Vpc, best_certificate, choose_vpc};
+pub use node_files::{NodeFile, NodeFiles};
+pub use records::{cluster_value, pool_value};
+pub use rules::Rules;
+pub use user_data::UserData;

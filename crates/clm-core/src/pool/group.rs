@@ -82,6 +82,8 @@ pub struct Ledger {
     pub min: Option<Moved>,
     pub max: Option<Moved>,
     pub suspended: Vec<Process>,
+    /// The cluster autoscaler's tag was taken off.
+    pub unscaled: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -120,6 +122,9 @@ impl fmt::Display for Ledger {
         for (name, bound) in [("min", self.min), ("max", self.max)] {
             bound.map_or(Ok(()), |Moved { from, to }| write!(f, " {name}={from}:{to}"))?;
         }
+        if self.unscaled {
+            f.write_str(" unscaled=true")?;
+        }
         self.suspended.iter().try_for_each(|process| write!(f, " suspended={}", process.as_str()))
     }
 }
@@ -141,6 +146,7 @@ impl FromStr for Ledger {
                     "withdraw" => ledger.intent = Some(pair().map(|(by, to)| Intent::Withdraw { by, to })?),
                     "min" => ledger.min = Some(pair().map(|(from, to)| Moved { from, to })?),
                     "max" => ledger.max = Some(pair().map(|(from, to)| Moved { from, to })?),
+                    "unscaled" => ledger.unscaled = value.parse().ok()?,
                     "suspended" => ledger.suspended.push(Process::ALL.into_iter().find(|p| p.as_str() == value)?),
                     _ => return None,
                 }
@@ -162,7 +168,7 @@ pub enum GroupChange {
     SetDesired(u32),
     Suspend(Process),
     Resume(Process),
-    StopAutoscaling,
+    SetAutoscaled(bool),
     Deregister { instance: String },
     Register { instance: String },
     Terminate { instance: String, decrement: bool },
@@ -174,7 +180,7 @@ mod tests {
 
     #[test]
     fn the_tag_format_is_stable() {
-        let text = "format=1 serial=4 surge=2 repay=i-0a min=3:2 max=3:5 suspended=AZRebalance suspended=Launch";
+        let text = "format=1 serial=4 surge=2 repay=i-0a min=3:2 max=3:5 unscaled=true suspended=AZRebalance suspended=Launch";
         let ledger = Ledger {
             serial: 4,
             surge: 2,
@@ -182,6 +188,7 @@ mod tests {
             min: Some(Moved { from: 3, to: 2 }),
             max: Some(Moved { from: 3, to: 5 }),
             suspended: Process::ALL.to_vec(),
+            unscaled: true,
         };
         assert_eq!(text.parse(), Ok(ledger.clone()));
         assert_eq!(ledger.to_string(), text);

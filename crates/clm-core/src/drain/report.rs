@@ -1,0 +1,126 @@
+//! How far a node's drain has come, and what holds it.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::list_briefly;
+use crate::workload::Budget;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Report {
+    pub node: String,
+    pub stage: Stage,
+    pub started: Timestamp,
+    pub deadline: Timestamp,
+    pub pods_left: usize,
+    pub pods_gone: usize,
+    pub blockers: Vec<Blocker>,
+    /// Every pod that is left is blocked, and neither the node nor its budgets have moved since then.
+    #[serde(skip)]
+    pub stalled_since: Option<Timestamp>,
+    /// The controllers of the ready pods that were evicted, by UID.
+    #[serde(skip)]
+    pub disturbed: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Its pods are not known yet.
+    Starting,
+    Evicting,
+    /// The pods are gone, and their volumes are not.
+    Detaching,
+    Drained,
+    TimedOut,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Blocker {
+    pub pod: String,
+    #[serde(flatten)]
+    pub cause: Cause,
+    pub since: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "cause", rename_all = "snake_case")]
+pub enum Cause {
+    Budget { budget: String, healthy: i32, required: i32, never_allows: bool },
+    /// The Eviction API refuses a pod that is under several budgets.
+    SeveralBudgets { budgets: Vec<String> },
+    DoNotDisrupt,
+    Job { until: Timestamp },
+    /// Its Deployment is starting the pod that replaces it.
+    Replacement,
+    /// The API server refused, and no known budget explains it.
+    Refused { message: String },
+}
+
+impl Cause {
+    pub fn of(budget: &Budget) -> Self {
+        let Budget { healthy, required, .. } = *budget;
+        Self::Budget { budget: budget.path(), healthy, required, never_allows: budget.never_allows() }
+    }
+
+    /// Waiting does not help. Someone has to change something.
+    pub fn is_lasting(&self) -> bool {
+        matches!(self, Self::Budget { never_allows: true, .. } | Self::SeveralBudgets { .. } | Self::DoNotDisrupt)
+    }
+
+    pub fn budget(&self) -> Option<&str> {
+        match self {
+            Self::Budget { budget, .. } => Some(budget),
+            Self::SeveralBudgets { budgets } => budgets.first().map(String::as_str),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Budget { budget, required, never_allows: true, .. } => {
+                write!(f, "budget {budget} can never allow an eviction, since it requires every pod ({required}) to be up")
+            }
+            Self::Budget { budget, healthy: 0, .. } => write!(f, "budget {budget} has no healthy pods"),
+            Self::Budget { budget, healthy, required, .. } => write!(f, "budget {budget} has {healthy} healthy and requires {required}"),
+            Self::SeveralBudgets { budgets } => {
+                write!(f, "it is under several budgets ({}), which Kubernetes refuses; keep one", budgets.join(", "))
+            }
+            Self::DoNotDisrupt => f.write_str("it has the annotation karpenter.sh/do-not-disrupt"),
+            Self::Job { until } => write!(f, "its Job may run until {until:.0}"),
+            Self::Replacement => f.write_str("its replacement is not ready yet"),
+            Self::Refused { message } => write!(f, "the eviction was refused: {message}"),
+        }
+    }
+}
+
+impl Report {
+    /// Only a person can unblock it.
+    pub fn is_stuck(&self) -> bool {
+        self.stalled_since.is_some() && self.blockers.iter().all(|blocker| blocker.cause.is_lasting())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { node, pods_left, .. } = self;
+        let pods = if *pods_left == 1 { "pod" } else { "pods" };
+        match self.stage {
+            Stage::Starting => write!(f, "node {node} is having its pods listed")?,
+            Stage::Evicting => write!(f, "node {node} has {pods_left} {pods} left")?,
+            Stage::Detaching => write!(f, "node {node} still has volumes attached")?,
+            Stage::Drained => write!(f, "node {node} is drained")?,
+            Stage::TimedOut => write!(f, "node {node} was not drained in time, and has {pods_left} {pods} left")?,
+        }
+        if !self.blockers.is_empty() {
+            let blockers = self.blockers.iter().map(|blocker| format!("{} ({})", blocker.pod, blocker.cause));
+            write!(f, ": {}", list_briefly(blockers))?;
+        }
+        Ok(())
+    }
+}

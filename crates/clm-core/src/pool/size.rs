@@ -1,0 +1,143 @@
+//! Grows a pool for its roll, and puts its groups back as they were.
+
+use super::books::Books;
+use super::census::short_zones;
+use super::turn::Turn;
+use super::{Goal, Process};
+
+impl Turn<'_> {
+    /// Keeps Auto Scaling from working against the roll.
+    pub fn protect(&mut self) {
+        for (at, books) in self.books.iter_mut().enumerate() {
+            let limit = self.view.limit(&books.group);
+            let too_large = limit.is_some_and(|limit| books.group.desired.max(books.group.instances.len() as u32) > limit);
+            if self.census.doomed(at) > 0 {
+                books.suspend(Process::Rebalance);
+            }
+            match (self.view.goal, limit) {
+                (Goal::Remove, _) => {
+                    books.stop_autoscaling();
+                    books.suspend(Process::Launch);
+                }
+                (Goal::Fit, Some(limit)) if too_large => {
+                    books.suspend(Process::Launch);
+                    books.lower_min(limit);
+                }
+                (Goal::Roll | Goal::Boot, _) => {
+                    books.restore_min();
+                    books.forgive();
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn resize(&mut self) {
+        match self.view.goal {
+            Goal::Roll | Goal::Boot => self.surge(),
+            Goal::Fit => self.cap(),
+            _ => {}
+        }
+    }
+
+    fn surge(&mut self) {
+        let is_over = self.census.count(|machine| machine.doomed) == 0 && self.is_whole();
+        // What each group could use more surge for.
+        let mut uncovered = Vec::new();
+        for (at, books) in self.books.iter_mut().enumerate() {
+            let is_left = |id: &str| books.group.instances.iter().any(|instance| instance.id == id);
+            let doomed = self.census.count(|machine| machine.group == at && machine.doomed && is_left(&machine.instance.id));
+            let surge = books.group.ledger.surge;
+            uncovered.push(doomed.saturating_sub(surge));
+            // Surge is withdrawn only once nothing is left to go: a launch may be about to even out the zones.
+            let hopeless = doomed == 0 && (books.group.launch_failure.is_some() || books.group.suspended.contains(&Process::Launch));
+            let needless = surge.min(books.unfilled());
+            if needless > 0 && books.steps.is_empty() && (hopeless || doomed == 0 && !self.memory.rolling) {
+                books.withdraw(needless);
+                continue;
+            }
+            books.reopen();
+            if is_over && surge == 0 {
+                books.restore_max(self.view.limit(&books.group));
+                books.restore_min();
+                books.resume(Process::Rebalance);
+            }
+        }
+        if self.view.hold.is_some() {
+            return;
+        }
+
+        // A group that cannot launch keeps its request, and does not use up the others' share.
+        let is_starved = |books: &Books| books.unfilled() > 0 && books.group.launch_failure.is_some();
+        let in_use: u32 = self.books.iter().filter(|books| !is_starved(books)).map(|books| books.group.ledger.surge).sum();
+        let mut added = vec![0; self.books.len()];
+        for _ in in_use..self.width().min(self.margins().0) + self.stranded() {
+            let open = (0..added.len()).filter(|&at| uncovered[at] > added[at] && (!is_starved(&self.books[at]) || self.books[at].group.ledger.surge == 0));
+            let Some(at) = open.min_by_key(|&at| (self.books[at].group.ledger.surge + added[at], std::cmp::Reverse(uncovered[at]))) else { break };
+            added[at] += 1;
+        }
+        for (books, by) in self.books.iter_mut().zip(added).filter(|(_, by)| *by > 0) {
+            books.grow(by);
+        }
+    }
+
+    /// Surge in groups whose remaining nodes are all blocked. It cannot move to another zone, so it is not counted.
+    fn stranded(&self) -> u32 {
+        let is_blocked = |id: &str, node: &str| {
+            self.memory.given_up.contains_key(id)
+                || self.view.own_node == Some(node)
+                || self.view.drains.iter().any(|report| report.node == node && report.is_stuck())
+                || self.memory.since.contains_key(&(super::Clock::Parked, id.to_owned()))
+        };
+        let can_go = |at: usize| {
+            let blocked = |machine: &super::census::Machine| machine.node.is_some_and(|node| is_blocked(&machine.instance.id, &node.name));
+            self.census.count(|machine| machine.group == at && machine.doomed && !blocked(machine))
+        };
+        let groups = self.books.iter().enumerate();
+        groups.filter(|(at, _)| self.census.doomed(*at) > 0 && can_go(*at) == 0).map(|(_, books)| books.group.ledger.surge).sum()
+    }
+
+    /// Once a group fits, its maximum is lowered at once, so that it cannot grow again before the stack does that.
+    fn cap(&mut self) {
+        for (at, books) in self.books.iter_mut().enumerate() {
+            let Some(limit) = self.view.limit(&books.group).filter(|_| self.census.doomed(at) == 0) else { continue };
+            if !books.steps.is_empty() {
+                continue;
+            }
+            let excess = books.group.desired.saturating_sub(limit).min(books.group.ledger.surge);
+            if excess > 0 {
+                books.withdraw(excess);
+            } else if books.group.max > limit && !books.group.suspended.contains(&Process::Launch) {
+                books.suspend(Process::Launch);
+            } else {
+                books.lower_min(limit);
+                books.lower_max(limit);
+                books.resume(Process::Launch);
+            }
+        }
+    }
+
+    /// Surge that has joined holds pods by now. It stays in the ledger, for the next roll to repay.
+    pub fn release(&mut self) {
+        self.discard_unjoined();
+        for (at, books) in self.books.iter_mut().enumerate() {
+            if !books.steps.is_empty() {
+                continue;
+            }
+            books.restore_min();
+            books.forgive();
+            let unfilled = books.group.ledger.surge.min(books.unfilled());
+            if unfilled > 0 {
+                books.withdraw(unfilled);
+                continue;
+            }
+            books.reopen();
+            books.restore_max(self.view.limit(&books.group));
+            // With uneven zones, AZRebalance would terminate an undrained node at once.
+            let zones = self.census.by_zone(at, &self.view.groups[at], |_| true);
+            if books.group.ledger.surge == 0 || short_zones(&zones).is_empty() {
+                books.resume(Process::Rebalance);
+            }
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Renders single files, and traces every fault back to a line of the channel.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::rc::Rc;
+
+use clm_core::yaml;
+use gotemplate::{Functions, Rendered, Template, Value, exactly};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use crate::channel::Channel;
+use crate::facts::{Facts, Lookup};
+use crate::functions::Library;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Fault {
+    pub file: String,
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        write!(f, "{}{line}: {}", self.file, self.message)
+    }
+}
+
+/// What rendering turned up besides its results.
+#[derive(Debug, Default)]
+pub struct Findings {
+    pub faults: Vec<Fault>,
+    pub warnings: Vec<String>,
+    /// With answers to these, some of the faults may go away.
+    pub lookups: BTreeSet<Lookup>,
+}
+
+/// A file of one of the sources.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub source: usize,
+    pub path: String,
+}
+
+impl Place {
+    pub fn first(path: impl Into<String>) -> Self {
+        Self { source: 0, path: path.into() }
+    }
+}
+
+pub struct Output {
+    pub name: String,
+    rendered: Rendered,
+    /// It may hold a placeholder where a stack output will be.
+    provisional: bool,
+}
+
+impl Output {
+    pub fn bytes(&self) -> &[u8] {
+        &self.rendered.bytes
+    }
+
+    pub fn source_line(&self, line: usize) -> usize {
+        self.rendered.source_line(line) as usize
+    }
+}
+
+pub struct Files<'a> {
+    pub channel: &'a Channel,
+    pub library: Library<'a>,
+    facts: &'a Facts,
+    /// A file that has one of these words is judged only on what no stack output could change.
+    pub unknowns: Vec<&'static str>,
+    findings: RefCell<Findings>,
+    manifests: RefCell<BTreeMap<Place, Option<Rc<Output>>>>,
+    hashing: Cell<bool>,
+}
+
+impl<'a> Files<'a> {
+    pub fn new(channel: &'a Channel, facts: &'a Facts) -> Self {
+        let (unknowns, findings, manifests, hashing) = Default::default();
+        Self { channel, library: Library::new(facts), facts, unknowns, findings, manifests, hashing }
+    }
+
+    pub fn finish(self) -> Findings {
+        let mut findings = self.findings.into_inner();
+        let mut seen = BTreeSet::new();
+        findings.faults.retain(|fault| seen.insert(fault.clone()));
+        Findings { lookups: self.library.asked.into_inner(), ..findings }
+    }
+
+    pub fn name(&self, place: &Place) -> String {
+        match &self.channel.0[..] {
+            [_] | [] => place.path.clone(),
+            sources => format!("{}/{}", sources[place.source].0, place.path),
+        }
+    }
+
+    pub fn fault<T>(&self, file: &str, line: Option<usize>, message: impl Into<String>) -> Option<T> {
+        self.findings.borrow_mut().faults.push(Fault { file: file.to_owned(), line, message: message.into() });
+        None
+    }
+
+    pub fn warn(&self, warning: String) {
+        self.findings.borrow_mut().warnings.push(warning);
+    }
+
+    pub fn exists(&self, place: &Place) -> bool {
+        self.channel.0.get(place.source).is_some_and(|(_, tree)| tree.read(&place.path) != Ok(None))
+    }
+
+    /// The YAML files in a directory, or with `directories` its directories.
+    pub fn list(&self, directory: &Place, directories: bool) -> Vec<Place> {
+        let Some((_, tree)) = self.channel.0.get(directory.source) else { return Vec::new() };
+        let names = tree.list(&directory.path, directories).or_else(|fault| self.fault(&self.name(directory), None, fault).ok_or(()));
+        let wanted = names.unwrap_or_default().into_iter().filter(|name| directories || name.ends_with(".yaml") || name.ends_with(".yml"));
+        wanted.map(|name| Place { source: directory.source, path: format!("{}/{name}", directory.path) }).collect()
+    }
+
+    /// The same path in every source.
+    pub fn everywhere(&self, path: &str) -> impl Iterator<Item = Place> {
+        (0..self.channel.0.len()).map(move |source| Place { source, path: path.to_owned() })
+    }
+
+    /// `None` once the fault is recorded.
+    pub fn render(&self, place: &Place, root: &Value) -> Option<Output> {
+        self.render_with(place, root, &self.library)
+    }
+
+    fn render_with(&self, place: &Place, root: &Value, functions: &dyn Functions) -> Option<Output> {
+        let name = self.name(place);
+        let bytes = match self.channel.0.get(place.source).map_or(Ok(None), |(_, tree)| tree.read(&place.path)) {
+            Ok(Some(bytes)) => bytes,
+            Ok(None) => return self.fault(&name, None, "the channel has no such file"),
+            Err(fault) => return self.fault(&name, None, fault),
+        };
+        let source = yaml::decode(bytes).map_err(|error| self.fault::<()>(&name, Some(error.line), error.message)).ok()?;
+        let report = |line: u32, message: String| self.fault::<()>(&name, Some(line as usize), message);
+        let template = Template::parse(&source, functions).map_err(|error| report(error.line, error.message)).ok()?;
+        let provisional = self.unknowns.iter().any(|word| source.contains(word));
+        match template.render_with_lines(root, functions) {
+            Ok(rendered) => Some(Output { name, rendered, provisional }),
+            Err(error) => {
+                let key = error.message.split_once("has no key \"").and_then(|(_, key)| key.split('"').next());
+                let reason = key.and_then(|key| self.facts.missing.get(key)).map(|reason| format!(", because {reason}"));
+                if key.is_some() || !provisional {
+                    report(error.line, format!("{}{}", error.message, reason.unwrap_or_default()));
+                }
+                None
+            }
+        }
+    }
+
+    /// A component's file, which can ask for the hash of its neighbours. Each is rendered once.
+    pub fn manifest(&self, place: &Place, root: &Value) -> Option<Rc<Output>> {
+        if let Some(known) = self.manifests.borrow().get(place) {
+            return known.clone();
+        }
+        let output = self.render_with(place, root, &Hasher { files: self, place, root }).map(Rc::new);
+        self.manifests.borrow_mut().insert(place.clone(), output.clone());
+        output
+    }
+
+    /// Reads an output, and reports a fault at the template's line.
+    pub fn parse<T>(&self, output: &Output, read: impl FnOnce(&str) -> Result<T, yaml::Error>) -> Option<T> {
+        match yaml::decode(output.bytes()).and_then(|text| read(&text)) {
+            Ok(value) => Some(value),
+            Err(error) if output.provisional && error.message.contains("base64") => None,
+            Err(error) => self.fault(&output.name, Some(output.source_line(error.line)), error.message),
+        }
+    }
+}
+
+struct Hasher<'a> {
+    files: &'a Files<'a>,
+    place: &'a Place,
+    root: &'a Value,
+}
+
+impl Functions for Hasher<'_> {
+    fn has(&self, name: &str) -> bool {
+        self.files.library.has(name)
+    }
+
+    fn call(&self, name: &str, args: &[Value]) -> Result<Value, String> {
+        if name != "manifestHash" {
+            return self.files.library.call(name, args);
+        }
+        let file = exactly::<1>(args)?[0].as_str()?.trim_start_matches("./");
+        let directory = self.place.path.rsplit_once('/').map_or("", |(directory, _)| directory);
+        let other = Place { source: self.place.source, path: format!("{directory}/{file}") };
+        if file.contains('/') || !self.files.exists(&other) {
+            return Err(format!("this component has no file {file:?}"));
+        }
+        if self.files.hashing.replace(true) {
+            return Err("a file that is being hashed cannot ask for a hash itself".to_owned());
+        }
+        let output = self.files.manifest(&other, self.root);
+        self.files.hashing.set(false);
+        match output {
+            Some(output) => Ok(hex::encode(Sha256::digest(output.bytes())).into()),
+            // Its own fault is recorded, unless it is waiting for a stack output.
+            None => Ok("unknown".into()),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! What a channel declares about itself, in `cluster/channel.yaml`. Unlike the rest, that file is no template.
+
+use clm_core::cluster::{Cluster, strings};
+use clm_core::{Strings, yaml};
+use serde::Deserialize;
+
+use crate::channel::Tree;
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Rules {
+    /// Each with what to do instead.
+    #[serde(deserialize_with = "strings")]
+    pub deprecated_items: Strings,
+    #[serde(deserialize_with = "strings")]
+    pub removed_items: Strings,
+}
+
+impl Rules {
+    pub const PATH: &str = "cluster/channel.yaml";
+
+    pub fn read(tree: &Tree) -> Result<Self, yaml::Error> {
+        let bytes = tree.read(Self::PATH).map_err(|fault| yaml::Error::at(1, fault))?;
+        yaml::single(&yaml::decode(bytes.unwrap_or_default())?)
+    }
+
+    /// Describes each of `items` that the registry sets for this cluster or for one of its pools.
+    pub fn uses(cluster: &Cluster, items: &Strings, state: &str) -> Vec<String> {
+        let is_set = |key: &str| cluster.item(key).is_some() || cluster.node_pools.iter().any(|pool| pool.item(key).is_some());
+        let used = items.iter().filter(|(key, _)| is_set(key));
+        used.map(|(key, advice)| format!("the registry sets the config item {key}, which is {state}: {advice}")).collect()
+    }
+}
