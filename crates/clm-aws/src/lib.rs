@@ -1,0 +1,13 @@
+//! The AWS adapter, and the only user of the SDK.
+
+mod account;
+mod balancers;
+mod discovery;
+mod eks;
+mod errors;
+mod groups;
+mod launch;
+mod stacks;
+mod storage;
+
+pub use account::{Aws, AwsOptions};

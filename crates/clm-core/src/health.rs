@@ -18,7 +18,10 @@ pub struct Baseline {
 
 impl Baseline {
     pub fn new(budgets: &[Budget]) -> Self {
-        Self { unmet_budgets: budgets.iter().filter(|budget| !budget.is_met()).map(Budget::path).collect(), ..Self::default() }
+        Self {
+            unmet_budgets: budgets.iter().filter(|budget| !budget.is_met()).map(Budget::path).collect(),
+            ..Self::default()
+        }
     }
 
     pub fn note_disturbed(&mut self, owners: impl IntoIterator<Item = String>) {
@@ -35,10 +38,17 @@ impl Baseline {
         let findings = [
             ("nodes are no longer Ready", list_briefly(lost.map(|node| &node.name))),
             ("budgets have too few healthy pods", list_briefly(unmet.map(Budget::path))),
-            ("evicted pods fit on no node", list_briefly(moved().filter(|pod| pod.node.is_empty() && pod.failing).map(Pod::path))),
-            ("evicted pods fail on new nodes", list_briefly(moved().filter(|pod| !pod.node.is_empty() && pod.failing).map(Pod::path))),
+            (
+                "evicted pods fit on no node",
+                list_briefly(moved().filter(|pod| pod.node.is_empty() && pod.failing).map(Pod::path)),
+            ),
+            (
+                "evicted pods fail on new nodes",
+                list_briefly(moved().filter(|pod| !pod.node.is_empty() && pod.failing).map(Pod::path)),
+            ),
         ];
-        let found = findings.iter().filter(|(_, names)| !names.is_empty()).map(|(what, names)| format!("{what}: {names}"));
+        let found =
+            findings.iter().filter(|(_, names)| !names.is_empty()).map(|(what, names)| format!("{what}: {names}"));
         Some(found.collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
     }
 }

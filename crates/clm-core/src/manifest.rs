@@ -20,7 +20,9 @@ impl Manifest {
         for field in ["apiVersion", "kind", "metadata/name"] {
             match object.pointer(&format!("/{field}")) {
                 Some(Value::String(text)) if !text.is_empty() => {}
-                None | Some(Value::Null | Value::String(_)) => return Err(format!("the object has no {}", field.replace('/', "."))),
+                None | Some(Value::Null | Value::String(_)) => {
+                    return Err(format!("the object has no {}", field.replace('/', ".")));
+                }
                 Some(_) => return Err(format!("{} is not a string; quote it", field.replace('/', "."))),
             }
         }
@@ -116,7 +118,9 @@ impl Deletion {
         let given = [!self.name.is_empty(), !self.selector.trim().is_empty(), !self.labels.is_empty()];
         match given.into_iter().filter(|given| *given).count() {
             _ if self.kind.is_empty() => Err("a deletion needs a kind".to_owned()),
-            1 if given[0] && self.has_owner.is_some() => Err("has_owner goes with selector or labels, not name".to_owned()),
+            1 if given[0] && self.has_owner.is_some() => {
+                Err("has_owner goes with selector or labels, not name".to_owned())
+            }
             1 => Ok(()),
             _ => Err("a deletion needs exactly one of name, selector and labels".to_owned()),
         }

@@ -27,8 +27,12 @@ pub enum Role {
     /// New, and still too empty for the autoscaler's taste.
     Replacement,
     /// Old, and waiting its turn. It takes traffic, and with `repel` no new pods.
-    Waiting { repel: bool },
-    Draining { repel: bool },
+    Waiting {
+        repel: bool,
+    },
+    Draining {
+        repel: bool,
+    },
 }
 
 /// The patch that gives a Node its role, if it needs one.
@@ -47,7 +51,9 @@ pub fn assign(node: &Node, role: Role, now: Timestamp) -> Option<NodePatch> {
     if let Some(set) = marker.claim("exclude", draining, node.labels.contains_key(EXCLUDE_LABEL)) {
         put(&mut marker.node.labels, EXCLUDE_LABEL, set.then_some("true"));
     }
-    if let Some(set) = marker.claim("no-scale-down", role == Role::Replacement, node.annotations.contains_key(NO_SCALE_DOWN)) {
+    if let Some(set) =
+        marker.claim("no-scale-down", role == Role::Replacement, node.annotations.contains_key(NO_SCALE_DOWN))
+    {
         put(&mut marker.node.annotations, NO_SCALE_DOWN, set.then_some("true"));
     }
     // A node that gives up its turn keeps its clock, so that the drain timeout still comes.
@@ -84,7 +90,8 @@ pub fn note_forced(node: &Node, now: Timestamp) -> Option<NodePatch> {
 
 /// A roll has picked this Node, and it is cordoned.
 pub fn is_draining(node: &Node) -> bool {
-    node.unschedulable && node.annotations.get(OWNED).is_some_and(|owned| owned.split(',').any(|mark| mark == "draining"))
+    node.unschedulable
+        && node.annotations.get(OWNED).is_some_and(|owned| owned.split(',').any(|mark| mark == "draining"))
 }
 
 pub fn time(node: &Node, annotation: &str) -> Option<Timestamp> {
@@ -128,7 +135,8 @@ impl<'a> Marker<'a> {
         let present = self.node.taints.iter().position(|taint| taint.key == TAINT);
         let Some(set) = self.claim("taint", repel.is_some(), present.is_some()) else { return };
         let effect = if repel == Some(true) { "NoSchedule" } else { "PreferNoSchedule" };
-        let taint = Taint { key: TAINT.into(), value: "rolling-upgrade".into(), effect: effect.into(), time_added: None };
+        let taint =
+            Taint { key: TAINT.into(), value: "rolling-upgrade".into(), effect: effect.into(), time_added: None };
         match present {
             Some(at) if set => self.node.taints[at] = taint,
             None if set => self.node.taints.push(taint),

@@ -70,10 +70,12 @@ pub fn parse_file(name: &str, bytes: &[u8]) -> Result<Listing, String> {
     }
     let located = |error: yaml::Error| format!("{name}:{}: {}", error.line, error.message);
     let text = yaml::decode(bytes).map_err(located)?;
-    let warnings: Vec<String> = yaml::documents(&text).map_err(located)?.iter().flat_map(|root| unknown_keys(name, root)).collect();
+    let warnings: Vec<String> =
+        yaml::documents(&text).map_err(located)?.iter().flat_map(|root| unknown_keys(name, root)).collect();
     // A file that is being written looks like this for a moment, and must not read as an empty fleet.
     let clusters = yaml::single::<File>(&text).map_err(located)?.clusters;
-    let clusters = clusters.ok_or_else(|| format!("{name} has no `clusters` list; write `clusters: []` for an empty fleet"))?;
+    let clusters =
+        clusters.ok_or_else(|| format!("{name} has no `clusters` list; write `clusters: []` for an empty fleet"))?;
     let placed = clusters.into_iter().map(|cluster| (format!("{name}:{}", cluster.referenced.line()), cluster.value));
     Ok(Listing { warnings, ..Listing::checked(placed) })
 }
@@ -113,7 +115,10 @@ fn check(cluster: &Cluster) -> Result<(), String> {
         required(&[("local_id", &cluster.local_id), ("region", &cluster.region), ("alias", cluster.name())])?;
         let account = cluster.infrastructure_account.strip_prefix("aws:").unwrap_or_default();
         if account.is_empty() || !account.bytes().all(|byte| byte.is_ascii_digit()) {
-            return Err(format!("infrastructure_account is {:?}, and must be aws:<account id>", cluster.infrastructure_account));
+            return Err(format!(
+                "infrastructure_account is {:?}, and must be aws:<account id>",
+                cluster.infrastructure_account
+            ));
         }
     }
     if cluster.platform() == Some(Platform::Kubernetes) && !cluster.node_pools.is_empty() {

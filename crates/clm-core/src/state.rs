@@ -58,7 +58,8 @@ impl State {
         struct Header {
             format: u32,
         }
-        let damaged = |error| format!("it is damaged ({error}); restore it from a backup, or remove it to start afresh");
+        let damaged =
+            |error| format!("it is damaged ({error}); restore it from a backup, or remove it to start afresh");
         let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
         if format > FORMAT {
             return Err(format!("it has format {format}, and this clm reads up to {FORMAT}; run a newer clm"));

@@ -88,6 +88,9 @@ mod tests {
             status.fail(&format!("fault {}", number / 2));
         }
         let titles: Vec<&str> = status.problems.iter().map(|problem| problem.title.as_str()).collect();
-        assert_eq!((titles.len(), titles[0], titles[1], titles[24]), (25, "<multiple problems>", "fault 6", "fault 29"));
+        assert_eq!(
+            (titles.len(), titles[0], titles[1], titles[24]),
+            (25, "<multiple problems>", "fault 6", "fault 29")
+        );
     }
 }

@@ -33,7 +33,9 @@ impl Version {
     /// Text without exactly one `#` gives two empty halves.
     pub fn parse(text: &str) -> Self {
         match text.split_once('#') {
-            Some((revision, hash)) if !hash.contains('#') => Self { revision: revision.into(), cluster_hash: hash.into() },
+            Some((revision, hash)) if !hash.contains('#') => {
+                Self { revision: revision.into(), cluster_hash: hash.into() }
+            }
             _ => Self::default(),
         }
     }
@@ -64,7 +66,9 @@ pub fn cluster_hash(cluster: &Cluster) -> String {
     add([cluster.lifecycle_status.as_str(), &cluster.provider, &cluster.region].concat().as_bytes());
     flat(&cluster.config_items).for_each(&mut add);
     for pool in &cluster.node_pools {
-        add([pool.name.as_str(), &pool.profile, pool.instance_types.concat().as_str(), &pool.discount_strategy].concat().as_bytes());
+        add([pool.name.as_str(), &pool.profile, pool.instance_types.concat().as_str(), &pool.discount_strategy]
+            .concat()
+            .as_bytes());
         add(&[pool.min_size.to_le_bytes(), pool.max_size.to_le_bytes()].concat());
         flat(&pool.config_items).for_each(&mut add);
     }

@@ -18,6 +18,8 @@ pub enum Reason {
     Stage,
     /// The revision before this one is being seen through.
     Candidate,
+    /// The maintenance window is closed.
+    Window,
     Backoff,
     /// Every worker is busy.
     Worker,
@@ -36,6 +38,7 @@ pub enum Reason {
     Delegated,
     /// A pool has left the registry, and is kept in case that was a slip.
     PoolRemoval,
+    DryRun,
 }
 
 impl fmt::Display for Reason {

@@ -15,6 +15,12 @@ pub enum Entry {
     Refused(String),
 }
 
+impl Entry {
+    pub fn too_large() -> Self {
+        Self::Refused(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20))
+    }
+}
+
 /// One source at one revision. Paths start at the top of the repository.
 #[derive(Clone, Default, PartialEq)]
 pub struct Tree(pub BTreeMap<String, Entry>);
@@ -79,7 +85,9 @@ impl Channel {
     /// Whether any file has one of the words. A fact that none mentions is not looked up.
     pub fn mentions(&self, words: &[&str]) -> bool {
         self.0.iter().flat_map(|(_, tree)| tree.0.values()).any(|entry| match entry {
-            Entry::File(bytes) => clm_core::yaml::decode(bytes).is_ok_and(|text| words.iter().any(|word| text.contains(word))),
+            Entry::File(bytes) => {
+                clm_core::yaml::decode(bytes).is_ok_and(|text| words.iter().any(|word| text.contains(word)))
+            }
             _ => false,
         })
     }
@@ -92,12 +100,16 @@ mod tests {
     #[test]
     fn links_are_followed_inside_the_tree_only() {
         let mut tree = Tree::of([("a/real/f", "text")]);
-        for (path, target) in [("a/dir", "real"), ("a/f", "dir/f"), ("a/up", "../../x"), ("a/abs", "/x"), ("a/o", "o"), ("a/no", "gone")] {
+        for (path, target) in
+            [("a/dir", "real"), ("a/f", "dir/f"), ("a/up", "../../x"), ("a/abs", "/x"), ("a/o", "o"), ("a/no", "gone")]
+        {
             tree.0.insert(path.into(), Entry::Link(target.into()));
         }
         assert_eq!(tree.read("a/f"), Ok(Some(&b"text"[..])));
         assert_eq!(tree.read("a/dir/g"), Ok(None));
-        for (path, fault) in [("a/up", "outside"), ("a/abs", "outside"), ("a/../../x", "outside"), ("a/o", "loop"), ("a/no", "no file")] {
+        for (path, fault) in
+            [("a/up", "outside"), ("a/abs", "outside"), ("a/../../x", "outside"), ("a/o", "loop"), ("a/no", "no file")]
+        {
             assert!(tree.read(path).unwrap_err().contains(fault), "{path}");
         }
         assert_eq!(tree.list("a", true), Ok(BTreeSet::from(["real"])));

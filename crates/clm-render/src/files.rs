@@ -114,8 +114,13 @@ impl<'a> Files<'a> {
     /// The YAML files in a directory, or with `directories` its directories.
     pub fn list(&self, directory: &Place, directories: bool) -> Vec<Place> {
         let Some((_, tree)) = self.channel.0.get(directory.source) else { return Vec::new() };
-        let names = tree.list(&directory.path, directories).or_else(|fault| self.fault(&self.name(directory), None, fault).ok_or(()));
-        let wanted = names.unwrap_or_default().into_iter().filter(|name| directories || name.ends_with(".yaml") || name.ends_with(".yml"));
+        let names = tree
+            .list(&directory.path, directories)
+            .or_else(|fault| self.fault(&self.name(directory), None, fault).ok_or(()));
+        let wanted = names
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|name| directories || name.ends_with(".yaml") || name.ends_with(".yml"));
         wanted.map(|name| Place { source: directory.source, path: format!("{}/{name}", directory.path) }).collect()
     }
 
@@ -136,7 +141,8 @@ impl<'a> Files<'a> {
             Ok(None) => return self.fault(&name, None, "the channel has no such file"),
             Err(fault) => return self.fault(&name, None, fault),
         };
-        let source = yaml::decode(bytes).map_err(|error| self.fault::<()>(&name, Some(error.line), error.message)).ok()?;
+        let source =
+            yaml::decode(bytes).map_err(|error| self.fault::<()>(&name, Some(error.line), error.message)).ok()?;
         let report = |line: u32, message: String| self.fault::<()>(&name, Some(line as usize), message);
         let template = Template::parse(&source, functions).map_err(|error| report(error.line, error.message)).ok()?;
         let provisional = self.unknowns.iter().any(|word| source.contains(word));
@@ -144,7 +150,8 @@ impl<'a> Files<'a> {
             Ok(rendered) => Some(Output { name, rendered, provisional }),
             Err(error) => {
                 let key = error.message.split_once("has no key \"").and_then(|(_, key)| key.split('"').next());
-                let reason = key.and_then(|key| self.facts.missing.get(key)).map(|reason| format!(", because {reason}"));
+                let reason =
+                    key.and_then(|key| self.facts.missing.get(key)).map(|reason| format!(", because {reason}"));
                 if key.is_some() || !provisional {
                     report(error.line, format!("{}{}", error.message, reason.unwrap_or_default()));
                 }

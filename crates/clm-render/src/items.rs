@@ -20,7 +20,12 @@ pub fn root(cluster: Value, values: Value, pool: Value) -> Value {
 }
 
 /// The channel's defaults for a cluster. They cannot see its items, so they mean the same whatever it overrides.
-pub fn defaults(channel: &Channel, cluster: &Cluster, account: &Arc<[Arc<Cluster>]>, facts: &Facts) -> (Strings, Findings) {
+pub fn defaults(
+    channel: &Channel,
+    cluster: &Cluster,
+    account: &Arc<[Arc<Cluster>]>,
+    facts: &Facts,
+) -> (Strings, Findings) {
     #[derive(Deserialize)]
     struct Flat(#[serde(deserialize_with = "strings")] Strings);
 

@@ -72,7 +72,7 @@ pub struct PoolSpec {
 }
 
 pub enum Machines {
-    Stack { stack: StackSpec, user_data: Option<UserData> },
+    Stack { stack: Box<StackSpec>, user_data: Option<UserData> },
     Karpenter(Vec<Manifest>),
 }
 
@@ -121,7 +121,13 @@ fn tags<const N: usize>(pairs: [(&str, &str); N]) -> Strings {
 impl Renderer<'_> {
     fn everything(&mut self) {
         let cluster = self.input.cluster;
-        if !self.input.channel.0.iter().any(|(_, tree)| tree.0.keys().any(|path| path == "cluster" || path.starts_with("cluster/"))) {
+        if !self
+            .input
+            .channel
+            .0
+            .iter()
+            .any(|(_, tree)| tree.0.keys().any(|path| path == "cluster" || path.starts_with("cluster/")))
+        {
             self.files.fault::<()>("cluster/", None, "the channel has no such directory");
             return;
         }
@@ -134,7 +140,9 @@ impl Renderer<'_> {
             self.extra_stacks();
         }
         self.components();
-        for pool in cluster.node_pools.iter().filter(|pool| !pool.is_master() || cluster.platform() != Some(Platform::Eks)) {
+        for pool in
+            cluster.node_pools.iter().filter(|pool| !pool.is_master() || cluster.platform() != Some(Platform::Eks))
+        {
             let spec = self.pool(pool);
             self.result.pools.extend(spec);
         }
@@ -153,7 +161,10 @@ impl Renderer<'_> {
     fn lists<T: for<'de> Deserialize<'de>>(&mut self, path: &str) -> Vec<(Output, Around<Spanned<T>>)> {
         let places: Vec<Place> = self.files.everywhere(path).filter(|place| self.files.exists(place)).collect();
         let root = self.root();
-        let read = |place| self.render(place, &root).and_then(|output| self.files.parse(&output, yaml::single).map(|lists| (output, lists)));
+        let read = |place| {
+            self.render(place, &root)
+                .and_then(|output| self.files.parse(&output, yaml::single).map(|lists| (output, lists)))
+        };
         places.iter().filter_map(read).collect()
     }
 
@@ -178,18 +189,30 @@ impl Renderer<'_> {
     /// Without a name, the template has to give one, and may be empty.
     fn stack(&self, output: &Output, name: Option<String>, own_tags: Strings) -> Option<StackSpec> {
         let (body, outline) = self.files.parse(output, |text| Ok((text.to_owned(), Outline::read(text)?)))?;
-        let Some(outline) = outline else { return name.and_then(|_| self.files.fault(&output.name, None, "it renders to nothing")) };
-        let Some(name) = name.or(outline.name.clone()) else { return self.files.fault(&output.name, None, "it needs Metadata.StackName") };
-        let valid = name.starts_with(|c: char| c.is_ascii_alphabetic()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        let Some(outline) = outline else {
+            return name.and_then(|_| self.files.fault(&output.name, None, "it renders to nothing"));
+        };
+        let Some(name) = name.or(outline.name.clone()) else {
+            return self.files.fault(&output.name, None, "it needs Metadata.StackName");
+        };
+        let valid = name.starts_with(|c: char| c.is_ascii_alphabetic())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
         if !valid || name.len() > 128 {
-            let fault = format!("the stack would be named {name:?}, but a name has up to 128 letters, digits and hyphens, and starts with a letter");
+            let fault = format!(
+                "the stack would be named {name:?}, but a name has up to 128 letters, digits and hyphens, and starts with a letter"
+            );
             return self.files.fault(&output.name, None, fault);
         }
         if body.len() > 1_000_000 {
-            return self.files.fault(&output.name, None, format!("it renders to {} bytes, and CloudFormation takes 1 MB", body.len()));
+            return self.files.fault(
+                &output.name,
+                None,
+                format!("it renders to {} bytes, and CloudFormation takes 1 MB", body.len()),
+            );
         }
         for (id, _) in outline.groups.iter().filter(|(_, group)| group.fixes_capacity) {
-            let warning = "fixes DesiredCapacity although its size can vary; it counts at creation, and updates leave it out";
+            let warning =
+                "fixes DesiredCapacity although its size can vary; it counts at creation, and updates leave it out";
             self.files.warn(format!("{}: {id} {warning}", output.name));
         }
         let tags = outline.tags.clone().into_iter().chain(own_tags).collect();
@@ -197,18 +220,29 @@ impl Renderer<'_> {
     }
 
     /// Also sets `S3GeneratedFilesPath`.
-    fn node_files(&self, output: &Output, kind: &str, kms_key: Result<String, String>, values: &mut Values) -> Option<NodeFiles> {
+    fn node_files(
+        &self,
+        output: &Output,
+        kind: &str,
+        kms_key: Result<String, String>,
+        values: &mut Values,
+    ) -> Option<NodeFiles> {
         let key = NodeFiles::key(&self.input.cluster.local_id, kind, output.bytes());
         values.insert("S3GeneratedFilesPath".into(), format!("s3://{}/{key}", self.input.bucket).into());
         let files = self.files.parse(output, NodeFiles::parse)?;
         match kms_key {
-            Err(lack) if files.iter().any(|file| file.encrypted) => self.files.fault(&output.name, None, format!("it has encrypted files, but {lack}")),
+            Err(lack) if files.iter().any(|file| file.encrypted) => {
+                self.files.fault(&output.name, None, format!("it has encrypted files, but {lack}"))
+            }
             kms_key => Some(NodeFiles { key, files, kms_key: kms_key.ok() }),
         }
     }
 
     fn instance_info(&self, file: &str, types: &[String]) -> Option<Value> {
-        let found: Vec<_> = types.iter().map(|name| self.files.library.instance_type(name).map(|facts| (name.as_str(), facts))).collect();
+        let found: Vec<_> = types
+            .iter()
+            .map(|name| self.files.library.instance_type(name).map(|facts| (name.as_str(), facts)))
+            .collect();
         match found.into_iter().collect::<Result<Vec<_>, _>>() {
             Ok(types) => instance_value(&types),
             Err(fault) => self.files.fault(file, None, fault),
@@ -220,19 +254,29 @@ impl Renderer<'_> {
         let (listed, template) = (Place::first("cluster/etcd/files.yaml"), Place::first("cluster/etcd/stack.yaml"));
         let key = facts.cluster.etcd_kms_key_arn.clone();
         self.values.extend(key.as_ref().map(|key| ("etcd_kms_key_arn".to_owned(), key.into())));
-        let info = cluster.item("etcd_instance_type").and_then(|name| self.instance_info(&template.path, &[name.to_owned()]));
+        let info =
+            cluster.item("etcd_instance_type").and_then(|name| self.instance_info(&template.path, &[name.to_owned()]));
         self.values.extend(info.map(|info| ("etcd_instance_type_info".to_owned(), info)));
 
         let mut files = None;
         if self.files.exists(&listed) {
             let output = self.render(&listed, &self.root())?;
             let mut values = std::mem::take(&mut self.values);
-            files = self.node_files(&output, "etcd", key.ok_or("there is no KMS key alias/etcd-cluster".to_owned()), &mut values);
+            files = self.node_files(
+                &output,
+                "etcd",
+                key.ok_or("there is no KMS key alias/etcd-cluster".to_owned()),
+                &mut values,
+            );
             self.values = values;
         }
         let output = self.render(&template, &self.root())?;
         let name = cluster.item("etcd_stack_name").filter(|name| !name.is_empty()).unwrap_or("etcd-cluster-etcd");
-        let stack = self.stack(&output, Some(name.to_owned()), tags([("application", "kubernetes"), ("component", "etcd-cluster")]))?;
+        let stack = self.stack(
+            &output,
+            Some(name.to_owned()),
+            tags([("application", "kubernetes"), ("component", "etcd-cluster")]),
+        )?;
         Some(EtcdSpec { files, stack })
     }
 
@@ -241,11 +285,17 @@ impl Renderer<'_> {
         let owned = format!("kubernetes.io/cluster/{}", cluster.id);
         let own_tags = tags([(&owned, "owned"), ("cluster-lifecycle-controller.zalando.org/main-stack", "true")]);
         let output = self.render(&Place::first("cluster/cluster.yaml"), &self.root());
-        self.result.cluster_stack = output.and_then(|output| self.stack(&output, Some(cluster.local_id.clone()), own_tags));
+        self.result.cluster_stack =
+            output.and_then(|output| self.stack(&output, Some(cluster.local_id.clone()), own_tags));
 
         if let Some(stack) = self.result.cluster_stack.as_ref().filter(|_| self.input.provisional) {
             self.stack_outputs.retain(|name, _| stack.outline.outputs.contains(name));
-            for name in stack.outline.outputs.iter().filter(|name| !self.input.facts.cluster.cluster_stack_outputs.contains_key(*name)) {
+            for name in stack
+                .outline
+                .outputs
+                .iter()
+                .filter(|name| !self.input.facts.cluster.cluster_stack_outputs.contains_key(*name))
+            {
                 self.stack_outputs.insert(name.clone(), format!("not-yet-known-{name}"));
                 self.result.has_placeholders = true;
             }
@@ -261,13 +311,26 @@ impl Renderer<'_> {
     }
 
     fn extra_stacks(&mut self) {
-        let places: Vec<Place> = self.files.everywhere("cluster/cf-manifests").flat_map(|directory| self.files.list(&directory, false)).collect();
+        let places: Vec<Place> = self
+            .files
+            .everywhere("cluster/cf-manifests")
+            .flat_map(|directory| self.files.list(&directory, false))
+            .collect();
         let root = self.root();
         let mut names = BTreeSet::from([self.input.cluster.local_id.clone()]);
         for place in places.iter().filter(|place| !place.path.ends_with("/cf-deletions.yaml")) {
-            let Some(stack) = self.render(place, &root).and_then(|output| self.stack(&output, None, tags([(&self.owned_tag(), "owned")]))) else { continue };
+            let Some(stack) = self
+                .render(place, &root)
+                .and_then(|output| self.stack(&output, None, tags([(&self.owned_tag(), "owned")])))
+            else {
+                continue;
+            };
             if !names.insert(stack.name.clone()) {
-                self.files.fault::<()>(&stack.origin, None, format!("another template also names its stack {}", stack.name));
+                self.files.fault::<()>(
+                    &stack.origin,
+                    None,
+                    format!("another template also names its stack {}", stack.name),
+                );
             }
             self.result.extra_stacks.push(stack);
         }
@@ -281,22 +344,32 @@ impl Renderer<'_> {
         });
         let read = listed.filter_map(|node| {
             let line = output.source_line(node.line);
-            Manifest::new(format!("{}:{line}", output.name), node.to_json()).map_or_else(|fault| self.files.fault(&output.name, Some(line), fault), Some)
+            Manifest::new(format!("{}:{line}", output.name), node.to_json())
+                .map_or_else(|fault| self.files.fault(&output.name, Some(line), fault), Some)
         });
         read.collect()
     }
 
     fn components(&mut self) {
-        let directories: Vec<Place> = self.files.everywhere("cluster/manifests").flat_map(|directory| self.files.list(&directory, true)).collect();
+        let directories: Vec<Place> = self
+            .files
+            .everywhere("cluster/manifests")
+            .flat_map(|directory| self.files.list(&directory, true))
+            .collect();
         let root = self.root();
         for directory in directories {
             let mut objects = Vec::new();
-            for output in self.files.list(&directory, false).iter().filter_map(|place| self.files.manifest(place, &root)) {
+            for output in
+                self.files.list(&directory, false).iter().filter_map(|place| self.files.manifest(place, &root))
+            {
                 objects.extend(self.objects(&output));
                 self.result.outputs.push((output.name.clone(), output.bytes().to_vec()));
             }
             if !objects.is_empty() {
-                self.result.components.push(Component { name: directory.path.rsplit('/').next().unwrap_or_default().to_owned(), objects });
+                self.result.components.push(Component {
+                    name: directory.path.rsplit('/').next().unwrap_or_default().to_owned(),
+                    objects,
+                });
             }
         }
     }
@@ -309,7 +382,10 @@ impl Renderer<'_> {
             }
             return Some(values);
         }
-        values.insert("supports_t2_unlimited".into(), pool.instance_types.iter().all(|name| name.starts_with("t2.")).into());
+        values.insert(
+            "supports_t2_unlimited".into(),
+            pool.instance_types.iter().all(|name| name.starts_with("t2.")).into(),
+        );
         if self.input.channel.mentions(&["InstanceInfo"]) {
             values.insert("InstanceInfo".into(), self.instance_info(directory, &pool.instance_types)?);
         }
@@ -323,7 +399,8 @@ impl Renderer<'_> {
     }
 
     fn pool_file(&mut self, pool: &NodePool, place: &Place, values: &Values) -> Option<Output> {
-        let output = self.files.render(place, &root(self.cluster.clone(), Value::map(values.clone()), pool_value(pool)))?;
+        let output =
+            self.files.render(place, &root(self.cluster.clone(), Value::map(values.clone()), pool_value(pool)))?;
         let file = place.path.rsplit('/').next().unwrap_or_default();
         self.result.outputs.push((format!("pools/{}/{file}", pool.name), output.bytes().to_vec()));
         Some(output)
@@ -335,14 +412,28 @@ impl Renderer<'_> {
         let main = place(if pool.is_karpenter() { "provisioners.yaml" } else { "stack.yaml" });
         if pool.profile.contains('/') || !self.files.exists(&main) {
             let profiles = self.files.list(&Place::first("cluster/node-pools"), true);
-            let hint = yaml::suggestion(&pool.profile, profiles.iter().filter_map(|profile| profile.path.rsplit('/').next()).filter(|name| *name != pool.profile));
-            return self.files.fault(&main.path, None, format!("node pool {} has the profile {:?}, which the channel lacks{hint}", pool.name, pool.profile));
+            let hint = yaml::suggestion(
+                &pool.profile,
+                profiles
+                    .iter()
+                    .filter_map(|profile| profile.path.rsplit('/').next())
+                    .filter(|name| *name != pool.profile),
+            );
+            return self.files.fault(
+                &main.path,
+                None,
+                format!("node pool {} has the profile {:?}, which the channel lacks{hint}", pool.name, pool.profile),
+            );
         }
         let mut values = self.pool_values(pool, &directory)?;
 
         let mut files = None;
         if self.files.exists(&place("files.yaml")) {
-            let (kind, key) = if pool.is_master() { ("master", "MasterFilesEncryptionKey") } else { ("worker", "WorkerFilesEncryptionKey") };
+            let (kind, key) = if pool.is_master() {
+                ("master", "MasterFilesEncryptionKey")
+            } else {
+                ("worker", "WorkerFilesEncryptionKey")
+            };
             let key = self.stack_outputs.get(key).cloned().ok_or(format!("the cluster stack has no output {key}"));
             let output = self.pool_file(pool, &place("files.yaml"), &values)?;
             files = self.node_files(&output, kind, key, &mut values);
@@ -351,9 +442,15 @@ impl Renderer<'_> {
         if self.files.exists(&place("userdata.yaml")) {
             let output = self.pool_file(pool, &place("userdata.yaml"), &values)?;
             if !pool.is_karpenter() {
-                user_data = Some(UserData::new(output.bytes()).map_or_else(|fault| self.files.fault(&output.name, None, fault), Some)?);
+                user_data = Some(
+                    UserData::new(output.bytes())
+                        .map_or_else(|fault| self.files.fault(&output.name, None, fault), Some)?,
+                );
             }
-            values.insert("UserData".into(), user_data.as_ref().map_or(Value::bytes(output.bytes()), |data| (&data.encoded).into()));
+            values.insert(
+                "UserData".into(),
+                user_data.as_ref().map_or(Value::bytes(output.bytes()), |data| (&data.encoded).into()),
+            );
         }
         let output = self.pool_file(pool, &main, &values)?;
         if pool.is_karpenter() {
@@ -367,6 +464,6 @@ impl Renderer<'_> {
             ("NodePool", &pool.name),
         ]);
         let stack = self.stack(&output, Some(pool_stack_name(self.input.cluster, &pool.name)), own_tags)?;
-        Some(PoolSpec { pool: pool.clone(), files, machines: Machines::Stack { stack, user_data } })
+        Some(PoolSpec { pool: pool.clone(), files, machines: Machines::Stack { stack: Box::new(stack), user_data } })
     }
 }

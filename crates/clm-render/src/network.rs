@@ -73,11 +73,15 @@ impl Network {
     ];
 
     pub fn add_to(&self, facts: &mut ClusterFacts, items: &Strings) -> Result<(), String> {
-        let mut usable: Vec<&Subnet> = self.subnets.iter().filter(|subnet| !subnet.tags.contains("zalando.org/custom-subnet")).collect();
+        let mut usable: Vec<&Subnet> =
+            self.subnets.iter().filter(|subnet| !subnet.tags.contains("zalando.org/custom-subnet")).collect();
         match comma_separated(items, "subnets") {
             Some(wanted) => {
                 if let Some(absent) = wanted.iter().find(|id| usable.iter().all(|subnet| subnet.id != **id)) {
-                    return Err(format!("the config item subnets names {absent}, which is no usable subnet of {}", self.vpc.id));
+                    return Err(format!(
+                        "the config item subnets names {absent}, which is no usable subnet of {}",
+                        self.vpc.id
+                    ));
                 }
                 usable.retain(|subnet| wanted.contains(&subnet.id));
             }
@@ -88,7 +92,9 @@ impl Network {
             let tag = format!("kubernetes.io/role/{role}");
             // The best of each zone comes last, and so stays in the map.
             usable.sort_by_key(|subnet| (subnet.tags.contains(&tag), std::cmp::Reverse(&subnet.id)));
-            let allowed = usable.iter().filter(|subnet| role == "pod" || zones.as_ref().is_none_or(|zones| zones.contains(&subnet.zone)));
+            let allowed = usable
+                .iter()
+                .filter(|subnet| role == "pod" || zones.as_ref().is_none_or(|zones| zones.contains(&subnet.zone)));
             let chosen: BTreeMap<&String, &&Subnet> = allowed.map(|subnet| (&subnet.zone, subnet)).collect();
             let map = subnet_map(chosen.iter().map(|(zone, subnet)| ((*zone).clone(), subnet.id.clone())).collect());
             if role == "node" {
@@ -121,9 +127,13 @@ pub struct Certificate {
 pub fn best_certificate<'a>(certificates: &'a [Certificate], host: &str, now: Timestamp) -> Option<&'a Certificate> {
     let host = host.split(':').next().unwrap_or_default().to_lowercase();
     let wildcard = host.split_once('.').map(|(_, zone)| format!("*.{zone}"));
-    let fits = |name: &&String| name.eq_ignore_ascii_case(&host) || wildcard.as_ref().is_some_and(|wildcard| name.eq_ignore_ascii_case(wildcard));
+    let fits = |name: &&String| {
+        name.eq_ignore_ascii_case(&host)
+            || wildcard.as_ref().is_some_and(|wildcard| name.eq_ignore_ascii_case(wildcard))
+    };
     let valid = certificates.iter().filter(|certificate| certificate.not_before <= now && now < certificate.not_after);
-    let matching = valid.filter_map(|certificate| Some((certificate, certificate.names.iter().filter(fits).map(String::len).max()?)));
+    let matching = valid
+        .filter_map(|certificate| Some((certificate, certificate.names.iter().filter(fits).map(String::len).max()?)));
     let best = matching.max_by_key(|(certificate, length)| {
         let lasts = certificate.not_after.duration_since(now) >= SignedDuration::from_hours(7 * 24);
         (certificate.trusted, *length, lasts, certificate.not_before, &certificate.arn)
@@ -136,7 +146,12 @@ mod tests {
     use super::*;
 
     fn subnet(id: &str, zone: &str, tags: &[&str]) -> Subnet {
-        Subnet { id: id.into(), zone: zone.into(), tags: tags.iter().map(|tag| tag.to_string()).collect(), ipv6_cidrs: Vec::new() }
+        Subnet {
+            id: id.into(),
+            zone: zone.into(),
+            tags: tags.iter().map(|tag| tag.to_string()).collect(),
+            ipv6_cidrs: Vec::new(),
+        }
     }
 
     #[test]
@@ -150,7 +165,8 @@ mod tests {
         ];
         for _ in 0..subnets.len() {
             subnets.rotate_left(1);
-            let network = Network { subnets: subnets.clone(), zones: ["a".into(), "b".into()].into(), ..Network::default() };
+            let network =
+                Network { subnets: subnets.clone(), zones: ["a".into(), "b".into()].into(), ..Network::default() };
             let mut facts = ClusterFacts::default();
             network.add_to(&mut facts, &Strings::new()).unwrap();
             assert_eq!(facts.discovered_config_items["subnets"], "s-1,s-3");
@@ -162,8 +178,12 @@ mod tests {
     #[test]
     fn the_closest_lasting_certificate_wins() {
         let day = |number: i64| Timestamp::from_second(number * 86_400).unwrap();
-        let certificate = |arn: &str, name: &str, from, until| {
-            Certificate { arn: arn.into(), names: vec![name.into()], trusted: true, not_before: day(from), not_after: day(until) }
+        let certificate = |arn: &str, name: &str, from, until| Certificate {
+            arn: arn.into(),
+            names: vec![name.into()],
+            trusted: true,
+            not_before: day(from),
+            not_after: day(until),
         };
         let all = [
             certificate("wild", "*.example.org", 9, 99),
@@ -172,6 +192,9 @@ mod tests {
             certificate("other", "*.kube.example.org", 9, 99),
         ];
         let best = |host| best_certificate(&all, host, day(10)).map(|certificate| certificate.arn.as_str());
-        assert_eq!([best("kube.example.org:443"), best("x.example.org"), best("example.org")], [Some("old"), Some("wild"), None]);
+        assert_eq!(
+            [best("kube.example.org:443"), best("x.example.org"), best("example.org")],
+            [Some("old"), Some("wild"), None]
+        );
     }
 }

@@ -51,8 +51,13 @@ impl NodeFiles {
         let read = |listed: Spanned<ListedFile>| {
             let ListedFile { path, data, permissions, encrypted } = listed.value;
             let fault = |message| yaml::Error::at(listed.referenced.line() as usize, message);
-            let data = decode_base64(data.as_bytes()).map_err(|_| fault(format!("the data of {path} is not base64")))?;
-            if path.is_empty() { Err(fault("a file needs a path".to_owned())) } else { Ok(NodeFile { path, data, mode: permissions, encrypted }) }
+            let data =
+                decode_base64(data.as_bytes()).map_err(|_| fault(format!("the data of {path} is not base64")))?;
+            if path.is_empty() {
+                Err(fault("a file needs a path".to_owned()))
+            } else {
+                Ok(NodeFile { path, data, mode: permissions, encrypted })
+            }
         };
         yaml::single::<Listed>(text)?.files.into_iter().map(read).collect()
     }
@@ -90,11 +95,15 @@ mod tests {
     #[test]
     fn paths_and_modes_arrive_as_written() {
         let long = format!("/etc/{}", "x".repeat(200));
-        let text = format!("files:\n- {{path: /etc/key, data: aGk=, permissions: 0400, encrypted: true}}\n- {{path: {long}, data: '', permissions: 420}}");
+        let text = format!(
+            "files:\n- {{path: /etc/key, data: aGk=, permissions: 0400, encrypted: true}}\n- {{path: {long}, data: '', permissions: 420}}"
+        );
         let packed = NodeFiles::pack(&NodeFiles::parse(&text).unwrap()).unwrap();
         let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(packed.as_slice()));
         let entries = archive.entries().unwrap().map(Result::unwrap);
-        let found: Vec<_> = entries.map(|entry| (entry.path().unwrap().display().to_string(), entry.header().mode().unwrap(), entry.size())).collect();
+        let found: Vec<_> = entries
+            .map(|entry| (entry.path().unwrap().display().to_string(), entry.header().mode().unwrap(), entry.size()))
+            .collect();
         assert_eq!(found, [("/etc/key.enc".to_owned(), 0o400, 2), (long, 0o644, 0)]);
     }
 }

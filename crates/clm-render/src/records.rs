@@ -54,7 +54,9 @@ impl std::fmt::Debug for ClusterRecord {
 
 fn oidc_provider(cluster: &Cluster) -> String {
     match cluster.platform() {
-        Some(Platform::Eks) => cluster.item("eks_oidc_issuer_url").unwrap_or_default().trim_start_matches("https://").to_owned(),
+        Some(Platform::Eks) => {
+            cluster.item("eks_oidc_issuer_url").unwrap_or_default().trim_start_matches("https://").to_owned()
+        }
         _ => format!("{}.{}", cluster.local_id, cluster.hosted_zone().unwrap_or_default()),
     }
 }
@@ -87,14 +89,21 @@ impl ClusterRecord {
 
     fn pools(&self, test: fn(&NodePool) -> bool) -> Value {
         let values = self.pools.get_or_init(|| self.cluster.node_pools.iter().map(pool_value).collect());
-        Value::list(self.cluster.node_pools.iter().zip(values).filter(|(pool, _)| test(pool)).map(|(_, value)| value.clone()))
+        Value::list(
+            self.cluster.node_pools.iter().zip(values).filter(|(pool, _)| test(pool)).map(|(_, value)| value.clone()),
+        )
     }
 
     fn status(&self) -> Value {
         let status = &self.cluster.status;
         let problems = status.problems.iter().map(|problem| {
             let status = i64::from(problem.status.unwrap_or_default()).into();
-            let texts = [("Type", &problem.kind), ("Title", &problem.title), ("Detail", &problem.detail), ("Instance", &problem.instance)];
+            let texts = [
+                ("Type", &problem.kind),
+                ("Title", &problem.title),
+                ("Detail", &problem.detail),
+                ("Instance", &problem.instance),
+            ];
             let fields = texts.into_iter().map(|(name, text)| (name, text.into())).chain([("Status", status)]);
             Value::object(Record("Problem", fields.collect()))
         });
@@ -112,7 +121,10 @@ impl ClusterRecord {
     /// Written out, since the order of the keys is part of the result.
     fn trust_policy(&self) -> String {
         let allow = |principal: &str, who: &str, actions: &str, more: &str| {
-            format!(r#"{{"Effect":"Allow","Principal":{{"{principal}":{}}},"Action":[{actions}]{more}}}"#, json_string(who))
+            format!(
+                r#"{{"Effect":"Allow","Principal":{{"{principal}":{}}},"Action":[{actions}]{more}}}"#,
+                json_string(who)
+            )
         };
         let mut statements = vec![
             allow("Service", "ec2.amazonaws.com", r#""sts:AssumeRole""#, r#","Sid":"CLMApplied""#),
@@ -120,9 +132,15 @@ impl ClusterRecord {
         ];
         for cluster in self.ready() {
             let subject = json_string(&format!("{}:sub", oidc_provider(cluster)));
-            let condition = format!(r#","Condition":{{"StringLike":{{{subject}:"system:serviceaccount:${{SERVICE_ACCOUNT}}"}}}}"#);
+            let condition =
+                format!(r#","Condition":{{"StringLike":{{{subject}:"system:serviceaccount:${{SERVICE_ACCOUNT}}"}}}}"#);
             statements.push(allow("AWS", &worker_role_arn(cluster), r#""sts:AssumeRole""#, ""));
-            statements.push(allow("Federated", &oidc_provider_arn(cluster), r#""sts:AssumeRoleWithWebIdentity""#, &condition));
+            statements.push(allow(
+                "Federated",
+                &oidc_provider_arn(cluster),
+                r#""sts:AssumeRoleWithWebIdentity""#,
+                &condition,
+            ));
         }
         format!(r#"{{"Version":"2012-10-17","Statement":[{}]}}"#, statements.join(","))
     }
@@ -166,10 +184,13 @@ impl Object for ClusterRecord {
             "ASGBackedPools" => self.pools(|pool| !pool.is_karpenter()),
             "AccountClusters" => Value::list(self.account().map(|other| self.relative(other))),
             "SiblingCluster" => {
-                let oldest = self.ready_in_region().filter(|other| other.id != cluster.id).min_by_key(|other| created(other));
+                let oldest =
+                    self.ready_in_region().filter(|other| other.id != cluster.id).min_by_key(|other| created(other));
                 oldest.map_or(Value::Nil, |other| self.relative(other))
             }
-            "IsOldestReadyClusterInTheRegion" => self.ready_in_region().next().is_none_or(|first| first.id == cluster.id).into(),
+            "IsOldestReadyClusterInTheRegion" => {
+                self.ready_in_region().next().is_none_or(|first| first.id == cluster.id).into()
+            }
             "OIDCProvider" => oidc_provider(cluster).into(),
             "OIDCProviderARN" => oidc_provider_arn(cluster).into(),
             "OIDCSubjectKey" => format!("{}:sub", oidc_provider(cluster)).into(),
@@ -212,9 +233,13 @@ pub fn requirements(pool: &NodePool) -> Result<Vec<Requirement>, yaml::Error> {
 }
 
 pub fn pool_value(pool: &NodePool) -> Value {
-    let requirements = requirements(pool).unwrap_or_default().into_iter().map(|Requirement { key, operator, values }| {
-        Record::value("Requirement", [("Key", key.into()), ("Operator", operator.into()), ("Values", Value::list(values))])
-    });
+    let requirements =
+        requirements(pool).unwrap_or_default().into_iter().map(|Requirement { key, operator, values }| {
+            Record::value(
+                "Requirement",
+                [("Key", key.into()), ("Operator", operator.into()), ("Values", Value::list(values))],
+            )
+        });
     let strategy = match &pool.instance_types[..] {
         [only] if only == "not-specified" || only == "default-for-karpenter" => only,
         _ => "custom",
@@ -246,7 +271,8 @@ struct InstanceRecord(String, InstanceType);
 /// Of several types, the least of each number. `None` for no types.
 pub fn instance_value(types: &[(&str, &InstanceType)]) -> Option<Value> {
     let (name, first) = types.first()?;
-    let least = |number: fn(&InstanceType) -> i64| types.iter().map(|(_, facts)| number(facts)).min().unwrap_or_default();
+    let least =
+        |number: fn(&InstanceType) -> i64| types.iter().map(|(_, facts)| number(facts)).min().unwrap_or_default();
     let merged = InstanceType {
         vcpu: least(|facts| facts.vcpu),
         memory: least(|facts| facts.memory),
@@ -263,7 +289,8 @@ impl Object for InstanceRecord {
     }
 
     fn field(&self, name: &str) -> Option<Value> {
-        let names = ["InstanceType", "VCPU", "Memory", "InstanceStorageDevices", "InstanceStorageDeviceSize", "Architecture"];
+        let names =
+            ["InstanceType", "VCPU", "Memory", "InstanceStorageDevices", "InstanceStorageDeviceSize", "Architecture"];
         names.into_iter().zip(self.printed_fields()).find(|(field, _)| *field == name).map(|(_, value)| value)
     }
 

@@ -26,8 +26,10 @@ impl Rules {
 
     /// Describes each of `items` that the registry sets for this cluster or for one of its pools.
     pub fn uses(cluster: &Cluster, items: &Strings, state: &str) -> Vec<String> {
-        let is_set = |key: &str| cluster.item(key).is_some() || cluster.node_pools.iter().any(|pool| pool.item(key).is_some());
+        let is_set =
+            |key: &str| cluster.item(key).is_some() || cluster.node_pools.iter().any(|pool| pool.item(key).is_some());
         let used = items.iter().filter(|(key, _)| is_set(key));
-        used.map(|(key, advice)| format!("the registry sets the config item {key}, which is {state}: {advice}")).collect()
+        used.map(|(key, advice)| format!("the registry sets the config item {key}, which is {state}: {advice}"))
+            .collect()
     }
 }

@@ -20,7 +20,10 @@ impl UserData {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
         let packed = encoder.write_all(text).and_then(|()| encoder.finish()).map_err(|error| error.to_string())?;
         if packed.len() > LIMIT {
-            return Err(format!("it is {} bytes when compressed, and EC2 takes {LIMIT}; move content to files.yaml", packed.len()));
+            return Err(format!(
+                "it is {} bytes when compressed, and EC2 takes {LIMIT}; move content to files.yaml",
+                packed.len()
+            ));
         }
         Ok(Self { text: text.to_vec(), encoded: BASE64_STANDARD.encode(packed) })
     }

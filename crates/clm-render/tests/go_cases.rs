@@ -10,7 +10,9 @@ fn plain(json: &Json) -> Value {
     match json {
         Json::Null => Value::Nil,
         Json::Bool(value) => (*value).into(),
-        Json::Number(number) => number.as_i64().map_or_else(|| Value::Float(number.as_f64().expect("a number")), Value::Int),
+        Json::Number(number) => {
+            number.as_i64().map_or_else(|| Value::Float(number.as_f64().expect("a number")), Value::Int)
+        }
         Json::String(text) => text.into(),
         Json::Array(items) => Value::list(items.iter().map(plain)),
         Json::Object(entries) => Value::map(entries.iter().map(|(key, value)| (key, plain(value)))),
@@ -41,13 +43,19 @@ fn render(template: &str, data: &Json) -> Result<String, gotemplate::Error> {
 /// The topic `gotype` depends on Go's exact integer types, and `quirk` on its bugs. Neither is imitated.
 #[test]
 fn all_261_cases_match_go() {
-    let cases = include_str!("data/template-cases.jsonl").lines().map(|line| serde_json::from_str::<Json>(line).unwrap());
-    let cases: Vec<Json> = cases.filter(|case| !["gotype/", "quirk/"].iter().any(|topic| case["name"].as_str().unwrap().starts_with(topic))).collect();
+    let cases =
+        include_str!("data/template-cases.jsonl").lines().map(|line| serde_json::from_str::<Json>(line).unwrap());
+    let cases: Vec<Json> = cases
+        .filter(|case| !["gotype/", "quirk/"].iter().any(|topic| case["name"].as_str().unwrap().starts_with(topic)))
+        .collect();
     let mut wrong = Vec::new();
     for case in &cases {
         let result = render(case["template"].as_str().unwrap(), &case["data"]);
         if result.as_deref().ok() != case["output"].as_str() {
-            wrong.push(format!("{}: {}\n  Go:   {}\n  ours: {result:?}", case["name"], case["template"], case["output"]));
+            wrong.push(format!(
+                "{}: {}\n  Go:   {}\n  ours: {result:?}",
+                case["name"], case["template"], case["output"]
+            ));
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
@@ -62,7 +70,8 @@ fn public_key_is_the_one_that_belongs_to_the_private_key() {
     let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap();
     // PKCS#8 wraps the PKCS#1 form after a version and an algorithm.
     let mut fields = SliceReader::new(AnyRef::from_der(pair.serialized_der()).unwrap().value()).unwrap();
-    let (_, _, private): (AnyRef, AnyRef, OctetStringRef) = (fields.decode().unwrap(), fields.decode().unwrap(), fields.decode().unwrap());
+    let (_, _, private): (AnyRef, AnyRef, OctetStringRef) =
+        (fields.decode().unwrap(), fields.decode().unwrap(), fields.decode().unwrap());
     let private = pem::encode(&pem::Pem::new("RSA PRIVATE KEY", private.as_bytes()));
     assert_eq!(render("{{ publicKey .key }}", &serde_json::json!({"key": private})), Ok(pair.public_key_pem()));
 }

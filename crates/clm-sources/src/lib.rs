@@ -1,0 +1,40 @@
+//! Registries, config channels and the state file.
+
+mod directory;
+mod file_registry;
+mod git;
+mod rest_registry;
+mod state_file;
+mod tokens;
+
+use std::io::Write;
+use std::path::Path;
+
+pub use directory::Directory;
+pub use file_registry::{FileRegistry, read_stable};
+pub use git::{Git, GitOptions};
+pub use rest_registry::RestRegistry;
+pub use state_file::{MemoryStore, StateFile};
+pub use tokens::{FixedToken, TokenFile};
+
+use clm_engine::ports::{Error, Result};
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::permanent)?
+}
+
+/// A reader finds the old content or the new, whenever the process or the machine stops.
+fn replace_file(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    std::fs::File::open(folder)?.sync_all()
+}
+
+/// Only its owner may enter it, since channels and statuses can hold secrets.
+fn private_folder(path: &Path) -> Result<()> {
+    let made = std::os::unix::fs::DirBuilderExt::mode(std::fs::DirBuilder::new().recursive(true), 0o700).create(path);
+    made.map_err(|error| Error::permanent(format!("cannot create {}: {error}", path.display())))
+}

@@ -11,7 +11,14 @@ pub fn is_printable(c: char) -> bool {
     c == ' '
         || !matches!(
             get_general_category(c),
-            Control | Format | Surrogate | PrivateUse | Unassigned | SpaceSeparator | LineSeparator | ParagraphSeparator
+            Control
+                | Format
+                | Surrogate
+                | PrivateUse
+                | Unassigned
+                | SpaceSeparator
+                | LineSeparator
+                | ParagraphSeparator
         )
 }
 

@@ -95,7 +95,9 @@ impl<'a> Machine<'a> {
                 Node::Action(pipeline) => self.action(pipeline, dot).map(|()| Flow::Next),
                 Node::If(arms) => self.scoped(|machine| machine.conditional(arms, dot, false)),
                 Node::With(arms) => self.scoped(|machine| machine.conditional(arms, dot, true)),
-                Node::Range { over, body, otherwise } => self.scoped(|machine| machine.range(over, body, otherwise, dot)),
+                Node::Range { over, body, otherwise } => {
+                    self.scoped(|machine| machine.range(over, body, otherwise, dot))
+                }
                 Node::Call { name, argument, line } => self.call(name, argument.as_ref(), *line, dot),
                 Node::Break => Ok(Flow::Break),
                 Node::Continue => Ok(Flow::Continue),
@@ -126,7 +128,13 @@ impl<'a> Machine<'a> {
         self.nodes(&conditional.otherwise, dot)
     }
 
-    fn range(&mut self, over: &'a Pipeline, body: &'a [Node], otherwise: &'a [Node], dot: &Value) -> Result<Flow, String> {
+    fn range(
+        &mut self,
+        over: &'a Pipeline,
+        body: &'a [Node],
+        otherwise: &'a [Node],
+        dot: &Value,
+    ) -> Result<Flow, String> {
         let value = self.pipeline(over, dot)?;
         let turns: Box<dyn Iterator<Item = (Value, Value)>> = match &value {
             Value::Nil => Box::new(std::iter::empty()),
@@ -195,7 +203,13 @@ impl<'a> Machine<'a> {
     }
 
     /// The arguments go to the last field, or without fields to the term.
-    fn operand(&mut self, of: &'a Operand, args: &'a [Operand], piped: Option<Value>, dot: &Value) -> Result<Value, String> {
+    fn operand(
+        &mut self,
+        of: &'a Operand,
+        args: &'a [Operand],
+        piped: Option<Value>,
+        dot: &Value,
+    ) -> Result<Value, String> {
         let has_arguments = !args.is_empty() || piped.is_some();
         let mut value = match &of.term {
             Term::Function(name) if of.fields.is_empty() => return self.function(name, args, piped, dot),
@@ -220,7 +234,13 @@ impl<'a> Machine<'a> {
         args.iter().map(|arg| self.operand(arg, &[], None, dot)).chain(piped.map(Ok)).collect()
     }
 
-    fn function(&mut self, name: &str, args: &'a [Operand], piped: Option<Value>, dot: &Value) -> Result<Value, String> {
+    fn function(
+        &mut self,
+        name: &str,
+        args: &'a [Operand],
+        piped: Option<Value>,
+        dot: &Value,
+    ) -> Result<Value, String> {
         if name == "and" || name == "or" {
             let mut last = None;
             for arg in args {
@@ -238,7 +258,8 @@ impl<'a> Machine<'a> {
         if args.iter().fold(0usize, |sum, arg| sum.saturating_add(arg.extent().bytes)) > limits::BYTES {
             return Err(too_large());
         }
-        let result = if self.functions.has(name) { self.functions.call(name, &args) } else { builtins::call(name, &args) };
+        let result =
+            if self.functions.has(name) { self.functions.call(name, &args) } else { builtins::call(name, &args) };
         let value = result.map_err(|reason| format!("{name}: {reason}"))?;
         let extent = value.extent();
         if extent.bytes > limits::BYTES {
@@ -255,7 +276,9 @@ impl<'a> Machine<'a> {
 fn field(of: &Value, name: &str) -> Result<Value, String> {
     match of {
         Value::Map(map) => map.entries.get(name).cloned().ok_or_else(|| format!("the map has no key {name:?}")),
-        Value::Object(object) => object.field(name).ok_or_else(|| format!("{} has no field {name}", object.type_name())),
+        Value::Object(object) => {
+            object.field(name).ok_or_else(|| format!("{} has no field {name}", object.type_name()))
+        }
         other => Err(format!("{} has no fields", other.type_name())),
     }
 }

@@ -79,8 +79,9 @@ enum Piece {
 
 fn escaped(chars: &mut std::str::Chars, quote: char) -> Option<Piece> {
     let first = chars.next()?;
-    let mut digits =
-        |count, radix, start| (0..count).try_fold(start, |sum: u32, _| Some(sum * radix + chars.next()?.to_digit(radix)?));
+    let mut digits = |count, radix, start| {
+        (0..count).try_fold(start, |sum: u32, _| Some(sum * radix + chars.next()?.to_digit(radix)?))
+    };
     Some(match first {
         'x' => Piece::Byte(digits(2, 16, 0)? as u8),
         '0'..='7' => Piece::Byte(u8::try_from(digits(2, 8, first.to_digit(8)?)?).ok()?),

@@ -7,7 +7,8 @@ use crate::lex::{Kind, Token};
 use crate::{Error, Functions, Value, builtins, limits};
 
 pub fn file(tokens: Vec<Token<'_>>, functions: &dyn Functions) -> Result<File, Error> {
-    let mut parser = Parser { tokens, at: 0, functions, variables: vec!["$"], defined: HashMap::new(), depth: 0, loops: 0 };
+    let mut parser =
+        Parser { tokens, at: 0, functions, variables: vec!["$"], defined: HashMap::new(), depth: 0, loops: 0 };
     match parser.nodes()? {
         (body, Stop::Eof) => Ok(File { body, defined: parser.defined }),
         (_, Stop::End) => Err(parser.error("unexpected {{end}}")),
@@ -169,7 +170,8 @@ impl<'a> Parser<'a> {
         let body = self.nested(Self::nodes)?;
         let body = self.ended(body, "define", line)?;
         (self.variables, self.loops) = outer;
-        let is_blank = |nodes: &[Node]| nodes.iter().all(|n| matches!(n, Node::Text { text, .. } if text.trim().is_empty()));
+        let is_blank =
+            |nodes: &[Node]| nodes.iter().all(|n| matches!(n, Node::Text { text, .. } if text.trim().is_empty()));
         if self.defined.get(&name).is_none_or(|earlier| is_blank(earlier)) {
             self.defined.insert(name, body);
         } else if !is_blank(&body) {
@@ -188,7 +190,12 @@ impl<'a> Parser<'a> {
         let line = self.line();
         let names = match (self.peek(0), self.peek(1), self.peek(2), self.peek(3)) {
             (Some(Kind::Variable(a)), Some(Kind::Declare | Kind::Assign), ..) => vec![*a],
-            (Some(Kind::Variable(a)), Some(Kind::Comma), Some(Kind::Variable(b)), Some(Kind::Declare | Kind::Assign)) => {
+            (
+                Some(Kind::Variable(a)),
+                Some(Kind::Comma),
+                Some(Kind::Variable(b)),
+                Some(Kind::Declare | Kind::Assign),
+            ) => {
                 vec![*a, *b]
             }
             _ => Vec::new(),
@@ -201,7 +208,9 @@ impl<'a> Parser<'a> {
         self.variables.extend(&names);
 
         let mut commands = vec![self.command()?];
-        while self.eat(|kind| matches!(kind, Kind::Pipe)) && !matches!(self.peek(0), Some(Kind::Close | Kind::CloseParen)) {
+        while self.eat(|kind| matches!(kind, Kind::Pipe))
+            && !matches!(self.peek(0), Some(Kind::Close | Kind::CloseParen))
+        {
             let command = self.command()?;
             if command.head.fields.is_empty() && matches!(command.head.term, Term::Literal(_) | Term::Dot) {
                 return Err(self.error("cannot pipe into a value"));
@@ -239,7 +248,9 @@ impl<'a> Parser<'a> {
             Some(Kind::Literal(value)) => Term::Literal(value),
             Some(Kind::Word("nil")) => Term::Literal(Value::Nil),
             Some(Kind::Word(word @ ("true" | "false"))) => Term::Literal(Value::Bool(word == "true")),
-            Some(Kind::Word(name)) if builtins::has(name) || self.functions.has(name) => Term::Function(name.to_owned()),
+            Some(Kind::Word(name)) if builtins::has(name) || self.functions.has(name) => {
+                Term::Function(name.to_owned())
+            }
             Some(Kind::Word(name)) => return Err(Error::at(line, format!("function {name:?} is not defined"))),
             Some(Kind::Variable(name)) if self.variables.contains(&name) => Term::Variable(name.to_owned()),
             Some(Kind::Variable(name)) => return Err(Error::at(line, format!("variable {name} is not defined"))),

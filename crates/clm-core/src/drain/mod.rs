@@ -41,12 +41,21 @@ pub struct View<'a> {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
     Evict(Pod),
-    /// Have its Deployment start a replacement first. `stamp` makes a repeated request change nothing.
-    Replace { pod: Pod, stamp: Timestamp },
-    ListSiblings { pod: Pod, selectors: Vec<Selector> },
-    Force { pod: Pod, cause: Cause },
+    /// Have its Deployment start a replacement first.
+    Replace(Pod),
+    ListSiblings {
+        pod: Pod,
+        selectors: Vec<Selector>,
+    },
+    Force {
+        pod: Pod,
+        cause: Cause,
+    },
     /// `except` has the namespace and name of the claims of pods that stay. Their volumes are not waited for.
-    ListVolumes { node: String, except: Vec<(String, String)> },
+    ListVolumes {
+        node: String,
+        except: Vec<(String, String)>,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -57,7 +66,10 @@ pub enum Answer {
     Gone,
     /// The pod has no Deployment that could replace it first.
     NotApplicable,
-    Refused { message: String, retry_after: Option<Duration> },
+    Refused {
+        message: String,
+        retry_after: Option<Duration>,
+    },
     Failed(String),
     Siblings(Vec<Pod>),
     Volumes(Vec<String>),
@@ -82,7 +94,9 @@ pub struct Planner {
 
 impl Planner {
     pub fn plan(&mut self, view: &View, now: Timestamp) -> Plan {
-        self.nodes.retain(|name, drain| view.orders.iter().any(|order| order.node.name == *name && order.node.uid == drain.uid));
+        self.nodes.retain(|name, drain| {
+            view.orders.iter().any(|order| order.node.name == *name && order.node.uid == drain.uid)
+        });
         if view.orders.is_empty() {
             self.pace.forget();
         }
@@ -90,7 +104,8 @@ impl Planner {
         let mut alarm = Alarm::at(now);
         for order in view.orders {
             let drain = self.nodes.entry(order.node.name.clone()).or_insert_with(|| node::Drain::new(&order.node, now));
-            let report = drain.advance(node::Turn { order, view, pace: &mut self.pace, plan: &mut plan, alarm: &mut alarm });
+            let report =
+                drain.advance(node::Turn { order, view, pace: &mut self.pace, plan: &mut plan, alarm: &mut alarm });
             plan.reports.push(report);
         }
         Plan { wake_at: alarm.next, ..plan }
@@ -98,7 +113,10 @@ impl Planner {
 
     pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {
         let node = match action {
-            Action::Evict(pod) | Action::Replace { pod, .. } | Action::ListSiblings { pod, .. } | Action::Force { pod, .. } => {
+            Action::Evict(pod)
+            | Action::Replace(pod)
+            | Action::ListSiblings { pod, .. }
+            | Action::Force { pod, .. } => {
                 self.pace.answered(&pod.uid, &answer, now);
                 &pod.node
             }

@@ -110,7 +110,11 @@ impl Drain {
         let mut blockers = Vec::new();
         for pod in &due {
             if let Some(cause) = self.serve(pod, overdue, &mut turn) {
-                blockers.push(Blocker { pod: pod.path(), cause, since: self.pods.get(&pod.uid).map_or(self.started, |pod| pod.since) });
+                blockers.push(Blocker {
+                    pod: pod.path(),
+                    cause,
+                    since: self.pods.get(&pod.uid).map_or(self.started, |pod| pod.since),
+                });
             }
         }
         let stage = match all {
@@ -148,7 +152,9 @@ impl Drain {
 
         loop {
             let mut left = present.clone();
-            left.retain(|pod| self.pods.get_mut(&pod.uid).is_some_and(|tracked| !tracked.late && tracked.is_awaited(pod, turn)));
+            left.retain(|pod| {
+                self.pods.get_mut(&pod.uid).is_some_and(|tracked| !tracked.late && tracked.is_awaited(pod, turn))
+            });
             if !left.is_empty() {
                 return left;
             }
@@ -168,8 +174,14 @@ impl Drain {
         let serving: Vec<&Pod> = present.iter().copied().filter(|pod| pod.ready && pod.deadline.is_none()).collect();
         let mut left = serving.clone();
         left.retain(|pod| {
-            let needed = |budget: &Budget| budget.covers(pod) && serving.iter().filter(|pod| budget.covers(pod)).count() as i32 > budget.allowed;
-            let tracked = self.pods.entry(pod.uid.clone()).or_insert_with(|| Tracked { since: now, late: true, ..Tracked::default() });
+            let needed = |budget: &Budget| {
+                budget.covers(pod) && serving.iter().filter(|pod| budget.covers(pod)).count() as i32 > budget.allowed
+            };
+            let tracked = self.pods.entry(pod.uid.clone()).or_insert_with(|| Tracked {
+                since: now,
+                late: true,
+                ..Tracked::default()
+            });
             tracked.late && (pod.do_not_disrupt || turn.budgets(pod).is_none_or(|budgets| budgets.iter().any(needed)))
         });
         left
@@ -179,10 +191,14 @@ impl Drain {
     fn serve(&mut self, pod: &Pod, overdue: bool, turn: &mut Turn) -> Option<Cause> {
         let settings = &turn.order.settings;
         let tracked = self.pods.get_mut(&pod.uid).filter(|tracked| tracked.leaving_since.is_none())?;
-        let budgets = turn.budgets(pod).or_else(|| turn.alarm.elapsed(tracked.since, BUDGET_PATIENCE).then_some(&[]))?;
+        let budgets =
+            turn.budgets(pod).or_else(|| turn.alarm.elapsed(tracked.since, BUDGET_PATIENCE).then_some(&[]))?;
         let refused = tracked.refusal.as_ref().map(|(message, _)| Cause::Refused { message: message.clone() });
         let rested = tracked.refusal.as_ref().is_none_or(|(_, at)| {
-            turn.alarm.elapsed(*at, crate::fleet::backoff(Duration::from_secs(1), settings.poll_interval, tracked.failures, 0.0))
+            turn.alarm.elapsed(
+                *at,
+                crate::fleet::backoff(Duration::from_secs(1), settings.poll_interval, tracked.failures, 0.0),
+            )
         });
         let may_ask = !overdue && !turn.pace.is_asking(&pod.uid);
 
@@ -192,7 +208,7 @@ impl Drain {
             _ if tracked.replacement == Replacement::Starting && pod.ready => Cause::Replacement,
             _ if wants_surge && can_surge && tracked.replacement == Replacement::Untried => {
                 if may_ask && rested && turn.pace.ask(&pod.uid) {
-                    turn.plan.actions.push(Action::Replace { pod: pod.clone(), stamp: self.started });
+                    turn.plan.actions.push(Action::Replace(pod.clone()));
                 }
                 return refused;
             }
@@ -238,9 +254,12 @@ impl Drain {
                 self.last_forced = Some(now);
                 turn.plan.actions.push(Action::Force { pod: pod.clone(), cause: cause.clone() });
             }
-        } else if tracked.siblings_listed.is_none_or(|at| turn.alarm.elapsed(at, settings.poll_interval)) && turn.pace.ask(&pod.uid) {
+        } else if tracked.siblings_listed.is_none_or(|at| turn.alarm.elapsed(at, settings.poll_interval))
+            && turn.pace.ask(&pod.uid)
+        {
             tracked.siblings_listed = Some(now);
-            let selectors = budgets.iter().filter(|budget| budget.covers(pod)).filter_map(|budget| budget.selector.clone());
+            let selectors =
+                budgets.iter().filter(|budget| budget.covers(pod)).filter_map(|budget| budget.selector.clone());
             turn.plan.actions.push(Action::ListSiblings { pod: pod.clone(), selectors: selectors.collect() });
         }
     }
@@ -254,7 +273,13 @@ impl Drain {
         }
         if turn.alarm.elapsed(*volumes.since.get_or_insert(turn.alarm.now), settings.volume_timeout) {
             let left = volumes.left.as_ref().map_or("they could not be listed".to_owned(), list_briefly);
-            turn.warn(&node.uid, || format!("node {} still has volumes attached after {}: {left}", node.name, time::show(settings.volume_timeout)));
+            turn.warn(&node.uid, || {
+                format!(
+                    "node {} still has volumes attached after {}: {left}",
+                    node.name,
+                    time::show(settings.volume_timeout)
+                )
+            });
             return Stage::Drained;
         }
         if !volumes.asking && volumes.listed.is_none_or(|at| turn.alarm.elapsed(at, VOLUME_POLL)) {
@@ -268,7 +293,10 @@ impl Drain {
 
     pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {
         let pod = match action {
-            Action::Evict(pod) | Action::Replace { pod, .. } | Action::ListSiblings { pod, .. } | Action::Force { pod, .. } => pod,
+            Action::Evict(pod)
+            | Action::Replace(pod)
+            | Action::ListSiblings { pod, .. }
+            | Action::Force { pod, .. } => pod,
             Action::ListVolumes { .. } => {
                 (self.volumes.asking, self.volumes.listed) = (false, Some(now));
                 if let Answer::Volumes(left) = answer {
@@ -284,12 +312,16 @@ impl Drain {
         let Some(tracked) = self.pods.get_mut(&pod.uid) else { return };
         tracked.refusal = None;
         match answer {
-            Answer::Accepted if matches!(action, Action::Replace { .. }) => tracked.replacement = Replacement::Starting,
+            Answer::Accepted if matches!(action, Action::Replace(_)) => tracked.replacement = Replacement::Starting,
             Answer::Accepted | Answer::Gone => tracked.leaving_since = tracked.leaving_since.or(Some(now)),
             Answer::NotApplicable => tracked.replacement = Replacement::Impossible,
             Answer::Siblings(siblings) => tracked.siblings = Some(siblings),
-            Answer::Refused { message, .. } => (tracked.failures, tracked.refusal) = (tracked.failures.min(3) + 1, Some((message, now))),
-            Answer::Failed(message) => (tracked.failures, tracked.refusal) = (tracked.failures + 1, Some((message, now))),
+            Answer::Refused { message, .. } => {
+                (tracked.failures, tracked.refusal) = (tracked.failures.min(3) + 1, Some((message, now)))
+            }
+            Answer::Failed(message) => {
+                (tracked.failures, tracked.refusal) = (tracked.failures + 1, Some((message, now)))
+            }
             Answer::Volumes(_) => {}
         }
     }
@@ -301,9 +333,11 @@ impl Tracked {
         let Some(deadline) = pod.deadline else { return true };
         let since = *self.leaving_since.get_or_insert(turn.alarm.now);
         let unreachable = turn.order.node.readiness == Readiness::Unreachable;
-        let given_up = turn.alarm.elapsed(deadline, OVERRUN) || unreachable && turn.alarm.elapsed(since, UNREACHABLE_PATIENCE);
+        let given_up =
+            turn.alarm.elapsed(deadline, OVERRUN) || unreachable && turn.alarm.elapsed(since, UNREACHABLE_PATIENCE);
         if given_up {
-            let message = || format!("pod {} on node {} does not end, and is no longer waited for", pod.path(), pod.node);
+            let message =
+                || format!("pod {} on node {} does not end, and is no longer waited for", pod.path(), pod.node);
             turn.warn(&format!("{} overran", pod.uid), message);
         }
         !given_up

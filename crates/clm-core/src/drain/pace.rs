@@ -52,7 +52,13 @@ impl Pace {
     /// budget for each, so parallel ones only conflict.
     pub fn draw(&mut self, uid: &str, budget: &Budget, probe_interval: Duration, alarm: &mut Alarm) -> bool {
         let (path, now) = (budget.path(), alarm.now);
-        let fresh = || Account { resource_version: String::new(), spent: 0, last_try: now, not_before: now, last_success: None };
+        let fresh = || Account {
+            resource_version: String::new(),
+            spent: 0,
+            last_try: now,
+            not_before: now,
+            last_success: None,
+        };
         let account = self.budgets.entry(path.clone()).or_insert_with(fresh);
         if self.in_flight.len() >= MOST_IN_FLIGHT || self.in_flight.values().flatten().any(|drawn| *drawn == path) {
             return false;
@@ -70,10 +76,14 @@ impl Pace {
     }
 
     pub fn answered(&mut self, uid: &str, answer: &Answer, now: Timestamp) {
-        let Some(account) = self.in_flight.remove(uid).flatten().and_then(|path| self.budgets.get_mut(&path)) else { return };
+        let Some(account) = self.in_flight.remove(uid).flatten().and_then(|path| self.budgets.get_mut(&path)) else {
+            return;
+        };
         match answer {
             Answer::Accepted => (account.spent, account.last_success) = (account.spent.saturating_add(1), Some(now)),
-            Answer::Refused { retry_after, .. } => account.not_before = time::after(now, retry_after.unwrap_or(Duration::from_secs(1))),
+            Answer::Refused { retry_after, .. } => {
+                account.not_before = time::after(now, retry_after.unwrap_or(Duration::from_secs(1)))
+            }
             _ => {}
         }
     }

@@ -49,15 +49,26 @@ pub struct Blocker {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(tag = "cause", rename_all = "snake_case")]
 pub enum Cause {
-    Budget { budget: String, healthy: i32, required: i32, never_allows: bool },
+    Budget {
+        budget: String,
+        healthy: i32,
+        required: i32,
+        never_allows: bool,
+    },
     /// The Eviction API refuses a pod that is under several budgets.
-    SeveralBudgets { budgets: Vec<String> },
+    SeveralBudgets {
+        budgets: Vec<String>,
+    },
     DoNotDisrupt,
-    Job { until: Timestamp },
+    Job {
+        until: Timestamp,
+    },
     /// Its Deployment is starting the pod that replaces it.
     Replacement,
     /// The API server refused, and no known budget explains it.
-    Refused { message: String },
+    Refused {
+        message: String,
+    },
 }
 
 impl Cause {
@@ -84,10 +95,15 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Budget { budget, required, never_allows: true, .. } => {
-                write!(f, "budget {budget} can never allow an eviction, since it requires every pod ({required}) to be up")
+                write!(
+                    f,
+                    "budget {budget} can never allow an eviction, since it requires every pod ({required}) to be up"
+                )
             }
             Self::Budget { budget, healthy: 0, .. } => write!(f, "budget {budget} has no healthy pods"),
-            Self::Budget { budget, healthy, required, .. } => write!(f, "budget {budget} has {healthy} healthy and requires {required}"),
+            Self::Budget { budget, healthy, required, .. } => {
+                write!(f, "budget {budget} has {healthy} healthy and requires {required}")
+            }
             Self::SeveralBudgets { budgets } => {
                 write!(f, "it is under several budgets ({}), which Kubernetes refuses; keep one", budgets.join(", "))
             }

@@ -35,19 +35,24 @@ pub fn judge<'a>(pod: &Pod, budgets: &'a [Budget], job_until: Timestamp, alarm: 
         [] => Verdict::Free,
         [budget] if !pod.ready && (budget.frees_unready || budget.is_met() && budget.required > 0) => Verdict::Free,
         [budget] => Verdict::Costs(budget),
-        ref several => Verdict::Held(Cause::SeveralBudgets { budgets: several.iter().map(|budget| budget.path()).collect() }),
+        ref several => {
+            Verdict::Held(Cause::SeveralBudgets { budgets: several.iter().map(|budget| budget.path()).collect() })
+        }
     }
 }
 
 /// What an eviction loses for good.
 pub fn losses(pod: &Pod) -> Vec<&'static str> {
-    let losses = [(pod.owner.is_none(), "no controller will recreate it"), (pod.has_local_data, "its emptyDir data is lost")];
+    let losses =
+        [(pod.owner.is_none(), "no controller will recreate it"), (pod.has_local_data, "its emptyDir data is lost")];
     losses.into_iter().filter_map(|(applies, loss)| applies.then_some(loss)).collect()
 }
 
 /// The two forcing rules that concern the other pods of the same budgets.
 pub fn siblings_are_settled(pod: &Pod, selected: &[Pod], rules: &ForceRules, now: Timestamp) -> bool {
-    let mut siblings = selected.iter().filter(|other| other.uid != pod.uid && other.phase != Phase::Finished && !other.is_owned_by("Job"));
+    let mut siblings = selected
+        .iter()
+        .filter(|other| other.uid != pod.uid && other.phase != Phase::Finished && !other.is_owned_by("Job"));
     siblings.all(|sibling| {
         let minimum = if sibling.ready { rules.healthy_sibling_lifetime } else { rules.unhealthy_sibling_lifetime };
         time::between(sibling.created, now) >= minimum

@@ -67,7 +67,8 @@ pub fn advance(
     // Before admitting, so that a target finished a moment ago is not lost to its successor.
     prove(&mut lane, members);
     if let Some(offered) = offered.filter(|offered| lane.target.as_ref() != Some(offered)) {
-        let is_healthy_candidate = lane.target.as_ref().is_some_and(|target| is_under_way(&lane, target, members, limits, alarm));
+        let is_healthy_candidate =
+            lane.target.as_ref().is_some_and(|target| is_under_way(&lane, target, members, limits, alarm));
         if !is_healthy_candidate || lane.superseded < MOST_SUPERSEDED {
             lane.superseded += u32::from(is_healthy_candidate);
             lane.target = Some(offered.clone());
@@ -79,8 +80,11 @@ pub fn advance(
 
 fn prove(lane: &mut Lane, members: &[Member]) -> Vec<String> {
     let has_target = |member: &Member| lane.target.as_ref().is_some_and(|target| member.is_at(target));
-    let lagging: Vec<String> =
-        members.iter().filter(|member| member.counts() && !has_target(member)).map(|member| member.cluster.name().to_owned()).collect();
+    let lagging: Vec<String> = members
+        .iter()
+        .filter(|member| member.counts() && !has_target(member))
+        .map(|member| member.cluster.name().to_owned())
+        .collect();
     if members.iter().filter(|member| member.takes_updates()).all(has_target) {
         lane.superseded = 0;
     }
@@ -103,7 +107,10 @@ fn is_under_way(lane: &Lane, target: &Revision, members: &[Member], limits: &Lim
         member.running.is_some() || names_target(&status.next_version) || names_target(&status.current_version)
     });
     let finished = lane.proven.as_ref() == Some(target) || members().all(|member| member.is_at(target));
-    let failing = members().any(|member| member.head.is_err() || member.failure.is_some_and(|f| f.version.revision == target.id));
-    let stuck = members().filter_map(|member| member.running).any(|running| alarm.elapsed(running.last_step, limits.stuck_after));
+    let failing =
+        members().any(|member| member.head.is_err() || member.failure.is_some_and(|f| f.version.revision == target.id));
+    let stuck = members()
+        .filter_map(|member| member.running)
+        .any(|running| alarm.elapsed(running.last_step, limits.stuck_after));
     begun && !finished && !failing && !stuck
 }

@@ -103,11 +103,13 @@ impl Member<'_> {
     }
 
     fn is_at(&self, revision: &Revision) -> bool {
-        self.head.is_ok() && self.cluster.status.is_at(&self.version(revision))
+        // A running update records its success before it ends, and its start a moment after it begins.
+        self.head.is_ok() && self.running.is_none() && self.cluster.status.is_at(&self.version(revision))
     }
 
     fn takes_updates(&self) -> bool {
-        let leaving = matches!(self.cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
+        let leaving =
+            matches!(self.cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
         !self.cluster.is_blocked() && !leaving
     }
 
@@ -119,7 +121,8 @@ impl Member<'_> {
 
 pub fn plan(members: &[Member], stored: &Lanes, limits: &Limits, now: Timestamp) -> Plan {
     let mut alarm = Alarm::at(now);
-    let mut tracks: BTreeMap<&str, [Vec<usize>; 2]> = stored.keys().map(|track| (track.as_str(), Default::default())).collect();
+    let mut tracks: BTreeMap<&str, [Vec<usize>; 2]> =
+        stored.keys().map(|track| (track.as_str(), Default::default())).collect();
     for (at, member) in members.iter().enumerate() {
         tracks.entry(member.track).or_default()[usize::from(member.cluster.is_production())].push(at);
     }
@@ -155,7 +158,12 @@ pub fn plan(members: &[Member], stored: &Lanes, limits: &Limits, now: Timestamp)
     Plan { lanes, decisions, wake_at: alarm.next }
 }
 
-fn decide(member: &Member, lane: &Lane, upstream: Option<&lane::Outcome>, alarm: &mut Alarm) -> (Option<Version>, Action, Step) {
+fn decide(
+    member: &Member,
+    lane: &Lane,
+    upstream: Option<&lane::Outcome>,
+    alarm: &mut Alarm,
+) -> (Option<Version>, Action, Step) {
     let Member { cluster, running, .. } = *member;
     let action = match cluster.lifecycle() {
         Some(Lifecycle::Decommissioned) => {
@@ -175,7 +183,9 @@ fn decide(member: &Member, lane: &Lane, upstream: Option<&lane::Outcome>, alarm:
     let action = if pending.or(newer).is_some() { action } else { Action::None };
 
     let step = match (member.head, pending, running) {
-        _ if cluster.is_blocked() => Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set")),
+        _ if cluster.is_blocked() => {
+            Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set"))
+        }
         (Ok(_), Some(target), Some(running)) if running.version != member.version(target) => Step::Preempt,
         (.., Some(_)) => Step::Continue,
         (Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
@@ -189,16 +199,24 @@ fn decide(member: &Member, lane: &Lane, upstream: Option<&lane::Outcome>, alarm:
     (desired, action, step)
 }
 
-fn obstacle(member: &Member, to: &Revision, action: Action, upstream: Option<&lane::Outcome>, alarm: &mut Alarm) -> Option<Wait> {
+fn obstacle(
+    member: &Member,
+    to: &Revision,
+    action: Action,
+    upstream: Option<&lane::Outcome>,
+    alarm: &mut Alarm,
+) -> Option<Wait> {
     if let Some(hold) = member.hold {
         return Some(hold.clone());
     }
     // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
     let editing = upstream.filter(|upstream| upstream.lane.target.as_ref() == Some(to) && !upstream.lagging.is_empty());
-    if let Some(upstream) = editing.filter(|_| action != Action::Decommission && !member.cluster.status.is_unfinished()) {
+    if let Some(upstream) = editing.filter(|_| action != Action::Decommission && !member.cluster.status.is_unfinished())
+    {
         return Some(Wait::new(Reason::Stage, upstream.awaited()));
     }
-    let failure = member.failure.filter(|failure| failure.version == member.version(to) && !alarm.reached(failure.retry_at))?;
+    let failure =
+        member.failure.filter(|failure| failure.version == member.version(to) && !alarm.reached(failure.retry_at))?;
     Some(Wait::new(Reason::Backoff, format!("attempt {} failed", failure.attempts)).until(failure.retry_at))
 }
 

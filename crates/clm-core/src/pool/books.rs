@@ -44,7 +44,9 @@ impl Books {
     pub fn settle(&mut self, patience_over: bool) {
         match self.group.ledger.intent.clone() {
             Some(Intent::Grow { by }) => self.finish_growing(by),
-            Some(Intent::Repay { instance }) if self.group.instances.iter().all(|found| found.id != instance) => self.paid(1),
+            Some(Intent::Repay { instance }) if self.group.instances.iter().all(|found| found.id != instance) => {
+                self.paid(1)
+            }
             Some(Intent::Withdraw { by, to }) if self.group.desired <= to => self.paid(by),
             Some(_) if patience_over => self.paid(0),
             _ => {}

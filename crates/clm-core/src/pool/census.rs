@@ -79,7 +79,8 @@ impl<'a> Census<'a> {
 
     /// Picks the machine that a group which is too large misses least. The choice holds from one turn to the next.
     fn doom_one(&mut self, group: usize, own_node: Option<&str>) {
-        let spared = || self.machines.iter().enumerate().filter(|(_, machine)| machine.group == group && !machine.doomed);
+        let spared =
+            || self.machines.iter().enumerate().filter(|(_, machine)| machine.group == group && !machine.doomed);
         let choice = spared().min_by_key(|(_, machine)| {
             let Machine { instance, node, .. } = machine;
             let in_zone = spared().filter(|(_, other)| other.instance.zone == instance.zone).count();
@@ -93,7 +94,7 @@ impl<'a> Census<'a> {
         }
     }
 
-    pub fn count(&self, test: impl Fn(&Machine) -> bool) -> u32 {
+    pub fn count(&self, test: impl Fn(&Machine<'a>) -> bool) -> u32 {
         self.machines.iter().filter(|machine| test(machine)).count() as u32
     }
 
@@ -115,8 +116,9 @@ impl<'a> Census<'a> {
     }
 
     /// How many machines each of the group's zones has of those that pass `test`.
-    pub fn by_zone(&self, at: usize, group: &'a Group, test: impl Fn(&Machine) -> bool) -> Vec<(&'a str, u32)> {
-        let count = |zone: &str| self.count(|machine| machine.group == at && machine.instance.zone == zone && test(machine));
+    pub fn by_zone(&self, at: usize, group: &'a Group, test: impl Fn(&Machine<'a>) -> bool) -> Vec<(&'a str, u32)> {
+        let count =
+            |zone: &str| self.count(|machine| machine.group == at && machine.instance.zone == zone && test(machine));
         group.zones.iter().map(|zone| (zone.as_str(), count(zone))).collect()
     }
 }

@@ -163,15 +163,25 @@ pub enum GroupChange {
     /// An empty ledger removes the tag.
     Record(Ledger),
     /// Raising the minimum raises desired capacity with it. Unlike setting that, it can never lower it.
-    SetBounds { min: Option<u32>, max: Option<u32> },
+    SetBounds {
+        min: Option<u32>,
+        max: Option<u32>,
+    },
     /// Only with launches suspended, and never below the number of instances.
     SetDesired(u32),
     Suspend(Process),
     Resume(Process),
     SetAutoscaled(bool),
-    Deregister { instance: String },
-    Register { instance: String },
-    Terminate { instance: String, decrement: bool },
+    Deregister {
+        instance: String,
+    },
+    Register {
+        instance: String,
+    },
+    Terminate {
+        instance: String,
+        decrement: bool,
+    },
 }
 
 #[cfg(test)]
@@ -180,7 +190,8 @@ mod tests {
 
     #[test]
     fn the_tag_format_is_stable() {
-        let text = "format=1 serial=4 surge=2 repay=i-0a min=3:2 max=3:5 unscaled=true suspended=AZRebalance suspended=Launch";
+        let text =
+            "format=1 serial=4 surge=2 repay=i-0a min=3:2 max=3:5 unscaled=true suspended=AZRebalance suspended=Launch";
         let ledger = Ledger {
             serial: 4,
             surge: 2,

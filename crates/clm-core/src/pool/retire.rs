@@ -45,7 +45,8 @@ impl<'a> Turn<'a> {
 
     fn has_stalled(&mut self, report: &Report) -> bool {
         // With forcing on, a lasting blocker does yield in the end, but it can wait for that out of turn.
-        report.is_stuck() || report.stalled_since.is_some_and(|since| self.alarm.elapsed(since, self.view.settings.stall_timeout))
+        report.is_stuck()
+            || report.stalled_since.is_some_and(|since| self.alarm.elapsed(since, self.view.settings.stall_timeout))
     }
 
     /// An old machine goes only while a new one shows that the configuration boots. With no surge, one is risked.
@@ -56,9 +57,13 @@ impl<'a> Turn<'a> {
     fn end_unjoined(&mut self, machine: &Machine) {
         let group = &self.view.groups[machine.group];
         let timeout = self.view.settings.join_timeout;
-        let is_spare = group.ledger.surge > 0 && machine.instance.current && !self.memory.duds.contains(&machine.instance.id);
+        let is_spare =
+            group.ledger.surge > 0 && machine.instance.current && !self.memory.duds.contains(&machine.instance.id);
         let waited = self.alarm.elapsed(machine.instance.launched, timeout);
-        if is_spare || self.census.is_failed_canary(machine, group) || waited && (!self.replaces() || self.census.proof() > 0 || self.may_risk_one()) {
+        if is_spare
+            || self.census.is_failed_canary(machine, group)
+            || waited && (!self.replaces() || self.census.proof() > 0 || self.may_risk_one())
+        {
             self.terminate(machine);
         }
     }
@@ -72,7 +77,9 @@ impl<'a> Turn<'a> {
             return self.terminate(machine);
         }
         let since = self.memory.since(Clock::Deregistered, id, self.alarm.now);
-        if machine.instance.balancing != Balancing::Leaving && (since == self.alarm.now || !self.alarm.elapsed(since, timeout)) {
+        if machine.instance.balancing != Balancing::Leaving
+            && (since == self.alarm.now || !self.alarm.elapsed(since, timeout))
+        {
             self.books[machine.group].steps.push(GroupChange::Deregister { instance: id.clone() });
         } else if self.alarm.elapsed(since, timeout) {
             return self.terminate(machine);
@@ -94,14 +101,20 @@ impl<'a> Turn<'a> {
     }
 
     fn available(&self, at: usize) -> u32 {
-        let serves = |machine: &Machine| if machine.is_draining() { machine.runs_pods() } else { machine.is_available() };
-        self.census.count(|machine| machine.group == at && serves(machine) && !self.draining.contains(machine.instance.id.as_str()))
+        let serves =
+            |machine: &Machine| if machine.is_draining() { machine.runs_pods() } else { machine.is_available() };
+        self.census.count(|machine| {
+            machine.group == at && serves(machine) && !self.draining.contains(machine.instance.id.as_str())
+        })
     }
 
     /// Without surge and without proof, one machine may go, and only while no earlier one is still missing.
     fn may_risk_one(&self) -> bool {
         let unproven = self.census.count(|machine| machine.instance.current);
-        self.margins().0 == 0 && unproven == 0 && self.draining.is_empty() && self.books.iter().all(|books| books.unfilled() == 0)
+        self.margins().0 == 0
+            && unproven == 0
+            && self.draining.is_empty()
+            && self.books.iter().all(|books| books.unfilled() == 0)
     }
 
     fn has_room_for(&self, machine: &Machine) -> bool {
@@ -112,8 +125,11 @@ impl<'a> Turn<'a> {
             return self.may_risk_one();
         }
         let groups = self.view.groups;
-        let missing: u32 = groups.iter().enumerate().map(|(at, group)| base(group).saturating_sub(self.available(at))).sum();
-        !machine.is_available() || self.available(machine.group) > base(&groups[machine.group]) || missing < self.margins().1
+        let missing: u32 =
+            groups.iter().enumerate().map(|(at, group)| base(group).saturating_sub(self.available(at))).sum();
+        !machine.is_available()
+            || self.available(machine.group) > base(&groups[machine.group])
+            || missing < self.margins().1
     }
 
     fn is_own(&self, machine: &Machine) -> bool {
@@ -123,11 +139,19 @@ impl<'a> Turn<'a> {
     /// The machines that could begin to drain, best first. A parked one rests for as long as it may then block.
     fn candidates(&mut self) -> Vec<Machine<'a>> {
         let pending = |machine: &Machine| machine.doomed && !self.is_given_up(machine);
-        let others_left = self.view.others_busy || self.census.count(|machine| pending(machine) && !self.is_own(machine)) > 0;
+        let others_left =
+            self.view.others_busy || self.census.count(|machine| pending(machine) && !self.is_own(machine)) > 0;
         let mut found = self.census.machines.clone();
-        found.retain(|machine| pending(machine) && machine.node.is_some() && !machine.is_draining() && !(self.is_own(machine) && others_left));
+        found.retain(|machine| {
+            pending(machine)
+                && machine.node.is_some()
+                && !machine.is_draining()
+                && !(self.is_own(machine) && others_left)
+        });
         let parked = |machine: &Machine| self.memory.since.get(&(Clock::Parked, machine.instance.id.clone())).copied();
-        let others_can_go = self.view.contended || found.iter().any(|machine| parked(machine).is_none()) || self.census.count(Machine::is_draining) > 0;
+        let others_can_go = self.view.contended
+            || found.iter().any(|machine| parked(machine).is_none())
+            || self.census.count(Machine::is_draining) > 0;
         let rest = self.view.settings.stall_timeout;
         found.retain(|machine| !others_can_go || parked(machine).is_none_or(|since| self.alarm.elapsed(since, rest)));
         found.sort_by_cached_key(|machine| {
@@ -135,7 +159,8 @@ impl<'a> Turn<'a> {
             let tried = node.is_some_and(|node| node.annotations.contains_key(marks::DRAIN_START));
             let in_zone = self.census.count(|other| other.is_available() && other.instance.zone == instance.zone);
             // The newest first, since those are of an abandoned configuration if any is.
-            let newest = self.census.machines.iter().filter(|other| other.instance.configuration == instance.configuration);
+            let newest =
+                self.census.machines.iter().filter(|other| other.instance.configuration == instance.configuration);
             let age = Reverse(newest.map(|other| other.instance.launched).min());
             (parked(machine), tried, machine.is_available(), age, Reverse(in_zone), instance.id.clone())
         });
@@ -160,7 +185,8 @@ impl<'a> Turn<'a> {
             self.begun += 1;
         }
         let left = || self.census.machines.iter().filter(|machine| machine.doomed && !self.is_given_up(machine));
-        let is_parked = |machine: &Machine| self.memory.since.contains_key(&(Clock::Parked, machine.instance.id.clone()));
+        let is_parked =
+            |machine: &Machine| self.memory.since.contains_key(&(Clock::Parked, machine.instance.id.clone()));
         if self.begun > 0 {
             self.waits.push(Wait::new(Reason::Drain, "nodes are being cordoned"));
         } else if self.view.others_busy && left().any(|machine| self.is_own(machine)) && left().count() == 1 {
@@ -172,10 +198,12 @@ impl<'a> Turn<'a> {
 
     /// Ends surge instances that never joined, since they hold no pods.
     pub fn discard_unjoined(&mut self) {
-        let mut unjoined: Vec<&Machine> = self.census.machines.iter().filter(|machine| machine.node.is_none()).collect();
+        let mut unjoined: Vec<&Machine> =
+            self.census.machines.iter().filter(|machine| machine.node.is_none()).collect();
         unjoined.sort_by_key(|machine| Reverse(machine.instance.launched));
         for machine in unjoined {
-            let is_surge = machine.instance.current || self.census.is_failed_canary(machine, &self.view.groups[machine.group]);
+            let is_surge =
+                machine.instance.current || self.census.is_failed_canary(machine, &self.view.groups[machine.group]);
             if is_surge && self.books[machine.group].group.ledger.surge > 0 {
                 self.books[machine.group].terminate(&machine.instance.id, true);
             }

@@ -10,7 +10,8 @@ impl Turn<'_> {
     pub fn protect(&mut self) {
         for (at, books) in self.books.iter_mut().enumerate() {
             let limit = self.view.limit(&books.group);
-            let too_large = limit.is_some_and(|limit| books.group.desired.max(books.group.instances.len() as u32) > limit);
+            let too_large =
+                limit.is_some_and(|limit| books.group.desired.max(books.group.instances.len() as u32) > limit);
             if self.census.doomed(at) > 0 {
                 books.suspend(Process::Rebalance);
             }
@@ -46,11 +47,13 @@ impl Turn<'_> {
         let mut uncovered = Vec::new();
         for (at, books) in self.books.iter_mut().enumerate() {
             let is_left = |id: &str| books.group.instances.iter().any(|instance| instance.id == id);
-            let doomed = self.census.count(|machine| machine.group == at && machine.doomed && is_left(&machine.instance.id));
+            let doomed =
+                self.census.count(|machine| machine.group == at && machine.doomed && is_left(&machine.instance.id));
             let surge = books.group.ledger.surge;
             uncovered.push(doomed.saturating_sub(surge));
             // Surge is withdrawn only once nothing is left to go: a launch may be about to even out the zones.
-            let hopeless = doomed == 0 && (books.group.launch_failure.is_some() || books.group.suspended.contains(&Process::Launch));
+            let hopeless = doomed == 0
+                && (books.group.launch_failure.is_some() || books.group.suspended.contains(&Process::Launch));
             let needless = surge.min(books.unfilled());
             if needless > 0 && books.steps.is_empty() && (hopeless || doomed == 0 && !self.memory.rolling) {
                 books.withdraw(needless);
@@ -69,11 +72,18 @@ impl Turn<'_> {
 
         // A group that cannot launch keeps its request, and does not use up the others' share.
         let is_starved = |books: &Books| books.unfilled() > 0 && books.group.launch_failure.is_some();
-        let in_use: u32 = self.books.iter().filter(|books| !is_starved(books)).map(|books| books.group.ledger.surge).sum();
+        let in_use: u32 =
+            self.books.iter().filter(|books| !is_starved(books)).map(|books| books.group.ledger.surge).sum();
         let mut added = vec![0; self.books.len()];
         for _ in in_use..self.width().min(self.margins().0) + self.stranded() {
-            let open = (0..added.len()).filter(|&at| uncovered[at] > added[at] && (!is_starved(&self.books[at]) || self.books[at].group.ledger.surge == 0));
-            let Some(at) = open.min_by_key(|&at| (self.books[at].group.ledger.surge + added[at], std::cmp::Reverse(uncovered[at]))) else { break };
+            let open = (0..added.len()).filter(|&at| {
+                uncovered[at] > added[at] && (!is_starved(&self.books[at]) || self.books[at].group.ledger.surge == 0)
+            });
+            let Some(at) = open
+                .min_by_key(|&at| (self.books[at].group.ledger.surge + added[at], std::cmp::Reverse(uncovered[at])))
+            else {
+                break;
+            };
             added[at] += 1;
         }
         for (books, by) in self.books.iter_mut().zip(added).filter(|(_, by)| *by > 0) {
@@ -90,11 +100,16 @@ impl Turn<'_> {
                 || self.memory.since.contains_key(&(super::Clock::Parked, id.to_owned()))
         };
         let can_go = |at: usize| {
-            let blocked = |machine: &super::census::Machine| machine.node.is_some_and(|node| is_blocked(&machine.instance.id, &node.name));
+            let blocked = |machine: &super::census::Machine| {
+                machine.node.is_some_and(|node| is_blocked(&machine.instance.id, &node.name))
+            };
             self.census.count(|machine| machine.group == at && machine.doomed && !blocked(machine))
         };
         let groups = self.books.iter().enumerate();
-        groups.filter(|(at, _)| self.census.doomed(*at) > 0 && can_go(*at) == 0).map(|(_, books)| books.group.ledger.surge).sum()
+        groups
+            .filter(|(at, _)| self.census.doomed(*at) > 0 && can_go(*at) == 0)
+            .map(|(_, books)| books.group.ledger.surge)
+            .sum()
     }
 
     /// Once a group fits, its maximum is lowered at once, so that it cannot grow again before the stack does that.

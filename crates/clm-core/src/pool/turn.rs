@@ -55,7 +55,9 @@ impl<'a> Turn<'a> {
                 self.begin_drains();
                 self.resize();
             }
-            _ => self.draining.extend(self.census.machines.iter().filter(|m| m.doomed && m.is_draining()).map(|m| m.instance.id.as_str())),
+            _ => self.draining.extend(
+                self.census.machines.iter().filter(|m| m.doomed && m.is_draining()).map(|m| m.instance.id.as_str()),
+            ),
         }
         let outcome = self.outcome(settled);
         self.finish(outcome)
@@ -119,7 +121,8 @@ impl<'a> Turn<'a> {
         let groups = self.view.groups;
         let ready = |at| self.census.count(|machine| machine.group == at && machine.is_available());
         let full = groups.iter().enumerate().all(|(at, group)| ready(at) >= base(group));
-        let expects_nodes = self.memory.rolling || groups.iter().any(|group| group.min > 0 || !group.instances.is_empty());
+        let expects_nodes =
+            self.memory.rolling || groups.iter().any(|group| group.min > 0 || !group.instances.is_empty());
         match self.view.goal {
             Goal::Boot => full,
             Goal::Roll if self.memory.rolling && self.margins().1 > 0 => full,
@@ -149,7 +152,9 @@ impl<'a> Turn<'a> {
         let join_timeout = self.view.settings.join_timeout;
         let since = *since;
         let (reason, patience, detail) = match self.view.goal {
-            Goal::Delegate => (Reason::Delegated, self.view.drain_timeout, format!("{doomed} old nodes are marked for replacement")),
+            Goal::Delegate => {
+                (Reason::Delegated, self.view.drain_timeout, format!("{doomed} old nodes are marked for replacement"))
+            }
             // Long enough for a dud to be found out.
             _ if proof > 0 => (Reason::Replacement, join_timeout.saturating_mul(2), self.shortage()),
             _ => (Reason::Replacement, join_timeout, self.shortage()),
@@ -162,11 +167,19 @@ impl<'a> Turn<'a> {
     }
 
     fn shortage(&self) -> String {
-        let unready = self.census.machines.iter().filter(|machine| !machine.is_ready() && (machine.instance.current || machine.node.is_none()));
-        let unfilled = self.books.iter().filter(|books| books.unfilled() > 0).map(|Books { group, .. }| match &group.launch_failure {
-            Some(failure) => format!("group {} cannot launch an instance: {failure}", group.name),
-            None if group.suspended.contains(&super::Process::Launch) => format!("group {} has launches suspended", group.name),
-            None => format!("group {} has yet to launch an instance", group.name),
+        let unready = self
+            .census
+            .machines
+            .iter()
+            .filter(|machine| !machine.is_ready() && (machine.instance.current || machine.node.is_none()));
+        let unfilled = self.books.iter().filter(|books| books.unfilled() > 0).map(|Books { group, .. }| {
+            match &group.launch_failure {
+                Some(failure) => format!("group {} cannot launch an instance: {failure}", group.name),
+                None if group.suspended.contains(&super::Process::Launch) => {
+                    format!("group {} has launches suspended", group.name)
+                }
+                None => format!("group {} has yet to launch an instance", group.name),
+            }
         });
         let lacks = list_briefly(unfilled.chain(unready.map(Machine::lack)));
         if lacks.is_empty() { "the groups are being adjusted".to_owned() } else { lacks }
@@ -189,7 +202,8 @@ impl<'a> Turn<'a> {
 
     fn finish(mut self, outcome: Outcome) -> Plan {
         let machines = &self.census.machines;
-        let doomed: Vec<String> = machines.iter().filter(|machine| machine.doomed).map(|machine| machine.instance.id.clone()).collect();
+        let doomed: Vec<String> =
+            machines.iter().filter(|machine| machine.doomed).map(|machine| machine.instance.id.clone()).collect();
         self.memory.rolling |= !doomed.is_empty();
         let (mut patches, mut draining) = (Vec::new(), Vec::new());
         for (machine, node) in machines.iter().filter_map(|machine| Some((machine, machine.node?))) {
@@ -201,14 +215,18 @@ impl<'a> Turn<'a> {
             match (machine.is_draining(), role, machine.instance.balancing) {
                 (true, Role::Draining { .. }, _) => draining.push(node.clone()),
                 (true, _, Balancing::Leaving | Balancing::Out | Balancing::Unhealthy) => {
-                    self.books[machine.group].steps.push(GroupChange::Register { instance: machine.instance.id.clone() });
+                    self.books[machine.group]
+                        .steps
+                        .push(GroupChange::Register { instance: machine.instance.id.clone() });
                 }
                 _ => {}
             }
             patches.extend(marks::assign(node, role, self.alarm.now));
         }
         let outcome = match outcome {
-            Outcome::Done if !patches.is_empty() => Outcome::Waiting(Wait::new(Reason::Replacement, "marks are being removed")),
+            Outcome::Done if !patches.is_empty() => {
+                Outcome::Waiting(Wait::new(Reason::Replacement, "marks are being removed"))
+            }
             other => other,
         };
         let counts = Counts {
@@ -217,8 +235,19 @@ impl<'a> Turn<'a> {
             booting: self.census.count(|machine| !machine.doomed && !machine.is_ready()),
             new: self.census.count(|machine| !machine.doomed && machine.is_ready()),
         };
-        let changes = self.books.into_iter().filter(|books| !books.steps.is_empty()).map(|books| (books.group.name, books.steps));
+        let changes =
+            self.books.into_iter().filter(|books| !books.steps.is_empty()).map(|books| (books.group.name, books.steps));
         let Self { begun, wants_allowance, .. } = self;
-        Plan { changes: changes.collect(), patches, draining, begun, wants_allowance, doomed, counts, outcome, wake_at: self.alarm.next }
+        Plan {
+            changes: changes.collect(),
+            patches,
+            draining,
+            begun,
+            wants_allowance,
+            doomed,
+            counts,
+            outcome,
+            wake_at: self.alarm.next,
+        }
     }
 }

@@ -83,7 +83,7 @@ impl Stack {
 pub enum Effect {
     Add,
     Modify,
-    /// Certainly or possibly.
+    /// Certainly, or possibly for anything but a group. Every new launch template version "may" replace its group.
     Replace,
     Remove,
 }
@@ -100,8 +100,13 @@ pub struct Change {
 }
 
 /// Losing one of these loses machines that nobody drained, a control plane, or its data.
-const PRECIOUS: [&str; 5] =
-    ["AWS::EKS::Cluster", "AWS::EKS::Nodegroup", "AWS::EC2::Instance", "AWS::EC2::Volume", "AWS::CloudFormation::Stack"];
+const PRECIOUS: [&str; 5] = [
+    "AWS::EKS::Cluster",
+    "AWS::EKS::Nodegroup",
+    "AWS::EC2::Instance",
+    "AWS::EC2::Volume",
+    "AWS::CloudFormation::Stack",
+];
 
 /// The properties of a group whose change sets off its `UpdatePolicy`.
 const ROLL_TRIGGERS: [&str; 5] =
@@ -127,7 +132,8 @@ impl Change {
         let rolls = is_group
             && purpose == Purpose::General
             && outline.groups.get(logical_id).is_some_and(|group| group.rolls_itself)
-            && (self.properties.is_empty() || self.properties.iter().any(|name| ROLL_TRIGGERS.contains(&name.as_str())));
+            && (self.properties.is_empty()
+                || self.properties.iter().any(|name| ROLL_TRIGGERS.contains(&name.as_str())));
         match self.effect {
             Effect::Replace if precious => Some(format!("it would replace {logical_id} ({resource_type})")),
             Effect::Remove if precious => Some(format!("it would delete {logical_id} ({resource_type})")),
@@ -146,10 +152,19 @@ mod tests {
     #[test]
     fn every_status_has_its_condition() {
         let expected = [
-            (Condition::Working, "CREATE_COMPLETE UPDATE_COMPLETE UPDATE_ROLLBACK_COMPLETE IMPORT_COMPLETE IMPORT_ROLLBACK_COMPLETE"),
+            (
+                Condition::Working,
+                "CREATE_COMPLETE UPDATE_COMPLETE UPDATE_ROLLBACK_COMPLETE IMPORT_COMPLETE IMPORT_ROLLBACK_COMPLETE",
+            ),
             (Condition::Stillborn, "CREATE_FAILED ROLLBACK_COMPLETE ROLLBACK_FAILED REVIEW_IN_PROGRESS"),
-            (Condition::Busy, "CREATE_IN_PROGRESS ROLLBACK_IN_PROGRESS DELETE_IN_PROGRESS UPDATE_IN_PROGRESS IMPORT_IN_PROGRESS"),
-            (Condition::Busy, "UPDATE_COMPLETE_CLEANUP_IN_PROGRESS UPDATE_ROLLBACK_IN_PROGRESS IMPORT_ROLLBACK_IN_PROGRESS"),
+            (
+                Condition::Busy,
+                "CREATE_IN_PROGRESS ROLLBACK_IN_PROGRESS DELETE_IN_PROGRESS UPDATE_IN_PROGRESS IMPORT_IN_PROGRESS",
+            ),
+            (
+                Condition::Busy,
+                "UPDATE_COMPLETE_CLEANUP_IN_PROGRESS UPDATE_ROLLBACK_IN_PROGRESS IMPORT_ROLLBACK_IN_PROGRESS",
+            ),
             (Condition::Busy, "UPDATE_ROLLBACK_COMPLETE_CLEANUP_IN_PROGRESS"),
             (Condition::RollbackStuck, "UPDATE_ROLLBACK_FAILED"),
             (Condition::HalfUpdated, "UPDATE_FAILED"),
@@ -165,7 +180,8 @@ mod tests {
 
     #[test]
     fn only_changes_that_lose_machines_or_data_are_hazards() {
-        let template = format!("Resources:\n  G:\n    Type: {GROUP_TYPE}\n    UpdatePolicy: {{AutoScalingRollingUpdate: {{}}}}");
+        let template =
+            format!("Resources:\n  G:\n    Type: {GROUP_TYPE}\n    UpdatePolicy: {{AutoScalingRollingUpdate: {{}}}}");
         let outline = Outline::read(&template).unwrap().unwrap();
         for (kind, effect, property, purpose, populated, hazard) in [
             (GROUP_TYPE, Effect::Replace, "", Purpose::General, true, true),

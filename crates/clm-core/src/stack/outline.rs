@@ -53,14 +53,19 @@ impl Outline {
 
 impl GroupOutline {
     fn of(group: &Node) -> Self {
-        let size = |name| group.at(&["Properties", name]).filter(|node| node.tag.is_none())?.text()?.parse::<u32>().ok();
+        let size =
+            |name| group.at(&["Properties", name]).filter(|node| node.tag.is_none())?.text()?.parse::<u32>().ok();
         let policy = |path: &[&str]| group.get("UpdatePolicy").and_then(|policy| policy.at(path));
-        let replaces = policy(&["AutoScalingReplacingUpdate", "WillReplace"]).is_some_and(|will| will.text() != Some("false"));
+        let replaces =
+            policy(&["AutoScalingReplacingUpdate", "WillReplace"]).is_some_and(|will| will.text() != Some("false"));
         let is_fixed = size("MaxSize").is_some() && size("MinSize") == size("MaxSize");
         Self {
             max_size: size("MaxSize"),
             fixes_capacity: group.at(&["Properties", "DesiredCapacity"]).is_some() && !is_fixed,
-            rolls_itself: replaces || ["AutoScalingRollingUpdate", "AutoScalingInstanceRefresh"].iter().any(|name| policy(&[name]).is_some()),
+            rolls_itself: replaces
+                || ["AutoScalingRollingUpdate", "AutoScalingInstanceRefresh"]
+                    .iter()
+                    .any(|name| policy(&[name]).is_some()),
         }
     }
 }
@@ -80,7 +85,9 @@ pub fn without_desired_capacity(template: &str) -> String {
     for root in yaml::documents(template).unwrap_or_default() {
         for (_, group) in groups(&root) {
             let properties = group.get("Properties").map_or(&[][..], Node::entries);
-            let Some(at) = properties.iter().position(|(key, _)| key.text() == Some("DesiredCapacity")) else { continue };
+            let Some(at) = properties.iter().position(|(key, _)| key.text() == Some("DesiredCapacity")) else {
+                continue;
+            };
             let (key, value) = &properties[at];
             // Cutting up to a neighbour takes the separator along, be it a comma or a line break.
             match (properties.get(at + 1), at.checked_sub(1).map(|before| &properties[before])) {
@@ -132,6 +139,9 @@ mod tests {
     #[test]
     fn a_computed_maximum_is_unknown() {
         let max = |properties| Outline::read(&template(properties)).unwrap().unwrap().groups["G"].max_size;
-        assert_eq!([max(" {MaxSize: '9'}"), max(" {MaxSize: !Ref 9}"), max(" {MaxSize: {Ref: N}}")], [Some(9), None, None]);
+        assert_eq!(
+            [max(" {MaxSize: '9'}"), max(" {MaxSize: !Ref 9}"), max(" {MaxSize: {Ref: N}}")],
+            [Some(9), None, None]
+        );
     }
 }

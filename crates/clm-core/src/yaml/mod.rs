@@ -73,7 +73,9 @@ pub fn single<T: DeserializeOwned + Default>(text: &str) -> Result<T, Error> {
     let mut documents = typed::<serde_saphyr::Spanned<T>>(text)?.into_iter();
     let first = documents.next().map(|document| document.value).unwrap_or_default();
     match documents.next() {
-        Some(second) => Err(Error::at(second.referenced.line() as usize, "a second document starts here; use only one")),
+        Some(second) => {
+            Err(Error::at(second.referenced.line() as usize, "a second document starts here; use only one"))
+        }
         None => Ok(first),
     }
 }

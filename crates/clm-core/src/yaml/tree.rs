@@ -23,7 +23,10 @@ pub struct Node {
 /// An alias shares its anchor's node.
 #[derive(Debug)]
 pub enum Kind {
-    Scalar { text: String, plain: bool },
+    Scalar {
+        text: String,
+        plain: bool,
+    },
     List(Vec<Rc<Node>>),
     /// In the order written, with `<<` expanded. Of equal keys the last counts.
     Map(Vec<(Rc<Node>, Rc<Node>)>),
@@ -189,7 +192,8 @@ fn merged(children: &[Rc<Node>]) -> Result<Entries, String> {
     for [key, value] in children.as_chunks().0 {
         match &key.kind {
             Kind::Scalar { text, plain: true } if text == "<<" => {
-                let maps = if matches!(value.kind, Kind::List(_)) { value.items() } else { std::slice::from_ref(value) };
+                let maps =
+                    if matches!(value.kind, Kind::List(_)) { value.items() } else { std::slice::from_ref(value) };
                 for map in maps.iter().rev() {
                     let Kind::Map(entries) = &map.kind else { return Err("<< takes a map or a list of maps".into()) };
                     inherited.extend(entries.iter().cloned());
@@ -215,9 +219,27 @@ mod tests {
 
     #[test]
     fn scalars_follow_yaml_1_1() {
-        let read = json("[yes, y, Off, 'on', 0400, 0x1f, 1_000, 1.0, 1.10, -2, 0, 08, 1:30, 2027-01-01, 12e4567, ~, !!str 1]");
-        let expected =
-            json!([true, true, false, "on", 256, 31, 1000, 1, 1.1, -2, 0, 8, "1:30", "2027-01-01", "12e4567", null, "1"]);
+        let read =
+            json("[yes, y, Off, 'on', 0400, 0x1f, 1_000, 1.0, 1.10, -2, 0, 08, 1:30, 2027-01-01, 12e4567, ~, !!str 1]");
+        let expected = json!([
+            true,
+            true,
+            false,
+            "on",
+            256,
+            31,
+            1000,
+            1,
+            1.1,
+            -2,
+            0,
+            8,
+            "1:30",
+            "2027-01-01",
+            "12e4567",
+            null,
+            "1"
+        ]);
         assert_eq!(read, expected);
     }
 
@@ -235,7 +257,8 @@ mod tests {
 
     #[test]
     fn empty_documents_are_skipped() {
-        let lines: Vec<usize> = documents("---\n# none\n---\na: 1\n---\n").unwrap().iter().map(|node| node.line).collect();
+        let lines: Vec<usize> =
+            documents("---\n# none\n---\na: 1\n---\n").unwrap().iter().map(|node| node.line).collect();
         assert_eq!(lines, [4]);
     }
 

@@ -51,12 +51,18 @@ fn certificate_expiry(args: &[Value]) -> Outcome {
 fn key_set(args: &[Value]) -> Outcome {
     let der = first_block(args)?;
     let info = SubjectPublicKeyInfoRef::from_der(&der).ok().filter(|info| info.algorithm.oid == RSA);
-    let key = info.and_then(|info| RsaPublicKey::from_der(info.subject_public_key.raw_bytes()).ok()).ok_or("expected an RSA public key")?;
+    let key = info
+        .and_then(|info| RsaPublicKey::from_der(info.subject_public_key.raw_bytes()).ok())
+        .ok_or("expected an RSA public key")?;
     let encode = |bytes: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(bytes);
     let (exponent, modulus) = (encode(key.public_exponent.as_bytes()), encode(key.modulus.as_bytes()));
     let keys = [encode(&Sha256::digest(&der)), String::new()].map(|id| {
-        let fields = [("alg", "RS256"), ("e", &exponent), ("kid", &id), ("kty", "RSA"), ("n", &modulus), ("use", "sig")];
-        format!("        {{\n{}\n        }}", fields.map(|(name, value)| format!("            \"{name}\": \"{value}\"")).join(",\n"))
+        let fields =
+            [("alg", "RS256"), ("e", &exponent), ("kid", &id), ("kty", "RSA"), ("n", &modulus), ("use", "sig")];
+        format!(
+            "        {{\n{}\n        }}",
+            fields.map(|(name, value)| format!("            \"{name}\": \"{value}\"")).join(",\n")
+        )
     });
     Ok(format!("{{\n    \"keys\": [\n{}\n    ]\n}}", keys.join(",\n")).into())
 }

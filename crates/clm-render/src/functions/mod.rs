@@ -61,14 +61,17 @@ impl<'a> Library<'a> {
 
 impl Functions for Library<'_> {
     fn has(&self, name: &str) -> bool {
-        matches!(name, "amiID" | "instanceTypeCPUQuantity" | "instanceTypeMemoryQuantity" | "manifestHash") || pure(name).is_some()
+        matches!(name, "amiID" | "instanceTypeCPUQuantity" | "instanceTypeMemoryQuantity" | "manifestHash")
+            || pure(name).is_some()
     }
 
     fn call(&self, name: &str, args: &[Value]) -> Outcome {
         match name {
             "amiID" => self.image(args),
             "instanceTypeCPUQuantity" => Ok(self.instance_type(one_text(args)?)?.vcpu.to_string().into()),
-            "instanceTypeMemoryQuantity" => Ok(quantity::Quantity::bytes(self.instance_type(one_text(args)?)?.memory).to_string().into()),
+            "instanceTypeMemoryQuantity" => {
+                Ok(quantity::Quantity::bytes(self.instance_type(one_text(args)?)?.memory).to_string().into())
+            }
             _ => pure(name).ok_or("only a component's manifests can call it")?(args),
         }
     }

@@ -12,7 +12,9 @@ use crate::records::Record;
 pub fn find(name: &str) -> Option<Function> {
     Some(match name {
         "splitHostPort" => split_host_port,
-        "extractEndpointHosts" => |args| Ok(Value::list(one_text(args)?.split(',').map(host).collect::<Result<BTreeSet<_>, _>>()?)),
+        "extractEndpointHosts" => {
+            |args| Ok(Value::list(one_text(args)?.split(',').map(host).collect::<Result<BTreeSet<_>, _>>()?))
+        }
         "portRanges" => |args| each(args, port_range),
         "sgIngressRanges" => |args| each(args, ingress_range),
         "stupsNATSubnets" => nat_subnets,
@@ -45,7 +47,8 @@ fn split_host_port(args: &[Value]) -> Outcome {
 }
 
 fn host(endpoint: &str) -> Result<&str, String> {
-    let rest = if endpoint.starts_with("http") { endpoint.split_once("://").map_or("", |(_, rest)| rest) } else { endpoint };
+    let rest =
+        if endpoint.starts_with("http") { endpoint.split_once("://").map_or("", |(_, rest)| rest) } else { endpoint };
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default().rsplit('@').next().unwrap_or_default();
     let (host, port) = match authority.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
         Some((host, port)) => (host, port.trim_start_matches(':')),
@@ -57,7 +60,9 @@ fn host(endpoint: &str) -> Result<&str, String> {
 
 fn ports(from: &str, to: &str) -> Result<[(&'static str, Value); 2], String> {
     match (from.parse::<u16>(), to.parse::<u16>()) {
-        (Ok(from), Ok(to)) if from <= to => Ok([("FromPort", i64::from(from).into()), ("ToPort", i64::from(to).into())]),
+        (Ok(from), Ok(to)) if from <= to => {
+            Ok([("FromPort", i64::from(from).into()), ("ToPort", i64::from(to).into())])
+        }
         _ => Err(format!("{from}-{to} is not a range of ports")),
     }
 }
@@ -75,7 +80,10 @@ fn ingress_range(text: &str) -> Outcome {
     };
     let (from, to) = range.split_once('-').unwrap_or((range, range));
     let [from, to] = ports(from, to)?;
-    Ok(Record::value("IngressRange", [("CIDR", ipv4(cidr)?.to_string().into()), from, to, ("Protocol", protocol.into())]))
+    Ok(Record::value(
+        "IngressRange",
+        [("CIDR", ipv4(cidr)?.to_string().into()), from, to, ("Protocol", protocol.into())],
+    ))
 }
 
 fn ipv4(cidr: &str) -> Result<Ipv4Net, String> {

@@ -16,10 +16,16 @@ pub fn find(name: &str) -> Option<Function> {
 }
 
 fn pool(value: &Value) -> Result<NodePool, String> {
-    let field = |name| if let Value::Object(object) = value { object.field(name) } else { None }.ok_or("expected a list of node pools");
+    let field = |name| {
+        if let Value::Object(object) = value { object.field(name) } else { None }.ok_or("expected a list of node pools")
+    };
     let items = field("ConfigItems")?;
     let items = items.as_map()?.iter().map(|(key, value)| Ok((key.clone(), value.as_str()?.to_owned())));
-    Ok(NodePool { profile: field("Profile")?.as_str()?.to_owned(), config_items: items.collect::<Result<_, String>>()?, ..NodePool::default() })
+    Ok(NodePool {
+        profile: field("Profile")?.as_str()?.to_owned(),
+        config_items: items.collect::<Result<_, String>>()?,
+        ..NodePool::default()
+    })
 }
 
 fn groups(args: &[Value]) -> Result<BTreeMap<String, Vec<NodePool>>, String> {
@@ -28,7 +34,8 @@ fn groups(args: &[Value]) -> Result<BTreeMap<String, Vec<NodePool>>, String> {
         let pool = pool(value)?;
         let labels = pool.item("labels").unwrap_or_default().rsplit(',');
         let dedicated = labels.filter_map(|label| label.strip_prefix("dedicated=")).find(|group| !group.is_empty());
-        let group = dedicated.or(pool.item("taints").is_none().then_some("")).filter(|_| !pool.profile.starts_with("master"));
+        let group =
+            dedicated.or(pool.item("taints").is_none().then_some("")).filter(|_| !pool.profile.starts_with("master"));
         if let Some(group) = group {
             groups.entry(group.to_owned()).or_default().push(pool);
         }

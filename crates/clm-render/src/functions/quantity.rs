@@ -43,7 +43,8 @@ impl FromStr for Quantity {
     fn from_str(text: &str) -> Result<Self, String> {
         let read = || {
             let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-            let (number, suffix) = unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
+            let (number, suffix) =
+                unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
             let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
             let position = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix);
             let (notation, factor, exponent) = match (position(&DECIMAL), position(&BINARY)) {
@@ -54,7 +55,8 @@ impl FromStr for Quantity {
             let digits = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(factor)?;
             let shift = exponent - fraction.len() as i64;
             let power = u32::try_from(shift.abs()).ok().and_then(|shift| 10u128.checked_pow(shift));
-            let nanos = if shift < 0 { digits.div_ceil(power.unwrap_or(u128::MAX)) } else { digits.checked_mul(power?)? };
+            let nanos =
+                if shift < 0 { digits.div_ceil(power.unwrap_or(u128::MAX)) } else { digits.checked_mul(power?)? };
             let nanos = i128::try_from(nanos).ok().filter(|nanos| *nanos < 10i128.pow(30))?;
             Some(Self { nanos: if text.starts_with('-') { -nanos } else { nanos }, notation })
         };
@@ -79,7 +81,9 @@ impl fmt::Display for Quantity {
             return write!(f, "{number}{}", BINARY[steps]);
         }
         match reduce(self.nanos, 1000, DECIMAL.len()) {
-            (number, steps) if self.notation == Notation::Exponent && steps != 3 => write!(f, "{number}e{}", 3 * steps as i32 - 9),
+            (number, steps) if self.notation == Notation::Exponent && steps != 3 => {
+                write!(f, "{number}e{}", 3 * steps as i32 - 9)
+            }
             (number, steps) => write!(f, "{number}{}", DECIMAL[steps]),
         }
     }
@@ -134,10 +138,16 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut accepted = 0;
         for _ in 0..50_000 {
-            let text: String = (0..random.usize(1..9)).filter_map(|_| random.choice("0123456789.+-eEKMGimnk".chars())).collect();
+            let text: String = (0..random.usize(1..9))
+                .filter_map(|_| random.choice(b"0123456789.+-eEKMGimnk").map(|byte| char::from(*byte)))
+                .collect();
             if let Ok(quantity) = text.parse::<Quantity>() {
                 accepted += 1;
-                assert_eq!(quantity.to_string().parse::<Quantity>().map(|again| again.nanos), Ok(quantity.nanos), "{text}");
+                assert_eq!(
+                    quantity.to_string().parse::<Quantity>().map(|again| again.nanos),
+                    Ok(quantity.nanos),
+                    "{text}"
+                );
             }
         }
         assert!(accepted > 5_000, "{accepted}");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::engine::{GeneralPurpose, general_purpose::PAD};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gotemplate::limits::MAX_OUTPUT;
+use gotemplate::limits::BYTES as MAX_OUTPUT;
 use gotemplate::{Value, exactly};
 use sha2::{Digest, Sha256};
 
@@ -25,17 +25,24 @@ pub fn find(name: &str) -> Option<Function> {
         "append" => append,
         "parseInt64" => |args| one_text(args)?.parse::<i64>().map(Value::from).map_err(|error| error.to_string()),
         "indexedList" => indexed_list,
-        "getAWSAccountID" => |args| one_text(args)?.split(':').nth(1).map(Value::from).ok_or("expected provider:account".into()),
+        "getAWSAccountID" => {
+            |args| one_text(args)?.split(':').nth(1).map(Value::from).ok_or("expected provider:account".into())
+        }
         "accountID" => |args| match one_text(args)?.split(':').collect::<Vec<_>>()[..] {
             [_, account] => Ok(account.into()),
             _ => Err("expected provider:account".into()),
         },
         "awsValidID" => |args| Ok(one_text(args)?.replace(':', "__").into()),
         "azID" => |args| Ok(one_text(args)?.rsplit('-').next().unwrap_or_default().into()),
-        "azCount" => |args| Ok((exactly::<1>(args)?[0].as_map()?.keys().filter(|zone| *zone != "*").count() as i64).into()),
+        "azCount" => {
+            |args| Ok((exactly::<1>(args)?[0].as_map()?.keys().filter(|zone| *zone != "*").count() as i64).into())
+        }
         "asgSize" => group_size,
         "mountUnitName" => |args| {
-            one_text(args)?.strip_prefix('/').map(|path| path.replace('/', "-").into()).ok_or("the path must start with /".into())
+            one_text(args)?
+                .strip_prefix('/')
+                .map(|path| path.replace('/', "-").into())
+                .ok_or("the path must start with /".into())
         },
         _ => return None,
     })
@@ -52,12 +59,17 @@ fn two_bytes(args: &[Value]) -> Result<(&[u8], &[u8]), String> {
 
 /// Refuses a result before it is built.
 fn bounded(count: usize, each: usize) -> Result<(), String> {
-    if count.saturating_mul(each) > MAX_OUTPUT { Err(format!("the result would be over {} MiB", MAX_OUTPUT >> 20)) } else { Ok(()) }
+    if count.saturating_mul(each) > MAX_OUTPUT {
+        Err(format!("the result would be over {} MiB", MAX_OUTPUT >> 20))
+    } else {
+        Ok(())
+    }
 }
 
 /// As Go does: line breaks are skipped, and unused bits are ignored.
 pub fn decode_base64(text: &[u8]) -> Result<Vec<u8>, String> {
-    const LENIENT: GeneralPurpose = GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
+    const LENIENT: GeneralPurpose =
+        GeneralPurpose::new(&base64::alphabet::STANDARD, PAD.with_decode_allow_trailing_bits(true));
     let joined: Vec<u8> = text.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect();
     LENIENT.decode(joined).map_err(|_| "the text is not valid base64".to_owned())
 }
@@ -88,7 +100,9 @@ fn indent(args: &[Value]) -> Outcome {
 }
 
 fn dict(args: &[Value]) -> Outcome {
-    let (pairs @ [_, ..], []) = args.as_chunks() else { return Err("takes keys and values in pairs, at least one".into()) };
+    let (pairs @ [_, ..], []) = args.as_chunks() else {
+        return Err("takes keys and values in pairs, at least one".into());
+    };
     let mut entries = BTreeMap::new();
     for [key, value] in pairs {
         if entries.insert(key.as_str()?, value.clone()).is_some() {

@@ -100,7 +100,8 @@ impl Printer<'_> {
         self.rest = rest;
         self.bad_index = false;
         let width = self.number("%!(BADWIDTH)");
-        let precision = if self.eat('.') { usize::try_from(self.number("%!(BADPREC)").unwrap_or(0)).ok() } else { None };
+        let precision =
+            if self.eat('.') { usize::try_from(self.number("%!(BADPREC)").unwrap_or(0)).ok() } else { None };
         self.argument_index();
         let Some(verb) = self.rest.chars().next() else { return self.out.extend(b"%!(NOVERB)") };
         self.eat(verb);

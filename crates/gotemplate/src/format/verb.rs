@@ -37,7 +37,9 @@ impl Spec {
             (Value::Float(value), _) => self.float(out, *value),
             (Value::Str(bytes), _) => self.string(out, bytes),
             (Value::List(list), _) => return self.sequence(out, "[", list.items.iter().map(|item| (None, item)), "]"),
-            (Value::Map(map), _) => return self.sequence(out, "map[", map.entries.iter().map(|(k, v)| (Some(k), v)), "]"),
+            (Value::Map(map), _) => {
+                return self.sequence(out, "map[", map.entries.iter().map(|(k, v)| (Some(k), v)), "]");
+            }
             (Value::Object(object), _) => {
                 return self.sequence(out, "{", object.printed_fields().iter().map(|field| (None, field)), "}");
             }
@@ -72,7 +74,9 @@ impl Spec {
     fn pad(&self, out: &mut Vec<u8>, text: &[u8]) {
         let missing = match self.width {
             0 => 0,
-            width => width.saturating_sub(text.utf8_chunks().map(|c| c.valid().chars().count() + c.invalid().len()).sum()),
+            width => {
+                width.saturating_sub(text.utf8_chunks().map(|c| c.valid().chars().count() + c.invalid().len()).sum())
+            }
         };
         if self.left {
             out.extend(text.iter().copied().chain(std::iter::repeat_n(b' ', missing)));
@@ -180,7 +184,8 @@ fn with_two_digit_exponent(scientific: &str) -> String {
 /// `%g`: an exponent for very large and very small numbers, and no trailing zeros.
 fn general(magnitude: f64, precision: Option<usize>) -> String {
     let precision = precision.map(|digits| digits.max(1));
-    let scientific = precision.map_or_else(|| format!("{magnitude:e}"), |digits| format!("{magnitude:.*e}", digits - 1));
+    let scientific =
+        precision.map_or_else(|| format!("{magnitude:e}"), |digits| format!("{magnitude:.*e}", digits - 1));
     let (mantissa, exponent) = split_exponent(&scientific);
     let mantissa = if mantissa.contains('.') { mantissa.trim_end_matches('0').trim_end_matches('.') } else { mantissa };
     if exponent < -4 || exponent >= precision.map_or(6, |digits| digits as i32) {

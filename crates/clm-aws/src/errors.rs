@@ -1,0 +1,72 @@
+//! Sorts the SDK's errors into the engine's kinds.
+
+use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
+use aws_smithy_runtime_api::client::result::SdkError;
+use aws_smithy_types::error::metadata::ProvideErrorMetadata;
+use clm_engine::ports::{Error, Kind};
+
+/// Throttling comes with status 400 from some services and 503 from others, so only the code tells.
+const PASSING: [&str; 13] = [
+    "Throttling",
+    "ThrottlingException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "TooManyRequestsException",
+    "SlowDown",
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "RequestExpired",
+    "ResourceContention",
+    "ResourceInUse",
+    "ScalingActivityInProgress",
+    "OperationAborted",
+];
+const LONGEST_MESSAGE: usize = 600;
+
+pub trait Fault {
+    fn is(&self, code: &str) -> bool;
+    /// Several outcomes share the code `ValidationError`, and differ only in their words.
+    fn says(&self, words: &str) -> bool;
+    fn into_error(self) -> Error;
+}
+
+impl<E: ProvideErrorMetadata + std::error::Error + 'static> Fault for SdkError<E, HttpResponse> {
+    fn is(&self, code: &str) -> bool {
+        self.code() == Some(code)
+    }
+
+    fn says(&self, words: &str) -> bool {
+        self.is("ValidationError") && self.message().is_some_and(|message| message.contains(words))
+    }
+
+    fn into_error(self) -> Error {
+        let SdkError::ServiceError(answer) = &self else {
+            let error = Error::chain(Kind::Unknown, &self);
+            let lasts = ["AccessDenied", "no credentials found", "no providers in chain"]
+                .iter()
+                .any(|words| error.message.contains(words));
+            return Error {
+                kind: if lasts || matches!(self, SdkError::ConstructionFailure(_)) {
+                    Kind::Permanent
+                } else {
+                    Kind::Unknown
+                },
+                ..error
+            };
+        };
+        let status = answer.raw().status();
+        let kind = match self.code() {
+            Some(code) if PASSING.contains(&code) => Kind::Transient,
+            _ if status.is_server_error() => Kind::Unknown,
+            _ if self.says("_IN_PROGRESS state") => Kind::Conflict,
+            _ => Kind::Permanent,
+        };
+        // A complaint about a template can quote the whole of it.
+        let message = self.message().unwrap_or_default();
+        let message = message
+            .rsplit_once("' at 'templateBody'")
+            .map_or(message.to_owned(), |(_, rest)| format!("the template{rest}"));
+        let code = self.code().map_or(format!("HTTP {}", status.as_u16()), str::to_owned);
+        Error::new(kind, format!("{code}: {}", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]))
+    }
+}

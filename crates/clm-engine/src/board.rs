@@ -1,0 +1,166 @@
+//! What the engine shows of itself: a snapshot for the status, and a stream of things to count.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use clm_core::cluster::ClusterId;
+use clm_core::drain::Report;
+use clm_core::fleet::Action;
+use clm_core::pool::Counts;
+use clm_core::status::Status;
+use clm_core::version::Version;
+use clm_core::waiting::Wait;
+use jiff::Timestamp;
+use serde::{Serialize, Serializer};
+
+use crate::lock;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Render,
+    Stacks,
+    ControlPlane,
+    Workers,
+    Manifests,
+    Removal,
+    Release,
+}
+
+/// How far one update has come.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Progress {
+    pub phase: Phase,
+    pub started: Timestamp,
+    pub last_step: Timestamp,
+    pub waiting: Option<Wait>,
+    pub pools: BTreeMap<String, Counts>,
+    pub drains: Vec<Report>,
+    pub warnings: Vec<String>,
+}
+
+/// A [`Progress`] that its update keeps current.
+#[derive(Debug, Clone, Default)]
+pub struct Live(Arc<Mutex<Progress>>);
+
+impl Live {
+    pub fn get(&self) -> Progress {
+        lock(&self.0).clone()
+    }
+
+    pub fn with<T>(&self, edit: impl FnOnce(&mut Progress) -> T) -> T {
+        edit(&mut lock(&self.0))
+    }
+}
+
+impl Serialize for Live {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.get().serialize(out)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    UpToDate,
+    Updating,
+    Waiting,
+    Failed,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct ClusterView {
+    pub id: ClusterId,
+    pub alias: String,
+    pub environment: String,
+    pub channel: String,
+    pub lifecycle_status: String,
+    pub stage: String,
+    pub state: Standing,
+    pub action: Action,
+    pub desired_version: Option<Version>,
+    pub outdated_since: Option<Timestamp>,
+    pub waiting: Option<Wait>,
+    pub status: Status,
+    pub update: Option<Live>,
+}
+
+impl ClusterView {
+    /// What the cluster waits for, in the queue or within its update.
+    pub fn wait(&self) -> Option<Wait> {
+        self.update
+            .as_ref()
+            .and_then(|live| live.with(|progress| progress.waiting.clone()))
+            .or_else(|| self.waiting.clone())
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Snapshot {
+    /// The registry and the config sources have each answered once.
+    pub ready: bool,
+    pub workers: usize,
+    /// When each of them last answered.
+    pub last_polls: BTreeMap<&'static str, Timestamp>,
+    /// What is wrong with the controller itself, by part.
+    pub problems: BTreeMap<&'static str, String>,
+    /// In the order in which they are served.
+    #[serde(skip)]
+    pub clusters: Vec<ClusterView>,
+}
+
+pub type Board = tokio::sync::watch::Receiver<Arc<Snapshot>>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Succeeded,
+    Failed,
+    Preempted,
+    Stopped,
+    /// All is done but the removal of a pool.
+    Deferred,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attempt {
+    Accepted,
+    Gone,
+    Refused,
+    Failed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Happening {
+    Update {
+        ending: Ending,
+        took: Duration,
+    },
+    Phase {
+        phase: Phase,
+        took: Duration,
+    },
+    Eviction(Attempt),
+    /// From the start of its node's drain until its eviction was accepted.
+    Evicted {
+        took: Duration,
+    },
+    Forced,
+    Terminated,
+}
+
+pub trait Observer: Send + Sync {
+    fn note(&self, happening: Happening);
+}
+
+impl Observer for () {
+    fn note(&self, _: Happening) {}
+}
+
+/// The name that a unit variant has in JSON, for use as a label.
+pub fn label(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
+}

@@ -1,0 +1,207 @@
+//! One cluster's work in hand: an update, or the release of what one left behind.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use clm_core::cluster::{ClusterId, Lifecycle};
+use clm_core::fleet::{Action, Decision, Failure, Running, backoff};
+use clm_core::state::{Record, Transition};
+use clm_core::time;
+use clm_core::version::Version;
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{Controller, Parts};
+use crate::board::{Ending, Happening, Phase};
+use crate::provision::Request;
+use crate::{Halt, Task};
+
+pub struct Job {
+    pub task: Arc<Task>,
+    /// `None` for a release, which takes no worker.
+    pub update: Option<Running>,
+    preempted: bool,
+}
+
+pub struct Done {
+    id: ClusterId,
+    /// With the pools whose removal was put off.
+    result: Result<Vec<String>, Halt>,
+}
+
+impl Job {
+    pub fn refresh(&mut self) {
+        if let Some(update) = &mut self.update {
+            update.last_step = self.task.progress.with(|progress| progress.last_step);
+        }
+    }
+
+    pub fn stop(&mut self, why: &str) {
+        if !self.task.cancel.is_cancelled() {
+            self.task.cancel.cancel();
+            self.task.span.in_scope(|| tracing::info!("stopping: {why}"));
+        }
+    }
+
+    pub fn preempt(&mut self, decision: &Decision) {
+        self.preempted |= !self.task.cancel.is_cancelled();
+        self.stop(&format!("preempted by {}", decision.desired.as_ref().map(Version::to_string).unwrap_or_default()));
+    }
+}
+
+impl Controller {
+    fn spawn<F>(
+        &mut self,
+        id: &ClusterId,
+        update: Option<Running>,
+        shutdown: &CancellationToken,
+        work: impl FnOnce(Arc<Parts>, Arc<Task>) -> F,
+    ) where
+        F: Future<Output = Result<Vec<String>, Halt>> + Send + 'static,
+    {
+        let mut task = Task::new(self.parts.clock, shutdown.child_token(), self.parts.observer.clone());
+        task.span = tracing::info_span!("update", cluster = %id);
+        let task = Arc::new(task);
+        let work =
+            AssertUnwindSafe(work(self.parts.clone(), task.clone())).catch_unwind().instrument(task.span.clone());
+        let (id, crashed) =
+            (id.clone(), Halt::Failed("clm has a bug that ended this update; the log has the place".to_owned()));
+        self.jobs.insert(id.clone(), Job { task, update, preempted: false });
+        self.running.spawn(async move { Done { id, result: work.await.unwrap_or(Err(crashed)) } });
+    }
+
+    fn request(&mut self, id: &ClusterId, version: &Version) -> Option<Request> {
+        let account = self.fleet.account(&self.fleet.clusters.get(id)?.cluster);
+        let known = self.fleet.clusters.get_mut(id)?;
+        known.health.take_if(|(earlier, _)| earlier != version);
+        let health = known.health.get_or_insert_with(|| (version.clone(), Arc::default())).1.clone();
+        let may_remove_pools = known.may_remove_pools(&self.parts);
+        Some(Request {
+            cluster: known.cluster.clone(),
+            account,
+            revision: version.revision.clone(),
+            may_remove_pools,
+            health,
+        })
+    }
+
+    pub(super) fn start_update(&mut self, id: &ClusterId, decision: &Decision, shutdown: &CancellationToken) {
+        let Some((version, request)) =
+            decision.desired.as_ref().and_then(|version| Some((version.clone(), self.request(id, version)?)))
+        else {
+            return;
+        };
+        let (running, action) =
+            (Running { version: version.clone(), last_step: self.parts.clock.now() }, decision.action);
+        self.spawn(id, Some(running), shutdown, async move |parts, task| {
+            update(&parts, &task, &request, &version, action).await
+        });
+    }
+
+    /// Once for each update that is left unfinished, also by an earlier process.
+    pub(super) fn start_release(&mut self, id: &ClusterId, shutdown: &CancellationToken) {
+        let Some(known) = self.fleet.clusters.get(id) else { return };
+        let is_due = !known.released
+            && known.cluster.status.is_unfinished()
+            && known.fault.is_none()
+            && known.cluster.is_on_aws();
+        if !is_due || self.parts.config.dry_run || !self.fleet.is_fetched(known) {
+            return;
+        }
+        let Some(request) = self.request(id, &Version::parse(&known.cluster.status.next_version)) else { return };
+        self.spawn(id, None, shutdown, async move |parts, task| {
+            parts.provisioner.release(&task, &request).await.map(|()| Vec::new())
+        });
+    }
+
+    pub(super) fn finish(&mut self, Done { id, result }: Done) {
+        let (Some(job), parts) = (self.jobs.remove(&id), self.parts.clone()) else { return };
+        let head = self.fleet.clusters.get(&id).and_then(|known| self.fleet.head(known).ok().cloned());
+        let Some(known) = self.fleet.clusters.get_mut(&id) else { return };
+        let (_span, now) = (job.task.span.enter(), parts.clock.now());
+        known.reread(&parts);
+        let Some(Running { version, .. }) = job.update else {
+            known.released = result != Err(Halt::Cancelled);
+            match result {
+                Ok(_) => tracing::info!("released the marks of the unfinished update"),
+                Err(Halt::Failed(why)) => tracing::error!("cannot release the marks of the unfinished update: {why}"),
+                Err(Halt::Cancelled) => {}
+            }
+            return;
+        };
+        let took = time::between(job.task.progress.with(|progress| progress.started), now);
+        let attempts =
+            known.failure.take().filter(|failure| failure.version == version).map_or(1, |failure| failure.attempts + 1);
+        (known.released, known.deferred) = (result.is_ok(), None);
+        let ending = match result {
+            Ok(_) if parts.config.dry_run => {
+                known.previewed = Some(Version { revision: head.map_or(version.revision, |head| head.id), ..version });
+                return;
+            }
+            Ok(kept) if kept.is_empty() => {
+                tracing::info!("updated to {version} in {}", time::show(took));
+                known.health = None;
+                Ending::Succeeded
+            }
+            Ok(kept) => {
+                tracing::warn!("the registry no longer lists node pool {}; it is kept for now", kept.join(", "));
+                known.deferred = Some((kept, head, version.cluster_hash));
+                Ending::Deferred
+            }
+            Err(Halt::Failed(why)) => {
+                let pause = backoff(parts.config.first_retry, parts.config.longest_retry, attempts, fastrand::f64());
+                tracing::error!("the update failed, and is tried again in {}: {why}", time::show(pause));
+                known.failure = Some(Failure { version, attempts, retry_at: time::after(now, pause) });
+                Ending::Failed
+            }
+            Err(Halt::Cancelled) if job.preempted => Ending::Preempted,
+            Err(Halt::Cancelled) => Ending::Stopped,
+        };
+        job.task.enter(Phase::Release);
+        parts.observer.note(Happening::Update { ending, took });
+    }
+}
+
+async fn update(
+    parts: &Parts,
+    task: &Task,
+    request: &Request,
+    version: &Version,
+    action: Action,
+) -> Result<Vec<String>, Halt> {
+    let (id, mut record) = (&request.cluster.id, Record { status: request.cluster.status.clone(), lifecycle: None });
+    if parts.config.dry_run {
+        tracing::info!("dry run: {version} {}", parts.provisioner.preview(task, request).await?);
+        return Ok(Vec::new());
+    }
+    let result = if action == Action::Decommission {
+        Err(Halt::Failed("this clm cannot decommission a cluster; nothing was changed".to_owned()))
+    } else {
+        tracing::info!("updating to {version}");
+        record.status.begin(version);
+        task.write("record the start of the update", || parts.records.write(id, &record)).await?;
+        parts.provisioner.provision(task, request).await
+    };
+    match &result {
+        Ok(report) if report.kept_pools.is_empty() => {
+            record.status.succeed();
+            let ready =
+                Transition { from: Lifecycle::Requested.as_str().to_owned(), to: Lifecycle::Ready.as_str().to_owned() };
+            record.lifecycle = (action == Action::Create).then_some(ready);
+        }
+        Ok(_) => record.status.problems.clear(),
+        Err(Halt::Failed(why)) => record.status.fail(why),
+        Err(Halt::Cancelled) => return Err(Halt::Cancelled),
+    }
+    let recorded = task.write("record the end of the update", || parts.records.write(id, &record)).await;
+    let report = result?;
+    recorded?;
+    // These change the cluster's version. Written any earlier, they would preempt the update that found them.
+    if let Some(writer) = parts.records.registry.writer() {
+        for (key, value) in &report.items {
+            task.write(format!("write the config item {key}"), || writer.write_item(id, key, value)).await?;
+        }
+    }
+    Ok(report.kept_pools)
+}

@@ -1,0 +1,66 @@
+//! Shows the controller's latest plan.
+
+use std::sync::Arc;
+
+use clm_core::cluster::{ClusterId, Lifecycle};
+use clm_core::fleet::{Action, Decision, Step};
+use clm_core::waiting::Reason;
+
+use super::Controller;
+use crate::board::{ClusterView, Snapshot, Standing};
+
+impl Controller {
+    pub(super) fn publish(&mut self, ids: &[ClusterId], decisions: &[Decision]) {
+        let clusters = decisions.iter().filter_map(|decision| self.view(&ids[decision.member], decision)).collect();
+        let fetched = self.fleet.clusters.values().all(|known| self.fleet.is_fetched(known));
+        let ready = self.board.borrow().ready || self.last_polls.len() == 2 && fetched;
+        let (last_polls, problems) = (self.last_polls.clone(), self.problems.clone());
+        self.board.send_replace(Arc::new(Snapshot {
+            ready,
+            workers: self.parts.config.workers,
+            last_polls,
+            problems,
+            clusters,
+        }));
+    }
+
+    fn view(&mut self, id: &ClusterId, decision: &Decision) -> Option<ClusterView> {
+        let known = self
+            .fleet
+            .clusters
+            .get_mut(id)
+            .filter(|known| known.cluster.lifecycle() != Some(Lifecycle::Decommissioned))?;
+        let (cluster, job) = (&known.cluster, self.jobs.get(id));
+        let waiting = match &decision.step {
+            Step::Stop(wait) | Step::Wait(wait) => Some(wait.clone()),
+            _ => None,
+        };
+        let mut status = cluster.status.clone();
+        let state = match (job.and_then(|job| job.update.as_ref()), waiting.as_ref().map(|wait| wait.reason)) {
+            (Some(update), _) => {
+                status.begin(&update.version);
+                Standing::Updating
+            }
+            (None, Some(Reason::Backoff | Reason::Invalid)) => Standing::Failed,
+            (None, _) if decision.action == Action::None => Standing::UpToDate,
+            (None, _) => Standing::Waiting,
+        };
+        known.outdated_since =
+            (state != Standing::UpToDate).then(|| known.outdated_since.unwrap_or_else(|| self.parts.clock.now()));
+        Some(ClusterView {
+            id: id.clone(),
+            alias: cluster.alias.clone(),
+            environment: cluster.environment.clone(),
+            channel: cluster.channel.clone(),
+            lifecycle_status: cluster.lifecycle_status.clone(),
+            stage: decision.stage.clone(),
+            state,
+            action: decision.action,
+            desired_version: decision.desired.clone(),
+            outdated_since: known.outdated_since,
+            waiting,
+            status,
+            update: job.map(|job| job.task.progress.clone()),
+        })
+    }
+}

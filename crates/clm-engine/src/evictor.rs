@@ -1,0 +1,203 @@
+//! Feeds the drain planner from watches, and sends the requests that it asks for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use clm_core::drain::{Action, Answer, Cause, Order, Planner, Report, Stage, View, must_leave};
+use clm_core::node::Node;
+use clm_core::workload::{Budget, Pod};
+use clm_core::{marks, time};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use crate::Task;
+use crate::board::{Attempt, Happening};
+use crate::mirror::{self, Mirror};
+use crate::ports::{self, ClusterApi, Pods};
+
+/// A blocked pod is first logged after this long, and then each time that its wait has doubled.
+const FIRST_REMINDER: Duration = Duration::from_secs(30);
+const RAREST_REMINDER: Duration = Duration::from_secs(30 * 60);
+
+struct Evictor<'a> {
+    api: &'a Arc<dyn ClusterApi>,
+    task: &'a Task,
+    planner: Planner,
+    pods: BTreeMap<String, Mirror<Pod>>,
+    budgets: BTreeMap<String, Mirror<Budget>>,
+    reminders: BTreeMap<String, Timestamp>,
+}
+
+/// Drains the nodes that `orders` names at any moment. It ends, once its requests are answered, when the sender of
+/// the orders is dropped or the task is cancelled. A receiver of `reports` is woken only for news that it can act on.
+pub async fn run(
+    api: &Arc<dyn ClusterApi>,
+    task: &Task,
+    mut orders: watch::Receiver<Vec<Order>>,
+    reports: watch::Sender<Vec<Report>>,
+) {
+    let (pods, budgets, reminders) = Default::default();
+    let mut evictor = Evictor { api, task, planner: Planner::default(), pods, budgets, reminders };
+    let mut requests = FuturesUnordered::new();
+    while task.check().is_ok() && orders.has_changed().is_ok() {
+        let current = orders.borrow_and_update().clone();
+        evictor.follow(&current);
+        let view =
+            View { orders: &current, pods: mirror::current(&evictor.pods), budgets: mirror::current(&evictor.budgets) };
+        let plan = evictor.planner.plan(&view, task.clock.now());
+        plan.warnings.iter().for_each(|warning| task.warn(warning));
+        for action in plan.actions {
+            let node = current
+                .iter()
+                .map(|order| &order.node)
+                .find(|node| matches!(&action, Action::Force { pod, .. } if pod.node == node.name));
+            requests.push(perform(api.as_ref(), task, action, node.cloned()));
+        }
+        let reminder = evictor.remind(&plan.reports);
+        evictor.publish(plan.reports, &reports);
+
+        let watches = std::future::poll_fn(|context| {
+            let changed =
+                mirror::poll_all(&mut evictor.pods, context) | mirror::poll_all(&mut evictor.budgets, context);
+            if changed { Poll::Ready(()) } else { Poll::Pending }
+        });
+        tokio::select! {
+            biased;
+            () = task.cancel.cancelled() => {}
+            _ = orders.changed() => {}
+            Some((action, answer)) = requests.next() => evictor.record(&action, answer),
+            () = watches => {}
+            () = task.clock.sleep_until(plan.wake_at.into_iter().chain(reminder).min()) => {}
+        }
+    }
+    while let Some((action, answer)) = requests.next().await {
+        evictor.record(&action, answer);
+    }
+    task.progress.with(|progress| progress.drains.clear());
+}
+
+impl Evictor<'_> {
+    /// Watches the pods of the ordered nodes, and the budgets of those pods' namespaces.
+    fn follow(&mut self, orders: &[Order]) {
+        self.pods.retain(|name, _| orders.iter().any(|order| order.node.name == *name));
+        for Order { node, .. } in orders {
+            let (api, name) = (self.api.clone(), node.name.clone());
+            self.pods.entry(name.clone()).or_insert_with(|| Mirror::new(move || api.watch_pods(&name)));
+        }
+        let pods = self.pods.values().filter_map(Mirror::items).flatten();
+        let namespaces: BTreeSet<&String> = pods.filter(|pod| must_leave(pod)).map(|pod| &pod.namespace).collect();
+        if self.pods.values().all(|pods| pods.items().is_some()) {
+            self.budgets.retain(|namespace, _| namespaces.contains(namespace));
+        }
+        for namespace in namespaces {
+            let (api, name) = (self.api.clone(), namespace.clone());
+            self.budgets.entry(name.clone()).or_insert_with(|| Mirror::new(move || api.watch_budgets(&name)));
+        }
+        let broken = self
+            .pods
+            .values()
+            .filter_map(|pods| pods.error.as_ref())
+            .chain(self.budgets.values().filter_map(|b| b.error.as_ref()));
+        broken.for_each(|error| self.task.warn(format_args!("a watch broke, and is started again: {error}")));
+    }
+
+    fn record(&mut self, action: &Action, answer: Answer) {
+        let (task, now) = (self.task, self.task.clock.now());
+        if let Action::Evict(pod) = action {
+            task.observer.note(Happening::Eviction(match answer {
+                Answer::Accepted => Attempt::Accepted,
+                Answer::Gone => Attempt::Gone,
+                Answer::Refused { .. } => Attempt::Refused,
+                _ => Attempt::Failed,
+            }));
+            tracing::debug!(node = pod.node, "eviction of {}: {answer:?}", pod.path());
+            let started = task.progress.with(|progress| {
+                progress.drains.iter().find(|drain| drain.node == pod.node).map(|drain| drain.started)
+            });
+            if let Some(started) = started.filter(|_| answer == Answer::Accepted) {
+                task.observer.note(Happening::Evicted { took: time::between(started, now) });
+                task.progress.with(|progress| progress.last_step = now);
+            }
+        }
+        self.planner.record(action, answer, now);
+    }
+
+    /// Logs the pods that have been blocked for long, and says when the next is due.
+    fn remind(&mut self, reports: &[Report]) -> Option<Timestamp> {
+        let (now, mut before) = (self.task.clock.now(), std::mem::take(&mut self.reminders));
+        for (report, blocker) in
+            reports.iter().flat_map(|report| report.blockers.iter().map(move |blocker| (report, blocker)))
+        {
+            let mut due = before.remove(&blocker.pod).unwrap_or(time::after(now, FIRST_REMINDER));
+            if due <= now {
+                let waited = time::between(blocker.since, now);
+                tracing::info!(
+                    node = report.node,
+                    "pod {} has been tried for {}: {}",
+                    blocker.pod,
+                    time::show(waited),
+                    blocker.cause
+                );
+                due = time::after(now, waited.clamp(FIRST_REMINDER, RAREST_REMINDER));
+            }
+            self.reminders.insert(blocker.pod.clone(), due);
+        }
+        self.reminders.values().min().copied()
+    }
+
+    fn publish(&self, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) {
+        fn gist(report: &Report) -> (&str, Stage, bool, bool) {
+            (&report.node, report.stage, report.stalled_since.is_some(), report.is_stuck())
+        }
+        self.task.progress.with(|progress| progress.drains.clone_from(&new));
+        reports.send_if_modified(|old| {
+            let is_news = !old.iter().map(gist).eq(new.iter().map(gist));
+            *old = new;
+            is_news
+        });
+    }
+}
+
+async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option<Node>) -> (Action, Answer) {
+    let answer = match &action {
+        _ if task.check().is_err() => Err(ports::Error::transient("interrupted")),
+        Action::Evict(pod) => api.evict(pod).await,
+        Action::Replace(pod) => api.replace_pod(pod).await,
+        Action::ListVolumes { node, except } => api.volumes(node, except).await.map(Answer::Volumes),
+        Action::ListSiblings { pod, selectors } => {
+            let lists =
+                selectors.iter().map(|selector| api.pods(Pods::Selected { namespace: &pod.namespace, selector }));
+            futures::future::try_join_all(lists).await.map(|lists| Answer::Siblings(lists.concat()))
+        }
+        Action::Force { pod, cause } => force(api, task, pod, cause, node).await,
+    };
+    (action, answer.unwrap_or_else(|error| Answer::Failed(task.mask(&error.message))))
+}
+
+/// The time goes on the node first, so that a crash cannot shorten the pause before the next forced pod.
+async fn force(
+    api: &dyn ClusterApi,
+    task: &Task,
+    pod: &Pod,
+    cause: &Cause,
+    node: Option<Node>,
+) -> ports::Result<Answer> {
+    if let Some(mut patch) = node.and_then(|node| marks::note_forced(&node, task.clock.now())) {
+        patch.resource_version.clear();
+        api.patch_node(&patch).await?;
+    }
+    let answer = api.delete_pod(pod).await?;
+    if answer == Answer::Accepted {
+        let message = format!("deleted by force to drain node {}, although {cause}", pod.node);
+        tracing::warn!("pod {} was {message}", pod.path());
+        task.observer.note(Happening::Forced);
+        if let Err(error) = api.announce(pod, "ForcedDeletion", &message).await {
+            task.warn(format_args!("cannot make an Event for pod {}: {error}", pod.path()));
+        }
+    }
+    Ok(answer)
+}

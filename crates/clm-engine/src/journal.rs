@@ -1,0 +1,46 @@
+//! The controller's stored state, changed one saved step at a time.
+
+use std::sync::{Arc, Mutex};
+
+use clm_core::state::State;
+
+use crate::lock;
+use crate::ports::{Error, Result, StateStore};
+
+pub struct Journal {
+    store: Arc<dyn StateStore>,
+    /// As last saved.
+    state: Mutex<Arc<State>>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Journal {
+    pub async fn open(store: Arc<dyn StateStore>) -> Result<Self> {
+        let state = Self::read(store.as_ref()).await?.unwrap_or_default();
+        Ok(Self { store, state: Mutex::new(Arc::new(state)), writing: tokio::sync::Mutex::default() })
+    }
+
+    pub async fn read(store: &dyn StateStore) -> Result<Option<State>> {
+        let decode = |bytes: Vec<u8>| State::decode(&bytes).map_err(Error::permanent);
+        let state = store.load().await.and_then(|bytes| bytes.map(decode).transpose());
+        state.map_err(|error| error.during(format_args!("cannot read the state in {}", store.place())))
+    }
+
+    pub fn state(&self) -> Arc<State> {
+        lock(&self.state).clone()
+    }
+
+    /// The change shows only once it is saved.
+    pub async fn change(&self, edit: impl FnOnce(&mut State)) -> Result<()> {
+        let _turn = self.writing.lock().await;
+        let before = self.state();
+        let mut state = State::clone(&before);
+        edit(&mut state);
+        if state != *before {
+            let saved = self.store.save(&state.encode().map_err(Error::permanent)?).await;
+            saved.map_err(|error| error.during(format_args!("cannot save the state in {}", self.store.place())))?;
+            *lock(&self.state) = Arc::new(state);
+        }
+        Ok(())
+    }
+}

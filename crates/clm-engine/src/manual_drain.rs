@@ -1,0 +1,159 @@
+//! `clm drain`: the evictor alone, on nodes that a person names.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::Poll;
+
+use clm_core::drain::{Forecast, Order, Report, Stage, forecast};
+use clm_core::marks::{self, Manual};
+use clm_core::node::Node;
+use clm_core::settings::DrainSettings;
+use clm_core::{list_briefly, time};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::mirror::{self, Mirror};
+use crate::ports::{ClusterApi, Pods};
+use crate::task::{PATIENCE, Trouble};
+use crate::{Halt, Task, evictor};
+
+type Mirrors = BTreeMap<String, Mirror<Node>>;
+
+/// Cordons the nodes and drains them. One that is drained stays cordoned, and any other is put back as it was.
+/// The reports are the last ones, also after a cancellation.
+pub async fn drain(
+    api: &Arc<dyn ClusterApi>,
+    task: &Task,
+    names: &[String],
+    settings: &DrainSettings,
+) -> Result<Vec<Report>, Halt> {
+    let mut nodes = look_up(api, task, names).await?;
+    let (order, orders) = watch::channel(Vec::new());
+    let (report, mut reports) = watch::channel(Vec::<Report>::new());
+    let steer = async {
+        let order = order;
+        let all = names.iter().map(|name| (name, Manual::Begin)).collect();
+        mark(api.as_ref(), task, &mut nodes, all).await?;
+        let mut known: Vec<Node> = Vec::new();
+        loop {
+            let now = |name: &String| match nodes[name].items() {
+                Some(found) => found.first().cloned(),
+                None => known.iter().find(|node| node.name == *name).cloned(),
+            };
+            known = names.iter().filter_map(now).collect();
+            if let Some(node) = known.iter().find(|node| !node.unschedulable) {
+                return Err(Halt::Failed(format!("someone uncordoned node {}, so the drain has stopped", node.name)));
+            }
+            order.send_replace(
+                known.iter().map(|node| Order { node: node.clone(), settings: settings.clone() }).collect(),
+            );
+            let is_over = |report: &Report| matches!(report.stage, Stage::Drained | Stage::TimedOut);
+            if known
+                .iter()
+                .all(|node| reports.borrow().iter().any(|report| report.node == node.name && is_over(report)))
+            {
+                return Ok(());
+            }
+            task.abortable(async {
+                tokio::select! { biased; _ = reports.changed() => {} () = changed(&mut nodes) => {} }
+            })
+            .await?;
+        }
+    };
+    let (result, ()) = tokio::join!(steer, evictor::run(api, task, orders, report));
+
+    let reports = reports.borrow().clone();
+    let is_drained =
+        |name: &String| reports.iter().any(|report| report.node == *name && report.stage == Stage::Drained);
+    let steps =
+        names.iter().map(|name| (name, if is_drained(name) { Manual::Finish } else { Manual::Abandon })).collect();
+    let tidying = Task::new(task.clock, CancellationToken::new(), task.observer.clone());
+    mark(api.as_ref(), &tidying, &mut nodes, steps).await?;
+    match result {
+        Err(Halt::Failed(message)) => Err(Halt::Failed(message)),
+        _ => Ok(reports),
+    }
+}
+
+/// What a drain would do with each pod, by node.
+pub async fn preview(
+    api: &Arc<dyn ClusterApi>,
+    task: &Task,
+    names: &[String],
+    settings: &DrainSettings,
+) -> Result<Vec<(String, Vec<Forecast>)>, Halt> {
+    look_up(api, task, names).await?;
+    let (mut budgets, mut nodes) = (BTreeMap::new(), Vec::new());
+    for name in names {
+        let mut forecasts = Vec::new();
+        for pod in task.read("list pods", || api.pods(Pods::OnNode(name))).await? {
+            if !budgets.contains_key(&pod.namespace) {
+                budgets.insert(
+                    pod.namespace.clone(),
+                    task.read("list budgets", || api.budgets(Some(&pod.namespace))).await?,
+                );
+            }
+            forecasts.push(forecast(&pod, &budgets[&pod.namespace], settings, task.clock.now()));
+        }
+        nodes.push((name.clone(), forecasts));
+    }
+    Ok(nodes)
+}
+
+async fn changed(nodes: &mut Mirrors) {
+    std::future::poll_fn(|context| if mirror::poll_all(nodes, context) { Poll::Ready(()) } else { Poll::Pending })
+        .await;
+}
+
+/// A person is waiting, so a cluster that cannot be reached at the start is an error at once.
+async fn look_up(api: &Arc<dyn ClusterApi>, task: &Task, names: &[String]) -> Result<Mirrors, Halt> {
+    let mirror = |name: &String| {
+        let (api, name) = (api.clone(), name.clone());
+        (name.clone(), Mirror::new(move || api.watch_nodes(Some(&name))))
+    };
+    let mut nodes: Mirrors = names.iter().map(mirror).collect();
+    while nodes.values().any(|node| node.items().is_none()) {
+        task.abortable(changed(&mut nodes)).await?;
+        if let Some(error) = nodes.values().find_map(|node| node.error.clone()) {
+            return Err(error.during("cannot read the nodes").into());
+        }
+    }
+    match list_briefly(names.iter().filter(|name| nodes[*name].get(name).is_none())) {
+        absent if absent.is_empty() => Ok(nodes),
+        absent => Err(Halt::Failed(format!("the cluster has no node named {absent}"))),
+    }
+}
+
+async fn mark(
+    api: &dyn ClusterApi,
+    task: &Task,
+    nodes: &mut Mirrors,
+    steps: Vec<(&String, Manual)>,
+) -> Result<(), Halt> {
+    for (name, step) in steps {
+        let (Some(mirror), mut trouble, deadline) =
+            (nodes.get_mut(name), Trouble::default(), task.clock.after(PATIENCE))
+        else {
+            continue;
+        };
+        loop {
+            mirror.catch_up().await;
+            while mirror.items().is_none() {
+                let wait = tokio::time::timeout(time::between(task.clock.now(), deadline), mirror.changed());
+                task.abortable(wait)
+                    .await?
+                    .map_err(|_| format!("cannot read node {name}, which may still be cordoned"))?;
+            }
+            let Some(patch) = mirror.get(name).and_then(|node| marks::assign_by_hand(node, step, task.clock.now()))
+            else {
+                break;
+            };
+            match api.patch_node(&patch).await {
+                Ok(Some(node)) => mirror.upsert(node),
+                Ok(None) => mirror.remove(name),
+                Err(error) => trouble.endure(task, error.during(format_args!("cannot change node {name}"))).await?,
+            }
+        }
+    }
+    Ok(())
+}

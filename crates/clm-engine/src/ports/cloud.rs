@@ -1,0 +1,112 @@
+//! An account and region of a cloud.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use clm_core::Strings;
+use clm_core::cluster::Cluster;
+use clm_core::pool::{Group, GroupChange};
+use clm_core::secret::Secret;
+use clm_core::stack::{Change, Stack};
+use clm_render::{Certificate, InstanceType, Network};
+
+use super::{Access, Result};
+
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Fails unless the credentials lead to the cluster's account.
+    async fn open(&self, cluster: &Cluster) -> Result<Arc<dyn Cloud>>;
+}
+
+pub trait Cloud: Stacks + Groups + Discovery + Storage {}
+impl<T: Stacks + Groups + Discovery + Storage> Cloud for T {}
+
+#[derive(Clone, Copy)]
+pub enum Template<'a> {
+    Inline(&'a str),
+    Stored { bucket: &'a str, key: &'a str },
+}
+
+#[derive(Clone, Copy)]
+pub struct Submission<'a> {
+    pub stack: &'a str,
+    pub template: Template<'a>,
+    pub tags: &'a Strings,
+    /// Sending the same token twice makes one stack, or one change set.
+    pub token: &'a str,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Proposal {
+    Pending,
+    Empty,
+    Ready(Vec<Change>),
+    /// It is being executed, or has been.
+    Taken,
+    Failed(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StackStep<'a> {
+    Protect(bool),
+    Execute { change_set: &'a str },
+    Discard { change_set: &'a str },
+    ContinueRollback,
+    Rollback,
+    Delete,
+}
+
+#[async_trait]
+pub trait Stacks: Send + Sync {
+    /// By name or id.
+    async fn stack(&self, name: &str) -> Result<Option<Stack>>;
+    async fn all_stacks(&self) -> Result<Vec<Stack>>;
+    async fn template(&self, stack: &str) -> Result<String>;
+    /// The names of its Auto Scaling groups, by logical id.
+    async fn stack_groups(&self, stack: &str) -> Result<Strings>;
+    /// The first resource that failed in its last operation, and why.
+    async fn first_failure(&self, stack: &str) -> Result<Option<String>>;
+    /// Gives the stack's id.
+    async fn create(&self, submission: Submission<'_>) -> Result<String>;
+    /// Gives the change set's id.
+    async fn propose(&self, submission: Submission<'_>) -> Result<String>;
+    async fn proposal(&self, change_set: &str) -> Result<Proposal>;
+    async fn step(&self, stack: &str, step: StackStep<'_>, token: &str) -> Result<()>;
+}
+
+#[async_trait]
+pub trait Groups: Send + Sync {
+    /// A name that no group has is left out.
+    async fn groups(&self, names: &[String]) -> Result<Vec<Group>>;
+    async fn change(&self, group: &str, change: &GroupChange) -> Result<()>;
+    /// The zones that are not simply available, each with its state.
+    async fn sick_zones(&self) -> Result<BTreeMap<String, String>>;
+}
+
+pub struct ManagedControlPlane {
+    pub access: Access,
+    /// The config items that describe it.
+    pub items: Strings,
+}
+
+/// A permanent error means that the account has no such thing, or does not show it.
+#[async_trait]
+pub trait Discovery: Send + Sync {
+    async fn network(&self, items: &Strings) -> Result<Network>;
+    async fn certificates(&self) -> Result<Vec<Certificate>>;
+    async fn image(&self, owner: &str, name: &str) -> Result<String>;
+    async fn instance_type(&self, name: &str) -> Result<InstanceType>;
+    async fn key_arn(&self, alias: &str) -> Result<String>;
+    async fn control_plane(&self, name: &str) -> Result<Option<ManagedControlPlane>>;
+}
+
+#[async_trait]
+pub trait Storage: Send + Sync {
+    async fn ensure_bucket(&self, bucket: &str) -> Result<()>;
+    async fn has_object(&self, bucket: &str, key: &str) -> Result<bool>;
+    async fn put_object(&self, bucket: &str, key: &str, bytes: &[u8]) -> Result<()>;
+    async fn encrypt(&self, key: &str, bytes: &[u8]) -> Result<Vec<u8>>;
+    /// With the process's own credentials, and not those for the cluster's account.
+    async fn decrypt(&self, ciphertext: &[u8]) -> Result<Secret>;
+}

@@ -1,0 +1,136 @@
+//! A cluster's Kubernetes API.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use clm_core::cluster::Cluster;
+use clm_core::drain::Answer;
+use clm_core::manifest::{Deletion, Manifest};
+use clm_core::node::{Node, NodePatch};
+use clm_core::secret::Secret;
+use clm_core::workload::{Budget, Pod, Selector};
+use futures::stream::BoxStream;
+
+use super::Result;
+
+#[async_trait]
+pub trait Tokens: Send + Sync {
+    /// A bearer token that is good now. `refused` says that the last one was not.
+    async fn token(&self, refused: bool) -> Result<Secret>;
+}
+
+/// A way in that the cloud has told of.
+#[derive(Clone)]
+pub struct Access {
+    pub server: String,
+    /// PEM.
+    pub authority: Vec<u8>,
+    pub tokens: Arc<dyn Tokens>,
+}
+
+#[async_trait]
+pub trait Connector: Send + Sync {
+    /// Sends no request.
+    async fn connect(&self, cluster: &Cluster, access: Option<Access>) -> Result<Arc<dyn ClusterApi>>;
+}
+
+pub trait ClusterApi: Nodes + Workloads + Objects {}
+impl<T: Nodes + Workloads + Objects> ClusterApi for T {}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event<T> {
+    /// Everything there is. A watch begins with this, and may repeat it.
+    Reset(Vec<T>),
+    Upsert(T),
+    Remove(T),
+}
+
+/// After an error it is dropped, and a new one is started.
+pub type Watch<T> = BoxStream<'static, Result<Event<T>>>;
+
+#[async_trait]
+pub trait Nodes: Send + Sync {
+    /// Whether the API server is ready.
+    async fn ping(&self) -> Result<()>;
+    /// One Node, or all of them.
+    fn watch_nodes(&self, name: Option<&str>) -> Watch<Node>;
+    async fn nodes(&self, selector: &str) -> Result<Vec<Node>>;
+    /// Gives the Node as it is afterwards, or `None` if it is gone.
+    async fn patch_node(&self, patch: &NodePatch) -> Result<Option<Node>>;
+    /// The volumes that are attached to it, but for those of the claims in `except`.
+    async fn volumes(&self, node: &str, except: &[(String, String)]) -> Result<Vec<String>>;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Pods<'a> {
+    /// With an empty name, those that have no node yet.
+    OnNode(&'a str),
+    Selected {
+        namespace: &'a str,
+        selector: &'a Selector,
+    },
+}
+
+#[async_trait]
+pub trait Workloads: Send + Sync {
+    fn watch_pods(&self, node: &str) -> Watch<Pod>;
+    fn watch_budgets(&self, namespace: &str) -> Watch<Budget>;
+    async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>>;
+    /// Of one namespace, or of all.
+    async fn budgets(&self, namespace: Option<&str>) -> Result<Vec<Budget>>;
+    /// This and the next two act only on the pod with that UID.
+    async fn evict(&self, pod: &Pod) -> Result<Answer>;
+    async fn delete_pod(&self, pod: &Pod) -> Result<Answer>;
+    /// Has its Deployment replace it, if that starts the new pod first.
+    async fn replace_pod(&self, pod: &Pod) -> Result<Answer>;
+    /// Makes a Kubernetes Event.
+    async fn announce(&self, pod: &Pod, reason: &str, message: &str) -> Result<()>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Served {
+    Yes {
+        deprecation: Option<String>,
+    },
+    /// With the versions that its API group does have.
+    No {
+        versions: Vec<String>,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Difference {
+    None,
+    Absent,
+    Changed,
+    /// `kubectl apply` owns fields of it, and a plain apply would leave those behind.
+    Foreign,
+}
+
+/// One object in a cluster.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Object {
+    pub api_version: String,
+    pub kind: String,
+    pub namespace: Option<String>,
+    pub name: String,
+    pub uid: String,
+}
+
+#[async_trait]
+pub trait Objects: Send + Sync {
+    /// Only a yes is ever remembered.
+    async fn serves(&self, api_version: &str, kind: &str) -> Result<Served>;
+    /// Changes nothing.
+    async fn compare(&self, manifest: &Manifest) -> Result<Difference>;
+    /// Makes the fields of `kubectl apply` ours.
+    async fn take_over(&self, manifest: &Manifest) -> Result<()>;
+    /// Gives the API server's warnings.
+    async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>>;
+    /// Whether a definition is established, or a workload has rolled out. If not, what it lacks.
+    async fn lack(&self, manifest: &Manifest) -> Result<Option<String>>;
+    /// `None` if the cluster does not know the kind.
+    async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>>;
+    async fn annotate(&self, object: &Object, annotations: &clm_core::Strings) -> Result<()>;
+    async fn delete(&self, object: &Object, how: &Deletion) -> Result<()>;
+}

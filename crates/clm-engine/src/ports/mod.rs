@@ -1,0 +1,103 @@
+//! What the engine needs from the world.
+//!
+//! A method makes at most one remote change and never waits for its effect, so that any step can be made to fail.
+
+mod cloud;
+mod cluster;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use clm_core::cluster::ClusterId;
+use clm_core::registry::Listing;
+use clm_core::state::Record;
+use clm_core::version::Revision;
+use clm_render::Tree;
+
+pub use cloud::*;
+pub use cluster::*;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Nothing happened, and it may work later.
+    Transient,
+    /// Nothing happened, because someone else got there first.
+    Conflict,
+    Permanent,
+    /// It may or may not have happened.
+    Unknown,
+}
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: Kind,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub fn transient(message: impl ToString) -> Self {
+        Self::new(Kind::Transient, message)
+    }
+
+    pub fn permanent(message: impl ToString) -> Self {
+        Self::new(Kind::Permanent, message)
+    }
+
+    /// Puts what was being done before the message.
+    pub fn during(self, what: impl std::fmt::Display) -> Self {
+        Self { message: format!("{what}: {}", self.message), ..self }
+    }
+
+    /// The error and its causes, on one line.
+    pub fn chain(kind: Kind, error: &dyn std::error::Error) -> Self {
+        let mut message = error.to_string();
+        for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+            if !message.contains(&cause) {
+                message = format!("{message}: {cause}");
+            }
+        }
+        Self { kind, message }
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[async_trait]
+pub trait Registry: Send + Sync {
+    async fn list(&self) -> Result<Listing>;
+
+    /// `None` for a registry that is only read. The state store then holds the statuses.
+    fn writer(&self) -> Option<&dyn RegistryWriter> {
+        None
+    }
+}
+
+#[async_trait]
+pub trait RegistryWriter: Send + Sync {
+    /// The lifecycle status changes only if it still is what the transition starts from.
+    async fn write_status(&self, id: &ClusterId, record: &Record) -> Result<()>;
+    async fn write_item(&self, id: &ClusterId, key: &str, value: &str) -> Result<()>;
+}
+
+#[async_trait]
+pub trait ConfigSource: Send + Sync {
+    async fn refresh(&self) -> Result<()>;
+    /// As of the last refresh. A permanent error means that there is no such channel.
+    async fn resolve(&self, channel: &str) -> Result<Revision>;
+    /// Any revision that was ever resolved can be loaded, also after its branch has been rewritten.
+    async fn load(&self, revision: &str) -> Result<Arc<Tree>>;
+}
+
+#[async_trait]
+pub trait StateStore: Send + Sync {
+    /// Where it is, for messages.
+    fn place(&self) -> String;
+    async fn load(&self) -> Result<Option<Vec<u8>>>;
+    /// Atomic. It fails with a conflict if someone else has saved since this process last loaded or saved.
+    async fn save(&self, bytes: &[u8]) -> Result<()>;
+}

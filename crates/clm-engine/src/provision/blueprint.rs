@@ -1,0 +1,106 @@
+//! A channel and a cluster's record, with all that is known for rendering the one for the other. No I/O.
+
+use std::sync::Arc;
+
+use clm_core::Strings;
+use clm_core::cluster::{Cluster, NodePool};
+use clm_core::settings::{DrainSettings, RollSettings, Strategy};
+use clm_render::{Channel, Facts, Fault, Findings, Input, Rendering, Rules, defaults, render, share_with_pools};
+
+use super::{Options, Request};
+
+pub struct Blueprint {
+    pub channel: Channel,
+    listed: Arc<Cluster>,
+    /// With its defaults, once the items are settled. Its pools have only their own items.
+    pub cluster: Cluster,
+    account: Arc<[Arc<Cluster>]>,
+    pub facts: Facts,
+    /// What EKS says of the cluster. Only the cluster gets these, and not its pools.
+    pub control_plane_items: Strings,
+    pub bucket: String,
+    options: Options,
+}
+
+impl Blueprint {
+    pub fn new(channel: Channel, request: &Request, options: &Options) -> Self {
+        let (listed, account) = (request.cluster.clone(), request.account.clone());
+        let bucket = options.bucket.as_deref().unwrap_or("cluster-lifecycle-manager-{account}-{region}");
+        let bucket = bucket.replace("{account}", listed.account_id()).replace("{region}", &listed.region);
+        let (facts, control_plane_items) = Default::default();
+        Self {
+            channel,
+            cluster: Cluster::clone(&listed),
+            listed,
+            account,
+            facts,
+            control_plane_items,
+            bucket,
+            options: options.clone(),
+        }
+    }
+
+    /// Adds the channel's defaults to the cluster's items.
+    pub fn settle_items(&mut self) -> Findings {
+        let (mut items, mut findings) = defaults(&self.channel, &self.listed, &self.account, &self.facts);
+        items.extend(self.listed.config_items.clone());
+        self.cluster.config_items = items;
+        for (_, tree) in &self.channel.0 {
+            let fault = |line, message| Fault { file: Rules::PATH.to_owned(), line, message };
+            match Rules::read(tree) {
+                Ok(rules) => {
+                    findings.warnings.extend(Rules::uses(&self.listed, &rules.deprecated_items, "deprecated"));
+                    findings.faults.extend(
+                        Rules::uses(&self.listed, &rules.removed_items, "removed")
+                            .into_iter()
+                            .map(|message| fault(None, message)),
+                    );
+                }
+                Err(error) => findings.faults.push(fault(Some(error.line), error.message)),
+            }
+        }
+        findings
+    }
+
+    pub fn render(&self, provisional: bool) -> Rendering {
+        let mut cluster = self.cluster.clone();
+        share_with_pools(&mut cluster);
+        cluster.config_items.extend(self.control_plane_items.clone());
+        let mut facts = self.facts.clone();
+        if let Some(endpoint) = self.control_plane_items.get("eks_endpoint") {
+            let zone = cluster.hosted_zone().map(|zone| clm_render::Fact::Text(zone.to_owned()));
+            facts.cluster.values.extend(zone.map(|zone| ("hosted_zone".to_owned(), zone)));
+            cluster.api_server_url.clone_from(endpoint);
+        }
+        let Self { channel, account, bucket, .. } = self;
+        let mut rendering = render(&Input {
+            channel,
+            cluster: &cluster,
+            account,
+            facts: &facts,
+            bucket,
+            manage_etcd: self.options.manage_etcd,
+            provisional,
+        });
+        for pool in &self.cluster.node_pools {
+            let fault = self.settings(Some(pool)).err();
+            rendering.findings.faults.extend(fault.map(|message| Fault {
+                file: format!("node pool {}", pool.name),
+                line: None,
+                message,
+            }));
+        }
+        rendering
+    }
+
+    /// Flags, then the cluster's items, then the pool's. A pool that the registry no longer lists has none.
+    pub fn settings(&self, pool: Option<&NodePool>) -> Result<(RollSettings, DrainSettings), String> {
+        let mut items = self.cluster.config_items.clone();
+        items.extend(pool.iter().flat_map(|pool| pool.config_items.clone()));
+        let mut roll = self.options.roll.with_items(&items)?;
+        let usual = if self.cluster.provider.starts_with("zalando-") { Strategy::Clc } else { Strategy::Rolling };
+        roll.strategy = roll.strategy.or(Some(usual));
+        let roll = if pool.is_some_and(NodePool::is_master) { roll.for_control_plane() } else { roll };
+        Ok((roll, self.options.drain.with_items(&items)?))
+    }
+}

@@ -1,0 +1,166 @@
+//! A cluster's node pools: their stacks, their rolls and their removal.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use clm_core::cluster::NodePool;
+use clm_core::pool::Goal;
+use clm_core::settings::Strategy;
+use clm_core::stack::{Condition, Outline, Purpose, Stack};
+use clm_render::{Machines, PoolSpec};
+use futures::future::join_all;
+
+use super::Site;
+use super::stacks::POOL_TAG;
+use crate::Halt;
+use crate::roll::{self, PoolOrder, Scene};
+
+fn limits(outline: &Outline) -> BTreeMap<String, u32> {
+    outline.groups.iter().filter_map(|(id, group)| Some((id.clone(), group.max_size?))).collect()
+}
+
+/// All the results, or all the failures in one.
+fn gather<T>(results: Vec<Result<T, Halt>>) -> Result<Vec<T>, Halt> {
+    let failures: Vec<&str> = results
+        .iter()
+        .filter_map(|result| if let Err(Halt::Failed(why)) = result { Some(why.as_str()) } else { None })
+        .collect();
+    if failures.is_empty() { results.into_iter().collect() } else { Err(failures.join("; ").into()) }
+}
+
+impl Site<'_> {
+    pub(super) async fn order(
+        &self,
+        stack: &Stack,
+        pool: Option<&NodePool>,
+        goal: Goal,
+        limits: BTreeMap<String, u32>,
+    ) -> Result<PoolOrder, Halt> {
+        let name = stack.tags.get(POOL_TAG).cloned().unwrap_or_default();
+        let (mut settings, drain) = match self.blueprint.settings(pool) {
+            Err(_) if goal == Goal::Release => Default::default(),
+            settings => settings?,
+        };
+        if stack.tags.get("kubernetes.io/node-pool/profile").is_some_and(|profile| profile.contains("master")) {
+            settings = settings.for_control_plane();
+        }
+        let goal = if goal == Goal::Roll && settings.strategy == Some(Strategy::Clc) { Goal::Delegate } else { goal };
+        Ok(PoolOrder { name, goal, settings, drain, groups: self.group_names(stack).await?, limits })
+    }
+
+    /// Applies the stacks side by side, and gives the orders to roll them.
+    pub(super) async fn apply_pools(&self, specs: &[&PoolSpec]) -> Result<Vec<PoolOrder>, Halt> {
+        gather(join_all(specs.iter().map(|spec| self.apply_pool(spec))).await)
+    }
+
+    async fn apply_pool(&self, spec: &PoolSpec) -> Result<PoolOrder, Halt> {
+        let Machines::Stack { stack: wanted, .. } = &spec.machines else {
+            return Err(
+                format!("node pool {} is a Karpenter pool, which this clm cannot manage", spec.pool.name).into()
+            );
+        };
+        self.upload(spec.files.as_ref()).await?;
+        let stack = self.apply_stack(wanted, Purpose::General, Some(spec)).await?;
+        let order = self.order(&stack, Some(&spec.pool), Goal::Roll, limits(&wanted.outline)).await?;
+        if order.groups.is_empty() {
+            self.task
+                .warn(format_args!("stack {} has no Auto Scaling group, so no node of it is replaced", stack.name));
+        }
+        Ok(order)
+    }
+
+    pub(super) async fn roll(&self, mut pools: Vec<PoolOrder>) -> Result<(), Halt> {
+        pools.retain(|pool| !pool.groups.is_empty());
+        if pools.is_empty() {
+            return Ok(());
+        }
+        self.task.checkpoint()?;
+        let (api, own_node) = (self.ready_api().await?, self.options.own_node.as_deref());
+        roll::run(Scene { task: self.task, cloud: self.cloud()?, api, health: &self.request.health, own_node }, pools)
+            .await
+    }
+
+    /// Stacks are applied side by side, but only one roll at a time can keep to the cluster's limits.
+    pub(super) async fn roll_alone(&self, pool: PoolOrder) -> Result<(), Halt> {
+        let _turn = self.rolling.lock().await;
+        self.roll(vec![pool]).await
+    }
+
+    pub(super) async fn pool_stacks(&self) -> Result<Vec<Stack>, Halt> {
+        let (cloud, mut wanted) = (self.cloud()?, self.owner_tag());
+        wanted.insert("kubernetes.io/role/node-pool".to_owned(), "true".to_owned());
+        let mut stacks = self.task.read("list the stacks", || cloud.all_stacks()).await?;
+        stacks.retain(|stack| {
+            stack.condition() != Condition::Deleted
+                && wanted.iter().all(|(key, value)| stack.tags.get(key) == Some(value))
+        });
+        Ok(stacks)
+    }
+
+    pub(super) async fn unlisted_pools(&self) -> Result<Vec<Stack>, Halt> {
+        let is_listed =
+            |name: &String| self.cluster().node_pools.iter().any(|pool| pool.name == *name && !pool.is_karpenter());
+        Ok(self
+            .pool_stacks()
+            .await?
+            .into_iter()
+            .filter(|stack| stack.tags.get(POOL_TAG).is_some_and(|name| !is_listed(name)))
+            .collect())
+    }
+
+    async fn deployed_order(&self, stack: &Stack, goal: Goal) -> Result<PoolOrder, Halt> {
+        let cloud = self.cloud()?;
+        let template =
+            self.task.read(format!("read the template of stack {}", stack.name), || cloud.template(&stack.id)).await?;
+        self.order(stack, None, goal, limits(&Outline::read(&template).ok().flatten().unwrap_or_default())).await
+    }
+
+    /// Gives the names of the pools that have to wait.
+    pub(super) async fn remove_pools(&self) -> Result<Vec<String>, Halt> {
+        let stacks = self.unlisted_pools().await?;
+        if !self.request.may_remove_pools {
+            return Ok(stacks.iter().filter_map(|stack| stack.tags.get(POOL_TAG).cloned()).collect());
+        }
+        let (mut orders, mut settled) = (Vec::new(), Vec::new());
+        for stack in stacks {
+            let Some(stack) = self.settled(&stack.id).await? else { continue };
+            orders.push(self.deployed_order(&stack, Goal::Remove).await?);
+            settled.push(stack);
+        }
+        let is_master = |stack: &Stack| {
+            stack.tags.get("kubernetes.io/node-pool/profile").is_some_and(|profile| profile.contains("master"))
+        };
+        if let Some(stack) = settled
+            .iter()
+            .find(|stack| is_master(stack))
+            .filter(|_| !self.cluster().node_pools.iter().any(NodePool::is_master))
+            && !self.allows_hazards()
+        {
+            return Err(self.refusal(
+                &format!("removing stack {}", stack.name),
+                "it would leave the cluster with no control plane",
+            ));
+        }
+        self.roll(orders).await?;
+        gather(join_all(settled.iter().map(|stack| self.delete_stack(stack))).await).map(|_| Vec::new())
+    }
+
+    pub(super) async fn release(&self) -> Result<(), Halt> {
+        if self.cloud.is_none() {
+            return Ok(());
+        }
+        let (mut orders, mut living) = (Vec::new(), BTreeSet::new());
+        for stack in self.pool_stacks().await? {
+            // An update that is under way sets the groups' bounds, so they are left until it has ended.
+            let Some(stack) = self.settled(&stack.id).await? else { continue };
+            living.extend(
+                self.groups_of(&stack).await?.into_iter().flat_map(|group| group.instances).map(|instance| instance.id),
+            );
+            orders.push(self.deployed_order(&stack, Goal::Release).await?);
+        }
+        if living.is_empty() && self.is_new() {
+            return Ok(());
+        }
+        self.roll(orders).await?;
+        roll::sweep(self.task, self.api().await?.as_ref(), &living).await
+    }
+}

@@ -1,0 +1,154 @@
+//! Updates a working stack through a change set, and never lets it terminate what should have been drained.
+
+use std::time::Duration;
+
+use clm_core::list_briefly;
+use clm_core::pool::Goal;
+use clm_core::stack::{Change, GROUP_TYPE, Purpose, Stack, StackSpec, without_desired_capacity};
+use clm_core::waiting::Reason;
+use clm_render::{Machines, PoolSpec};
+
+use super::Site;
+use super::stacks::new_token;
+use crate::Halt;
+use crate::ports::{Proposal, StackStep};
+
+const CHANGE_SET_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// With one of these, the same text can mean something else than last time.
+const LATE_BOUND: [&str; 4] = ["{{resolve:", "AWS::SSM::Parameter::", "AWS::Include", "AWS::CloudFormation::Stack"];
+
+impl Site<'_> {
+    /// The template to update with, or `None` if the stack has it already.
+    pub(super) async fn new_template(
+        &self,
+        stack: &Stack,
+        spec: &StackSpec,
+        pool: Option<&PoolSpec>,
+    ) -> Result<Option<String>, Halt> {
+        let cloud = self.cloud()?;
+        let deployed =
+            self.task.read(format!("read the template of stack {}", stack.name), || cloud.template(&stack.id)).await?;
+        let mut body = without_desired_capacity(&spec.body);
+        if let Some(Machines::Stack { user_data: Some(user_data), .. }) = pool.map(|pool| &pool.machines)
+            && let Some(same) = user_data.as_deployed_in(&deployed)
+        {
+            body = body.replace(&user_data.encoded, same);
+        }
+        let is_same = without_desired_capacity(&deployed).trim() == body.trim() && stack.tags == spec.tags;
+        Ok((!is_same || LATE_BOUND.iter().any(|word| body.contains(word))).then_some(body))
+    }
+
+    pub(super) async fn update(
+        &self,
+        stack: Stack,
+        spec: &StackSpec,
+        purpose: Purpose,
+        pool: Option<&PoolSpec>,
+    ) -> Result<Stack, Halt> {
+        let Some(body) = self.new_template(&stack, spec, pool).await? else { return Ok(stack) };
+        let (task, cloud, token, key) = (self.task, self.cloud()?, new_token(), self.store(&body).await?);
+        let submission = self.submission(spec, &body, key.as_deref(), &token);
+        let change_set = &task
+            .write(format!("update stack {} from {}", spec.name, spec.origin), || cloud.propose(submission))
+            .await?;
+        let proposal = || task.read(format!("read the changes to stack {}", spec.name), || cloud.proposal(change_set));
+
+        let vet = async {
+            let look = || async {
+                Ok(Some(proposal().await?)
+                    .filter(|found| *found != Proposal::Pending)
+                    .ok_or(format!("the changes to stack {} are being worked out", spec.name)))
+            };
+            match task.until(Reason::Stack, CHANGE_SET_TIMEOUT, look).await? {
+                Proposal::Ready(changes) => {
+                    self.make_safe(&stack, spec, purpose, pool, &changes).await.map(|()| Some(changes))
+                }
+                Proposal::Failed(reason) => {
+                    Err(format!("cannot update stack {} from {}: {reason}", spec.name, spec.origin).into())
+                }
+                Proposal::Empty => Ok(None),
+                _ => Err(format!("someone else executed or deleted the change set of stack {}", spec.name).into()),
+            }
+        };
+        let changes = match vet.await {
+            Ok(Some(changes)) => changes,
+            unused => {
+                // One that stays behind does no harm, and the next update clears it.
+                if let Err(error) = cloud.step(&stack.id, StackStep::Discard { change_set }, &token).await {
+                    tracing::debug!("cannot delete change set {change_set}: {error}");
+                }
+                return unused.map(|_| stack);
+            }
+        };
+        self.stack_step(&stack, "update", StackStep::Execute { change_set }).await?;
+        task.did(format_args!(
+            "updating stack {}: {}",
+            spec.name,
+            list_briefly(changes.iter().map(|change| &change.logical_id))
+        ));
+        // Until the change set is under way, the stack still shows the status of its last operation.
+        let begun = || async {
+            match proposal().await? {
+                Proposal::Taken => Ok(Ok(())),
+                Proposal::Failed(reason) => Err(format!("cannot update stack {}: {reason}", spec.name).into()),
+                _ => Ok(Err(format!("the update of stack {} has yet to begin", spec.name))),
+            }
+        };
+        task.until(Reason::Stack, CHANGE_SET_TIMEOUT, begun).await?;
+        match self.settled(&stack.id).await? {
+            Some(stack) if stack.status == "UPDATE_COMPLETE" => Ok(stack),
+            Some(stack) => Err(self.failure(&stack).await?.into()),
+            None => Err(format!("stack {} was deleted during its update", spec.name).into()),
+        }
+    }
+
+    /// Refuses changes that would lose machines, and drains groups down to their new maximum.
+    async fn make_safe(
+        &self,
+        stack: &Stack,
+        spec: &StackSpec,
+        purpose: Purpose,
+        pool: Option<&PoolSpec>,
+        changes: &[Change],
+    ) -> Result<(), Halt> {
+        let touches_groups = changes.iter().any(|change| change.resource_type == GROUP_TYPE);
+        let groups = if touches_groups { self.groups_of(stack).await? } else { Vec::new() };
+        let (mut hazards, mut limits) = (Vec::new(), std::collections::BTreeMap::new());
+        for change in changes {
+            let group = groups.iter().find(|group| group.logical_id == change.logical_id);
+            // A group that the answer left out is not known to be empty.
+            let populated = group.is_none_or(|group| group.desired > 0 || !group.instances.is_empty());
+            hazards.extend(change.hazard(&spec.outline, purpose, populated));
+            let Some((group, outline)) = group.zip(spec.outline.groups.get(&change.logical_id)) else { continue };
+            let resizes = change.properties.iter().any(|name| name == "MaxSize");
+            match outline.max_size.or(group.ledger.max.map(|moved| moved.from).filter(|_| !resizes)) {
+                Some(limit) if limit < group.max && pool.is_some() => {
+                    drop(limits.insert(group.logical_id.clone(), limit))
+                }
+                Some(limit) if limit < group.desired => {
+                    hazards.push(format!("it would shrink {} without draining it", group.logical_id))
+                }
+                None if resizes && populated => hazards
+                    .push(format!("the new MaxSize of {} is computed, and may be below its size", group.logical_id)),
+                _ => {}
+            }
+        }
+        if !hazards.is_empty() {
+            if !self.allows_hazards() {
+                return Err(self.refusal(&format!("the update of stack {}", spec.name), &list_briefly(hazards)));
+            }
+            self.task.warn(format_args!(
+                "allow_destructive_changes lets the update of stack {} go on, although {}",
+                spec.name,
+                list_briefly(hazards)
+            ));
+        }
+        match pool.filter(|_| !limits.is_empty()) {
+            Some(pool) => {
+                let order = self.order(stack, Some(&pool.pool), Goal::Fit, limits).await?;
+                self.roll_alone(order).await
+            }
+            None => self.task.checkpoint(),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Clusters' statuses: in the registry if it can hold them, else in the state store.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use clm_core::cluster::{Cluster, ClusterId};
+use clm_core::registry::Listing;
+use clm_core::state::Record;
+
+use crate::ports::{Registry, Result};
+use crate::{Journal, lock};
+
+pub struct Records {
+    pub registry: Arc<dyn Registry>,
+    pub journal: Arc<Journal>,
+    written: Mutex<Written>,
+}
+
+/// A listing that began before one of our writes may not show it.
+#[derive(Default)]
+struct Written {
+    count: u64,
+    last: BTreeMap<ClusterId, (u64, Record)>,
+}
+
+/// When a listing began, in terms of our own writes.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Moment(u64);
+
+impl Records {
+    pub fn new(registry: Arc<dyn Registry>, journal: Arc<Journal>) -> Self {
+        Self { registry, journal, written: Mutex::default() }
+    }
+
+    pub async fn list(&self) -> Result<(Listing, Moment)> {
+        let moment = Moment(lock(&self.written).count);
+        Ok((self.registry.list().await?, moment))
+    }
+
+    /// Brings a listed cluster's status up to what has been written since.
+    pub fn overlay(&self, cluster: &mut Cluster, listed: Moment) {
+        if self.registry.writer().is_none() {
+            if let Some(record) = self.journal.state().clusters.get(&cluster.id) {
+                record.overlay(cluster);
+            }
+        } else if let Some((_, record)) =
+            lock(&self.written).last.get(&cluster.id).filter(|(count, _)| *count > listed.0)
+        {
+            record.overlay(cluster);
+        }
+    }
+
+    /// Without a transition, an earlier one goes on holding.
+    pub async fn write(&self, id: &ClusterId, record: &Record) -> Result<()> {
+        let merged = |before: Option<&Record>| Record {
+            lifecycle: record.lifecycle.clone().or_else(|| before?.lifecycle.clone()),
+            status: record.status.clone(),
+        };
+        let Some(writer) = self.registry.writer() else {
+            return self
+                .journal
+                .change(|state| drop(state.clusters.insert(id.clone(), merged(state.clusters.get(id)))))
+                .await;
+        };
+        writer.write_status(id, record).await?;
+        let mut written = lock(&self.written);
+        written.count += 1;
+        let entry = (written.count, merged(written.last.get(id).map(|(_, record)| record)));
+        written.last.insert(id.clone(), entry);
+        Ok(())
+    }
+}

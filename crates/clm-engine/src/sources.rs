@@ -1,0 +1,81 @@
+//! All the config sources, taken as one.
+
+use std::sync::Arc;
+
+use clm_core::cluster::Cluster;
+use clm_core::version::Revision;
+use clm_render::Channel;
+use futures::future::{join_all, try_join_all};
+
+use crate::ports::{ConfigSource, Error, Result};
+
+/// In flag order, each with its name.
+#[derive(Clone)]
+pub struct Sources(pub Vec<(String, Arc<dyn ConfigSource>)>);
+
+impl Sources {
+    fn join(&self, parts: impl IntoIterator<Item = String>) -> String {
+        let named = self
+            .0
+            .iter()
+            .zip(parts)
+            .map(|((name, _), part)| if self.0.len() == 1 { part } else { format!("{name}={part}") });
+        named.collect::<Vec<_>>().join(";")
+    }
+
+    fn split<'a>(&self, joined: &'a str) -> Result<Vec<&'a str>> {
+        if self.0.len() == 1 {
+            return Ok(vec![joined]);
+        }
+        let part = |name: &str| joined.split(';').find_map(|part| part.strip_prefix(name)?.strip_prefix('='));
+        let parts = self.0.iter().map(|(name, _)| {
+            part(name).ok_or_else(|| Error::permanent(format!("{joined} has nothing for the source {name}")))
+        });
+        parts.collect()
+    }
+
+    /// The channel that a cluster follows in each source, spelt like a revision.
+    pub fn track(&self, cluster: &Cluster) -> std::result::Result<String, String> {
+        let mut channels = vec![cluster.channel.clone(); self.0.len()];
+        let overrides = cluster.item("override_channel").filter(|_| self.0.len() > 1).unwrap_or_default();
+        for entry in overrides.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+            let (source, channel) = entry
+                .split_once('=')
+                .ok_or(format!("config item override_channel: {entry:?} is not source=channel"))?;
+            if let Some(at) = self.0.iter().position(|(name, _)| name == source) {
+                channels[at] = channel.to_owned();
+            }
+        }
+        match channels.iter().find(|channel| channel.contains(';')) {
+            Some(channel) => Err(format!("the channel {channel:?} has a semicolon")),
+            None => Ok(self.join(channels)),
+        }
+    }
+
+    /// One that fails does not keep the others from being refreshed.
+    pub async fn refresh(&self) -> Result<()> {
+        let each = self.0.iter().map(|(name, source)| async move {
+            source.refresh().await.map_err(|error| error.during(format_args!("config source {name}")))
+        });
+        join_all(each).await.into_iter().collect()
+    }
+
+    pub async fn resolve(&self, track: &str) -> Result<Revision> {
+        let each = self.0.iter().zip(self.split(track)?).map(|((name, source), channel)| async move {
+            source.resolve(channel).await.map_err(|error| error.during(format_args!("config source {name}")))
+        });
+        let (ids, trees): (Vec<_>, Vec<_>) =
+            try_join_all(each).await?.into_iter().map(|Revision { id, tree }| (id, tree)).unzip();
+        Ok(Revision { id: self.join(ids), tree: self.join(trees) })
+    }
+
+    pub async fn load(&self, revision: &str) -> Result<Channel> {
+        let each = self.0.iter().zip(self.split(revision)?).map(|((name, source), id)| async move {
+            Ok((
+                name.clone(),
+                source.load(id).await.map_err(|error| error.during(format_args!("config source {name}")))?,
+            ))
+        });
+        try_join_all(each).await.map(Channel)
+    }
+}

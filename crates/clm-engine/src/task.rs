@@ -1,0 +1,224 @@
+//! One piece of work on one cluster: its cancellation, its retries, and what it says of itself.
+
+use std::fmt::Display;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use clm_core::secret::Redactor;
+use clm_core::time;
+use clm_core::waiting::{Reason, Wait};
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use crate::board::{Happening, Live, Observer, Phase};
+use crate::ports::{self, Kind};
+use crate::{Clock, lock};
+
+/// How long a call that fails for a passing reason is tried again, before the update fails.
+pub const PATIENCE: Duration = Duration::from_secs(5 * 60);
+const MOST_WARNINGS: usize = 50;
+
+/// Why work ended early.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Halt {
+    #[error("interrupted")]
+    Cancelled,
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<String> for Halt {
+    fn from(message: String) -> Self {
+        Self::Failed(message)
+    }
+}
+
+impl From<ports::Error> for Halt {
+    fn from(error: ports::Error) -> Self {
+        Self::Failed(error.message)
+    }
+}
+
+pub struct Task {
+    pub clock: Clock,
+    pub cancel: CancellationToken,
+    /// Drains that have begun may finish, and nothing else begins.
+    pub wind_down: CancellationToken,
+    pub progress: Live,
+    pub observer: Arc<dyn Observer>,
+    pub span: tracing::Span,
+    redactor: Mutex<Redactor>,
+    phase_began: Mutex<Timestamp>,
+}
+
+/// Pauses that start short, since most waits are, and grow.
+pub fn pauses(longest: Duration) -> impl Iterator<Item = Duration> + Send {
+    let growing = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_factor(1.5);
+    growing.with_max_delay(longest / 2).with_jitter().with_jitter_seed(fastrand::u64(..)).without_max_times().build()
+}
+
+impl Task {
+    pub fn new(clock: Clock, cancel: CancellationToken, observer: Arc<dyn Observer>) -> Self {
+        let (progress, now) = (Live::default(), clock.now());
+        progress.with(|progress| (progress.started, progress.last_step) = (now, now));
+        Self {
+            clock,
+            cancel,
+            wind_down: CancellationToken::new(),
+            progress,
+            observer,
+            span: tracing::Span::none(),
+            redactor: Mutex::default(),
+            phase_began: Mutex::new(now),
+        }
+    }
+
+    pub fn keep_secret(&self, secret: &str) {
+        lock(&self.redactor).learn(secret);
+    }
+
+    pub fn mask(&self, text: &str) -> String {
+        lock(&self.redactor).mask(text)
+    }
+
+    pub fn check(&self) -> Result<(), Halt> {
+        if self.cancel.is_cancelled() { Err(Halt::Cancelled) } else { Ok(()) }
+    }
+
+    /// A point before a change that need not be made now.
+    pub fn checkpoint(&self) -> Result<(), Halt> {
+        if self.wind_down.is_cancelled() { Err(Halt::Cancelled) } else { self.check() }
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        let now = self.clock.now();
+        let before = self.progress.with(|progress| std::mem::replace(&mut progress.phase, phase));
+        if before != phase {
+            let began = std::mem::replace(&mut *lock(&self.phase_began), now);
+            self.observer.note(Happening::Phase { phase: before, took: time::between(began, now) });
+            self.stepped();
+        }
+    }
+
+    /// Something was finished, so the work is not stuck.
+    pub fn stepped(&self) {
+        self.progress.with(|progress| (progress.last_step, progress.waiting) = (self.clock.now(), None));
+    }
+
+    pub fn did(&self, what: impl Display) {
+        tracing::info!("{}", self.mask(&what.to_string()));
+        self.stepped();
+    }
+
+    pub fn warn(&self, message: impl Display) {
+        let message = self.mask(&message.to_string());
+        self.progress.with(|progress| {
+            if !progress.warnings.contains(&message) {
+                tracing::warn!("{message}");
+                progress.warnings.extend((progress.warnings.len() < MOST_WARNINGS).then_some(message));
+            }
+        });
+    }
+
+    pub fn waiting(&self, wait: Wait) {
+        let wait = Wait { detail: self.mask(&wait.detail), ..wait };
+        let before = self.progress.with(|progress| progress.waiting.replace(wait.clone()));
+        if before.is_none_or(|before| before.reason != wait.reason) {
+            tracing::debug!(reason = %wait.reason, "waiting: {}", wait.detail);
+        }
+    }
+
+    /// Gives `work` up as soon as the task is cancelled.
+    pub async fn abortable<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
+        self.check()?;
+        self.cancel.run_until_cancelled(work).await.ok_or(Halt::Cancelled)
+    }
+
+    pub async fn sleep(&self, duration: Duration) -> Result<(), Halt> {
+        self.abortable(tokio::time::sleep(duration)).await
+    }
+
+    /// A call that changes nothing. A permanent error is left for the caller to judge.
+    pub async fn ask<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<ports::Result<T>, Halt>
+    where
+        F: Future<Output = ports::Result<T>>,
+    {
+        self.abortable(self.persist(what, call)).await?
+    }
+
+    pub async fn read<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<T, Halt>
+    where
+        F: Future<Output = ports::Result<T>>,
+    {
+        self.abortable(self.write(what, call)).await?
+    }
+
+    /// A change that is safe to repeat. A request that has been sent is let finish.
+    pub async fn write<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<T, Halt>
+    where
+        F: Future<Output = ports::Result<T>>,
+    {
+        let what = what.to_string();
+        Ok(self.persist(&what, call).await?.map_err(|error| error.during(format_args!("cannot {what}")))?)
+    }
+
+    async fn persist<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<ports::Result<T>, Halt>
+    where
+        F: Future<Output = ports::Result<T>>,
+    {
+        let mut trouble = Trouble::default();
+        loop {
+            self.check()?;
+            match call().await {
+                Err(error) if error.kind != Kind::Permanent => {
+                    trouble.endure(self, error.during(format!("cannot {what}"))).await?
+                }
+                result => return Ok(result),
+            }
+        }
+    }
+
+    /// Looks again and again until `look` has an answer. Without one, it says what is lacking.
+    pub async fn until<T, F>(&self, reason: Reason, limit: Duration, look: impl Fn() -> F) -> Result<T, Halt>
+    where
+        F: Future<Output = Result<Result<T, String>, Halt>>,
+    {
+        let (deadline, mut pauses) = (self.clock.after(limit), pauses(Duration::from_secs(10)));
+        loop {
+            match look().await? {
+                Ok(answer) => return Ok(answer),
+                Err(lack) if self.clock.now() >= deadline => {
+                    return Err(format!("gave up after {}: {lack}", time::show(limit)).into());
+                }
+                Err(lack) => self.waiting(Wait::new(reason, lack).until(deadline)),
+            }
+            self.sleep(pauses.next().unwrap_or(limit)).await?;
+        }
+    }
+}
+
+/// A run of failures that may pass.
+#[derive(Default)]
+pub struct Trouble(Option<(Timestamp, Box<dyn Iterator<Item = Duration> + Send>)>);
+
+impl Trouble {
+    /// Pauses before the next try, or gives up.
+    pub async fn endure(&mut self, task: &Task, error: ports::Error) -> Result<(), Halt> {
+        let (deadline, pauses) = self.0.get_or_insert_with(|| {
+            if error.kind != Kind::Conflict {
+                tracing::info!("trying again: {}", task.mask(&error.message));
+            }
+            (task.clock.after(PATIENCE), Box::new(pauses(Duration::from_secs(20))))
+        });
+        if error.kind == Kind::Permanent || task.clock.now() >= *deadline {
+            return Err(error.into());
+        }
+        task.waiting(Wait::new(Reason::Retry, error.message).until(*deadline));
+        task.sleep(pauses.next().unwrap_or(PATIENCE)).await
+    }
+
+    pub fn end(&mut self) {
+        self.0 = None;
+    }
+}

@@ -1,0 +1,59 @@
+//! Nodes, and the volumes attached to them.
+
+use async_trait::async_trait;
+use clm_core::node::{Node, NodePatch};
+use clm_engine::ports::{Nodes, Result, Watch};
+use http::Method;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::Api;
+use serde_json::json;
+
+use crate::convert;
+use crate::session::{MERGE, Session, escape};
+
+#[async_trait]
+impl Nodes for Session {
+    async fn ping(&self) -> Result<()> {
+        self.get("/readyz").await?.ok()
+    }
+
+    fn watch_nodes(&self, name: Option<&str>) -> Watch<Node> {
+        self.watch(Api::all, name.map(|name| format!("metadata.name={name}")), convert::node)
+    }
+
+    async fn nodes(&self, selector: &str) -> Result<Vec<Node>> {
+        Ok(self.list("/api/v1/nodes", &[("labelSelector", selector)]).await?.into_iter().map(convert::node).collect())
+    }
+
+    async fn patch_node(&self, patch: &NodePatch) -> Result<Option<Node>> {
+        let mut body = json!({"metadata": {"labels": patch.labels, "annotations": patch.annotations}, "spec": {}});
+        if !patch.resource_version.is_empty() {
+            body["metadata"]["resourceVersion"] = json!(patch.resource_version);
+        }
+        if let Some(taints) = &patch.taints {
+            body["spec"]["taints"] = json!(taints);
+        }
+        if let Some(unschedulable) = patch.unschedulable {
+            body["spec"]["unschedulable"] = json!(unschedulable);
+        }
+        let reply =
+            self.send(Method::PATCH, &format!("/api/v1/nodes/{}", escape(&patch.name)), Some((MERGE, &body))).await?;
+        Ok(reply.found()?.map(convert::node))
+    }
+
+    /// The Node's own status drops a volume before it is detached, so only the attachments tell.
+    async fn volumes(&self, node: &str, except: &[(String, String)]) -> Result<Vec<String>> {
+        let all: Vec<VolumeAttachment> = self.list("/apis/storage.k8s.io/v1/volumeattachments", &[]).await?;
+        let here = all.into_iter().filter(|attachment| attachment.spec.node_name == node);
+        let mut volumes: Vec<String> =
+            here.filter_map(|attachment| attachment.spec.source.persistent_volume_name).collect();
+        for (namespace, name) in if volumes.is_empty() { &[] } else { except } {
+            let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{}", escape(namespace), escape(name));
+            let bound =
+                self.get(&path).await?.found::<PersistentVolumeClaim>()?.and_then(|claim| claim.spec?.volume_name);
+            volumes.retain(|volume| Some(volume) != bound.as_ref());
+        }
+        Ok(volumes)
+    }
+}

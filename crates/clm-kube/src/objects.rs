@@ -1,0 +1,189 @@
+//! Server-side apply and deletion of objects of any kind.
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clm_core::Strings;
+use clm_core::manifest::{Deletion, Manifest};
+use clm_engine::ports::{Difference, Error, Kind, Object, Objects, Result, Served};
+use http::Method;
+use serde_json::{Value, json};
+
+use crate::discovery::Resource;
+use crate::ownership::{self, MANAGER};
+use crate::session::{MERGE, Reply, Session};
+
+/// The server folds `stringData` into `data` after it has worked out who owns what, and so would never remove a key.
+fn body(manifest: &Manifest, resource: &Resource) -> Value {
+    let mut object = manifest.object().clone();
+    if let Some(metadata) =
+        object["metadata"].as_object_mut().filter(|_| !resource.namespaced || manifest.namespace().is_none())
+    {
+        metadata.remove("namespace");
+    }
+    let is_plain = object["stringData"].as_object().is_some_and(|plain| plain.values().all(Value::is_string));
+    if is_secret(manifest) && is_plain && (object["data"].is_object() || object["data"].is_null()) {
+        let plain = object.as_object_mut().and_then(|object| object.remove("stringData")).unwrap_or_default();
+        for (key, text) in plain.as_object().into_iter().flatten() {
+            object["data"][key] = json!(BASE64_STANDARD.encode(text.as_str().unwrap_or_default()));
+        }
+    }
+    object
+}
+
+fn is_secret(manifest: &Manifest) -> bool {
+    manifest.kind() == "Secret" && manifest.api_version() == "v1"
+}
+
+/// The server quotes the values that it rejects.
+fn verdict(manifest: &Manifest, reply: &Reply) -> Result<()> {
+    let Err(error) = reply.ok() else { return Ok(()) };
+    let is_malformed =
+        error.message.contains("failed to create typed patch object") || error.message.contains("failed to convert");
+    let kind = if is_malformed { Kind::Permanent } else { error.kind };
+    if !is_secret(manifest) || !is_malformed && !matches!(reply.code(), 400 | 422) {
+        return Err(Error { kind, ..error });
+    }
+    let fields: Vec<String> =
+        reply.status().details.into_iter().flat_map(|details| details.causes).map(|cause| cause.field).collect();
+    let place = if fields.is_empty() {
+        "check that its values are strings, and in base64 under data".to_owned()
+    } else {
+        format!("look at {}", fields.join(", "))
+    };
+    Err(Error::new(kind, format!("the API server rejects it, in words that may quote the secret; {place}")))
+}
+
+fn rollout_lack(object: &Value) -> Option<String> {
+    let (status, number) = (&object["status"], |value: &Value| value.as_i64().unwrap_or_default());
+    let (wanted, updated, available) = match object["kind"].as_str()? {
+        "CustomResourceDefinition" => {
+            let conditions = status["conditions"].as_array().map_or(&[][..], Vec::as_slice);
+            let why = conditions
+                .iter()
+                .find(|condition| condition["status"] == "False")
+                .and_then(|condition| condition["message"].as_str());
+            let is_established =
+                conditions.iter().any(|condition| condition["type"] == "Established" && condition["status"] == "True");
+            return (!is_established)
+                .then(|| format!("is not established: {}", why.unwrap_or("the server has not got to it")));
+        }
+        "Deployment" | "StatefulSet" => {
+            (&object["spec"]["replicas"], &status["updatedReplicas"], &status["availableReplicas"])
+        }
+        "DaemonSet" => {
+            (&status["desiredNumberScheduled"], &status["updatedNumberScheduled"], &status["numberAvailable"])
+        }
+        _ => return None,
+    };
+    let strategy = &object["spec"]["updateStrategy"];
+    let is_manual = strategy["type"] == "OnDelete"
+        || number(&strategy["rollingUpdate"]["partition"]) > 0
+        || object["spec"]["paused"] == true;
+    let (wanted, updated, available) = (number(wanted), number(updated), number(available));
+    let done = number(&status["observedGeneration"]) >= number(&object["metadata"]["generation"])
+        && available >= wanted
+        && (is_manual || updated >= wanted.max(number(&status["replicas"])));
+    (!done).then(|| format!("has {updated} updated and {available} available pods of {wanted}"))
+}
+
+impl Session {
+    async fn live(&self, manifest: &Manifest) -> Result<(String, Resource, Option<Value>)> {
+        let resource = self.required(manifest.api_version(), manifest.kind()).await?;
+        let path = resource.path(manifest.namespace(), manifest.name());
+        let live = self.get(&path).await?.found()?;
+        Ok((path, resource, live))
+    }
+
+    async fn send_apply(&self, manifest: &Manifest, resource: &Resource, options: &str) -> Result<Reply> {
+        let path = format!(
+            "{}?fieldManager={MANAGER}&force=true&fieldValidation=Strict{options}",
+            resource.path(manifest.namespace(), manifest.name())
+        );
+        let reply =
+            self.send(Method::PATCH, &path, Some(("application/apply-patch+yaml", &body(manifest, resource)))).await?;
+        verdict(manifest, &reply).map(|()| reply)
+    }
+
+    async fn object_path(&self, object: &Object) -> Result<String> {
+        Ok(self.required(&object.api_version, &object.kind).await?.path(object.namespace.as_deref(), &object.name))
+    }
+}
+
+#[async_trait]
+impl Objects for Session {
+    async fn serves(&self, api_version: &str, kind: &str) -> Result<Served> {
+        let Some(resource) = self.resource(api_version, kind).await? else {
+            return Ok(Served::No {
+                versions: self.versions(api_version.split_once('/').map_or("", |(group, _)| group)).await?,
+            });
+        };
+        // Any request for a deprecated kind draws the warning, also one for an object that is not there.
+        let warnings = self.get(&resource.path(None, "clm-probe")).await?.warnings;
+        Ok(Served::Yes { deprecation: warnings.into_iter().find(|warning| warning.contains("deprecated")) })
+    }
+
+    async fn compare(&self, manifest: &Manifest) -> Result<Difference> {
+        let (_, resource, Some(live)) = self.live(manifest).await? else { return Ok(Difference::Absent) };
+        if ownership::is_foreign(&live) {
+            return Ok(Difference::Foreign);
+        }
+        let applied = self.send_apply(manifest, &resource, "&dryRun=All").await?.json()?;
+        Ok(if ownership::essence(applied) == ownership::essence(live) { Difference::None } else { Difference::Changed })
+    }
+
+    async fn take_over(&self, manifest: &Manifest) -> Result<()> {
+        let (path, _, live) = self.live(manifest).await?;
+        let Some(live) = live.filter(ownership::is_foreign) else { return Ok(()) };
+        let metadata = json!({"resourceVersion": live["metadata"]["resourceVersion"], "managedFields": ownership::taken_over(&live)});
+        verdict(manifest, &self.send(Method::PATCH, &path, Some((MERGE, &json!({"metadata": metadata})))).await?)
+    }
+
+    async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>> {
+        let resource = self.required(manifest.api_version(), manifest.kind()).await?;
+        Ok(self.send_apply(manifest, &resource, "").await?.warnings)
+    }
+
+    async fn lack(&self, manifest: &Manifest) -> Result<Option<String>> {
+        Ok(self.live(manifest).await?.2.map_or(Some("does not exist".to_owned()), |live| rollout_lack(&live)))
+    }
+
+    async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>> {
+        let Some(resource) = self.resource_named(&deletion.kind).await? else { return Ok(None) };
+        let namespace = Some(deletion.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+        let found: Vec<Value> = match (deletion.name.as_str(), namespace) {
+            ("", _) => {
+                self.list(&resource.collection(namespace), &[("labelSelector", &deletion.label_selector())]).await?
+            }
+            (name, None) if resource.namespaced => {
+                return Err(Error::permanent(format!("{} {name} needs a namespace", resource.kind)));
+            }
+            (name, _) => Vec::from_iter(self.get(&resource.path(namespace, name)).await?.found()?),
+        };
+        let metadata = found.iter().map(|object| &object["metadata"]).filter(|metadata| {
+            let has_owner = metadata["ownerReferences"].as_array().is_some_and(|owners| !owners.is_empty());
+            metadata["deletionTimestamp"].is_null() && deletion.has_owner.is_none_or(|wanted| wanted == has_owner)
+        });
+        let object = |metadata: &Value| {
+            let text = |key: &str| metadata[key].as_str().map(str::to_owned);
+            let Resource { api_version, kind, .. } = resource.clone();
+            Some(Object { api_version, kind, namespace: text("namespace"), name: text("name")?, uid: text("uid")? })
+        };
+        Ok(Some(metadata.filter_map(object).collect()))
+    }
+
+    async fn annotate(&self, object: &Object, annotations: &Strings) -> Result<()> {
+        let body = json!({"metadata": {"annotations": annotations}});
+        self.send(Method::PATCH, &self.object_path(object).await?, Some((MERGE, &body)))
+            .await?
+            .found::<Value>()
+            .map(drop)
+    }
+
+    async fn delete(&self, object: &Object, how: &Deletion) -> Result<()> {
+        let options = json!({"preconditions": {"uid": object.uid}, "gracePeriodSeconds": how.grace_period_seconds, "propagationPolicy": how.propagation_policy});
+        let reply =
+            self.send(Method::DELETE, &self.object_path(object).await?, Some(("application/json", &options))).await?;
+        // A conflict means that the name is another object's by now.
+        if matches!(reply.code(), 404 | 409) { Ok(()) } else { reply.ok() }
+    }
+}

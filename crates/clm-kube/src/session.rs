@@ -1,0 +1,282 @@
+//! Requests to one API server: credentials that change, timeouts, and what kind of error an answer is.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use clm_core::secret::Secret;
+use clm_engine::lock;
+use clm_engine::ports::{Error, Event, Kind, Result, Tokens, Watch};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::Method;
+use kube::core::Status;
+use kube::runtime::watcher;
+use kube::{Api, Client, Config};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::discovery::Catalogue;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
+/// The server ends a watch after this many seconds, so a connection that is silent for longer is dead.
+const WATCH_SECONDS: u32 = 120;
+pub const MERGE: &str = "application/merge-patch+json";
+
+#[derive(Clone, PartialEq)]
+pub enum Credential {
+    Token(Secret),
+    /// In base64, as a kubeconfig has them.
+    Certificate {
+        chain: String,
+        key: Secret,
+    },
+}
+
+#[async_trait]
+pub trait Credentials: Send + Sync {
+    async fn current(&self, refused: bool) -> Result<Credential>;
+}
+
+#[async_trait]
+impl Credentials for Arc<dyn Tokens> {
+    async fn current(&self, refused: bool) -> Result<Credential> {
+        self.token(refused).await.map(Credential::Token)
+    }
+}
+
+#[derive(Clone)]
+pub struct Session(Arc<Inner>);
+
+struct Inner {
+    config: Config,
+    credentials: Option<Box<dyn Credentials>>,
+    client: Mutex<Option<(Option<Credential>, Client)>>,
+    catalogue: Catalogue,
+}
+
+pub struct Reply {
+    code: u16,
+    pub warnings: Vec<String>,
+    body: Vec<u8>,
+}
+
+impl Reply {
+    pub fn code(&self) -> u16 {
+        self.code
+    }
+
+    /// What the server says of a request that failed.
+    pub fn status(&self) -> Status {
+        let text = || {
+            String::from_utf8_lossy(&self.body)
+                .lines()
+                .filter(|line| !line.starts_with("[+]"))
+                .take(3)
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        let status = serde_json::from_slice(&self.body)
+            .unwrap_or_else(|_| Status { message: format!("HTTP {} {:.200}", self.code, text()), ..Status::default() });
+        Status { code: self.code, ..status }
+    }
+
+    pub fn ok(&self) -> Result<()> {
+        if self.code < 300 { Ok(()) } else { Err(refusal(&self.status())) }
+    }
+
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        self.ok()?;
+        serde_json::from_slice(&self.body).map_err(|error| {
+            Error::transient(format!("the API server's answer cannot be read, at line {}", error.line()))
+        })
+    }
+
+    pub fn found<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        if self.code == 404 { Ok(None) } else { self.json().map(Some) }
+    }
+}
+
+fn refusal(status: &Status) -> Error {
+    let kind = match status.code {
+        409 => Kind::Conflict,
+        408 | 410 | 429 | 503 => Kind::Transient,
+        500.. => Kind::Unknown,
+        _ => Kind::Permanent,
+    };
+    Error::new(
+        kind,
+        if status.code == 401 { "the API server does not accept the credentials" } else { &status.message },
+    )
+}
+
+fn failure(error: &kube::Error) -> Error {
+    let unreachable = Error::chain(Kind::Unknown, error);
+    match error {
+        kube::Error::Api(status) => refusal(status),
+        _ if unreachable.message.contains("invalid peer certificate") => Error { kind: Kind::Permanent, ..unreachable },
+        _ => unreachable,
+    }
+}
+
+/// One segment of a path, or one value of a query.
+pub fn escape(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+impl Session {
+    pub(crate) fn new(mut config: Config, credentials: Option<Box<dyn Credentials>>) -> Self {
+        // The client would otherwise retry a refused eviction for minutes, and tell nobody.
+        config.default_retry = false;
+        config.connect_timeout = Some(Duration::from_secs(10));
+        config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 15));
+        Self(Arc::new(Inner { config, credentials, client: Mutex::default(), catalogue: Catalogue::default() }))
+    }
+
+    pub fn server(&self) -> String {
+        self.0.config.cluster_url.to_string()
+    }
+
+    pub fn default_namespace(&self) -> &str {
+        &self.0.config.default_namespace
+    }
+
+    pub(crate) fn catalogue(&self) -> &Catalogue {
+        &self.0.catalogue
+    }
+
+    /// `refused` builds a new one, which also reads token files again.
+    async fn client(&self, refused: bool) -> Result<Client> {
+        let credential = match &self.0.credentials {
+            Some(credentials) => Some(credentials.current(refused).await?),
+            None => None,
+        };
+        let mut cached = lock(&self.0.client);
+        if let Some((_, client)) = cached.as_ref().filter(|(used, _)| *used == credential && !refused) {
+            return Ok(client.clone());
+        }
+        let mut config = self.0.config.clone();
+        match credential.clone() {
+            Some(Credential::Token(token)) => config.auth_info.token = Some(token.expose().into()),
+            Some(Credential::Certificate { chain, key }) => {
+                (config.auth_info.client_certificate_data, config.auth_info.client_key_data) =
+                    (Some(chain), Some(key.expose().into()));
+            }
+            None => {}
+        }
+        let client = Client::try_from(config).map_err(|error| Error::chain(Kind::Permanent, &error))?;
+        Ok(cached.insert((credential, client)).1.clone())
+    }
+
+    /// A 401 is tried once more, with fresh credentials.
+    pub(crate) async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Reply> {
+        let attempt = async |refused| {
+            let request = http::Request::builder()
+                .method(&method)
+                .uri(path)
+                .header("user-agent", concat!("clm/", env!("CARGO_PKG_VERSION")));
+            let request = match body {
+                Some((content_type, body)) => {
+                    request.header("content-type", content_type).body(body.to_string().into_bytes().into())
+                }
+                None => request.body(kube::client::Body::empty()),
+            };
+            let (client, request) = (self.client(refused).await?, request.map_err(Error::permanent)?);
+            let exchange = async {
+                let (head, body) = client.send(request).await?.into_parts();
+                let warnings =
+                    head.headers.get_all("warning").iter().filter_map(|header| header.to_str().ok()?.split_once('"'));
+                let warnings = warnings.map(|(_, text)| text.trim_end_matches('"').replace("\\\"", "\"")).collect();
+                Ok(Reply { code: head.status.as_u16(), warnings, body: body.collect_bytes().await?.into() })
+            };
+            let late = |_| Error::new(Kind::Unknown, format!("{} did not answer in time", self.server()));
+            tokio::time::timeout(REQUEST_TIMEOUT, exchange)
+                .await
+                .map_err(late)?
+                .map_err(|error| failure(&error).during(self.server()))
+        };
+        match attempt(false).await? {
+            reply if reply.code == 401 => attempt(true).await,
+            reply => Ok(reply),
+        }
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> Result<Reply> {
+        self.send(Method::GET, path, None).await
+    }
+
+    /// All the pages.
+    pub(crate) async fn list<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+        #[derive(serde::Deserialize)]
+        struct Page<T> {
+            metadata: kube::core::ListMeta,
+            items: Option<Vec<T>>,
+        }
+        let query: String = query
+            .iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(key, value)| format!("&{key}={}", escape(value)))
+            .collect();
+        let (mut items, mut next) = (Vec::new(), String::new());
+        loop {
+            let page: Page<T> = self.get(&format!("{path}?limit=500{query}{next}")).await?.json()?;
+            items.extend(page.items.unwrap_or_default());
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => next = format!("&continue={}", escape(&token)),
+                None => return Ok(items),
+            }
+        }
+    }
+
+    /// A watch that the server closes is resumed where it was. After an error, the caller starts a new one.
+    pub(crate) fn watch<K, T>(
+        &self,
+        api: impl FnOnce(Client) -> Api<K> + Send + 'static,
+        fields: Option<String>,
+        convert: fn(K) -> T,
+    ) -> Watch<T>
+    where
+        K: kube::Resource + Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
+        T: Send + 'static,
+    {
+        let session = self.clone();
+        let config = watcher::Config { field_selector: fields, ..watcher::Config::default().timeout(WATCH_SECONDS) };
+        let open = async move {
+            let (api, mut listed) = (api(session.client(false).await?), Vec::new());
+            let events = watcher(api, config)
+                .or_else(move |error| watch_failure(session.clone(), error))
+                .try_filter_map(move |event| {
+                    std::future::ready(Ok(match event {
+                        watcher::Event::Init => {
+                            listed.clear();
+                            None
+                        }
+                        watcher::Event::InitApply(object) => {
+                            listed.push(convert(object));
+                            None
+                        }
+                        watcher::Event::InitDone => Some(Event::Reset(std::mem::take(&mut listed))),
+                        watcher::Event::Apply(object) => Some(Event::Upsert(convert(object))),
+                        watcher::Event::Delete(object) => Some(Event::Remove(convert(object))),
+                    }))
+                });
+            Ok::<_, Error>(events)
+        };
+        stream::once(open).try_flatten().boxed()
+    }
+}
+
+async fn watch_failure<T>(session: Session, error: watcher::Error) -> Result<T> {
+    use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
+    match &error {
+        InitialListFailed(kube::Error::Api(status)) | WatchStartFailed(kube::Error::Api(status))
+            if status.code == 401 =>
+        {
+            session.client(true).await?;
+            Err(Error { kind: Kind::Transient, ..refusal(status) })
+        }
+        InitialListFailed(cause) | WatchStartFailed(cause) | WatchFailed(cause) => {
+            Err(failure(cause).during(session.server()))
+        }
+        _ => Err(Error::transient(error)),
+    }
+}

@@ -1,0 +1,176 @@
+//! A config channel in a directory. Its revision is a hash of its content.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use clm_core::version::Revision;
+use clm_engine::lock;
+use clm_engine::ports::{ConfigSource, Error, Result};
+use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+use sha2::{Digest, Sha256};
+
+use crate::{blocking, private_folder, replace_file};
+
+/// A change is believed once two readings this far apart agree, so that a copy in progress is not taken for a revision.
+const SETTLING: Duration = Duration::from_millis(200);
+
+pub struct Directory {
+    root: PathBuf,
+    /// Production may still need a revision that the directory has moved on from, also after a restart.
+    archive: Option<PathBuf>,
+    current: Mutex<Option<(String, Arc<Tree>)>>,
+}
+
+impl Directory {
+    pub fn new(root: PathBuf, archive: Option<PathBuf>) -> Self {
+        Self { root, archive, current: Mutex::default() }
+    }
+
+    async fn read(&self) -> Result<(String, Vec<u8>, Tree)> {
+        let root = self.root.clone();
+        blocking(move || {
+            let tree = read_tree(&root).map_err(|error| Error::permanent(format!("{}: {error}", root.display())))?;
+            let packed = pack(&tree);
+            Ok((hex::encode(&Sha256::digest(&packed)[..20]), packed, tree))
+        })
+        .await
+    }
+}
+
+/// Links are followed here, as long as they stay inside. A linked component directory is left out, as it is in git.
+fn read_tree(root: &Path) -> std::io::Result<Tree> {
+    let (root, mut entries, mut total) = (root.canonicalize()?, BTreeMap::new(), 0);
+    if !root.join("cluster").is_dir() {
+        return Err(std::io::Error::other("it has no directory named cluster, so it is not a config channel"));
+    }
+    let mut walk = walkdir::WalkDir::new(root.join("cluster")).follow_links(true).into_iter();
+    while let Some(found) = walk.next() {
+        let path = match &found {
+            Ok(entry) => entry.path(),
+            Err(error) => error.path().unwrap_or(&root),
+        };
+        let name = path.strip_prefix(&root).unwrap_or(path).to_string_lossy().into_owned();
+        let entry = match (&found, path.canonicalize()) {
+            (Err(_), _) if path.is_symlink() => Entry::Refused("it is a symbolic link that leads nowhere".to_owned()),
+            (Err(error), _) => return Err(std::io::Error::other(error.to_string())),
+            (_, Err(error)) => return Err(error),
+            (_, Ok(real)) if !real.starts_with(&root) => Entry::Refused("it leads outside the channel".to_owned()),
+            (Ok(entry), _) if entry.file_type().is_dir() => {
+                if entry.path_is_symlink() && path.parent() == Some(&root.join("cluster/manifests")) {
+                    walk.skip_current_dir();
+                }
+                continue;
+            }
+            (Ok(entry), _) if entry.file_type().is_file() => read_file(path, &mut total)?,
+            _ => Entry::Refused("it is no regular file".to_owned()),
+        };
+        if found.is_ok_and(|entry| entry.file_type().is_dir()) {
+            walk.skip_current_dir();
+        }
+        entries.insert(name, entry);
+    }
+    Ok(Tree(entries))
+}
+
+fn read_file(path: &Path, total: &mut u64) -> std::io::Result<Entry> {
+    let mut bytes = Vec::new();
+    let size = std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64;
+    *total += size;
+    match size {
+        _ if *total > MAX_TREE_BYTES => {
+            Err(std::io::Error::other(format!("it is larger than {} MiB", MAX_TREE_BYTES >> 20)))
+        }
+        ..=MAX_FILE_BYTES => Ok(Entry::File(bytes.into())),
+        _ => Ok(Entry::too_large()),
+    }
+}
+
+/// For each entry: a letter for its kind, then its path and its content, each after its length in 8 bytes, big-endian.
+fn pack(tree: &Tree) -> Vec<u8> {
+    let mut packed = Vec::new();
+    for (path, entry) in &tree.0 {
+        let (kind, content) = match entry {
+            Entry::File(bytes) => (b'f', &bytes[..]),
+            Entry::Link(target) => (b'l', target.as_bytes()),
+            Entry::Refused(reason) => (b'r', reason.as_bytes()),
+        };
+        packed.push(kind);
+        for field in [path.as_bytes(), content] {
+            packed.extend((field.len() as u64).to_be_bytes());
+            packed.extend(field);
+        }
+    }
+    packed
+}
+
+fn unpack(mut packed: &[u8]) -> Option<Tree> {
+    let mut tree = Tree::default();
+    while let Some(&kind) = packed.split_off_first() {
+        let mut field = || {
+            let length = u64::from_be_bytes(packed.split_off(..8)?.try_into().ok()?);
+            packed.split_off(..usize::try_from(length).ok()?)
+        };
+        let (path, content) = (String::from_utf8(field()?.to_vec()).ok()?, field()?);
+        let text = || String::from_utf8_lossy(content).into_owned();
+        tree.0.insert(
+            path,
+            match kind {
+                b'f' => Entry::File(content.into()),
+                b'l' => Entry::Link(text()),
+                _ => Entry::Refused(text()),
+            },
+        );
+    }
+    Some(tree)
+}
+
+#[async_trait]
+impl ConfigSource for Directory {
+    async fn refresh(&self) -> Result<()> {
+        let (id, packed, tree) = self.read().await?;
+        let before = lock(&self.current).as_ref().map(|(id, _)| id.clone());
+        if before.is_some_and(|before| before != id) {
+            tokio::time::sleep(SETTLING).await;
+            if self.read().await?.0 != id {
+                return Err(Error::transient(format!("{} is being written to", self.root.display())));
+            }
+        }
+        if let Some(archive) = self.archive.clone().filter(|archive| !archive.join(&id).exists()) {
+            private_folder(&archive)?;
+            let path = archive.join(&id);
+            blocking(move || {
+                replace_file(&path, &packed)
+                    .map_err(|error| Error::transient(format!("cannot write {}: {error}", path.display())))
+            })
+            .await?;
+        }
+        *lock(&self.current) = Some((id, Arc::new(tree)));
+        Ok(())
+    }
+
+    async fn resolve(&self, _channel: &str) -> Result<Revision> {
+        let id = lock(&self.current)
+            .as_ref()
+            .map(|(id, _)| id.clone())
+            .ok_or(Error::transient("the directory has not been read"))?;
+        Ok(Revision { tree: id.clone(), id })
+    }
+
+    async fn load(&self, revision: &str) -> Result<Arc<Tree>> {
+        if let Some((_, tree)) = lock(&self.current).as_ref().filter(|(id, _)| id == revision) {
+            return Ok(tree.clone());
+        }
+        let kept = self.archive.as_ref().filter(|_| revision.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let packed = kept.and_then(|archive| std::fs::read(archive.join(revision)).ok());
+        let tree = packed
+            .filter(|packed| hex::encode(&Sha256::digest(packed)[..20]) == revision)
+            .and_then(|packed| unpack(&packed));
+        tree.map(Arc::new).ok_or_else(|| {
+            Error::permanent(format!("the directory is no longer at {revision}, and no copy of that is kept"))
+        })
+    }
+}

@@ -1,0 +1,225 @@
+//! A config channel in git. Files are read from a bare mirror, so nothing is ever checked out.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use clm_core::version::Revision;
+use clm_engine::Processes;
+use clm_engine::ports::{ConfigSource, Error, Kind, Result};
+use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+use sha2::{Digest, Sha256};
+use tokio::process::Command;
+use tokio::sync::{Mutex, OnceCell};
+
+use crate::private_folder;
+
+#[derive(Debug, Clone)]
+pub struct GitOptions {
+    pub workdir: PathBuf,
+    pub ssh_key: Option<PathBuf>,
+    pub processes: Processes,
+}
+
+pub struct Git {
+    url: String,
+    options: GitOptions,
+    /// The mirror, and the lock that makes it this process's alone.
+    mirror: OnceCell<(PathBuf, std::fs::File)>,
+    /// Clusters that are updated at the same time share one copy.
+    loaded: Mutex<BTreeMap<String, Weak<Tree>>>,
+}
+
+impl Git {
+    pub fn new(url: &str, options: GitOptions) -> Self {
+        // Git runs in the mirror, where a relative path would mean something else.
+        let url = Path::new(url).canonicalize().map_or(url.to_owned(), |path| path.to_string_lossy().into_owned());
+        Self { url, options, mirror: OnceCell::new(), loaded: Mutex::default() }
+    }
+
+    /// A second process, such as `clm schedule` beside the controller, gets a mirror of its own.
+    async fn mirror(&self) -> Result<&Path> {
+        let open = async || {
+            private_folder(&self.options.workdir)?;
+            let unusable = |error| Error::permanent(format!("cannot use {}: {error}", self.options.workdir.display()));
+            for number in 0.. {
+                let name = format!("git-{}-{number}", hex::encode(&Sha256::digest(&self.url)[..8]));
+                let lock =
+                    std::fs::File::create(self.options.workdir.join(format!("{name}.lock"))).map_err(unusable)?;
+                match lock.try_lock() {
+                    Ok(()) => {
+                        return Ok((std::path::absolute(self.options.workdir.join(name)).map_err(unusable)?, lock));
+                    }
+                    Err(std::fs::TryLockError::Error(error)) => return Err(unusable(error)),
+                    Err(std::fs::TryLockError::WouldBlock) => {}
+                }
+            }
+            Err(Error::permanent("every mirror is in use"))
+        };
+        self.mirror.get_or_try_init(open).await.map(|(path, _)| path.as_path())
+    }
+
+    async fn git(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+        let mut command = Command::new("git");
+        // Old commits must stay: production may be on its way to one whose branch has been rewritten.
+        command
+            .args(["-c", "gc.pruneExpire=never", "-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"])
+            .args(arguments);
+        command
+            .env("GIT_DIR", self.mirror().await?)
+            .env_remove("GIT_WORK_TREE")
+            .env("GIT_TERMINAL_PROMPT", "0")
+            .env("LC_ALL", "C");
+        // The address may hold a password, and a command line is public.
+        let given = std::env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u32);
+        command.env("GIT_CONFIG_COUNT", (given + 1).to_string());
+        command
+            .env(format!("GIT_CONFIG_KEY_{given}"), "remote.origin.url")
+            .env(format!("GIT_CONFIG_VALUE_{given}"), &self.url);
+        if let Some(key) = &self.options.ssh_key {
+            let ssh = std::env::var("GIT_SSH_COMMAND").unwrap_or("ssh".to_owned());
+            let options = "-o IdentitiesOnly=yes -o BatchMode=yes -o StrictHostKeyChecking=yes";
+            command.env("CLM_SSH_KEY", key).env("GIT_SSH_COMMAND", format!("{ssh} -i \"$CLM_SSH_KEY\" {options}"));
+        }
+        if let Some(authorities) =
+            std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("GIT_SSL_CAINFO").is_none())
+        {
+            command.env("GIT_SSL_CAINFO", authorities);
+        }
+        let finished = self.options.processes.run(&mut command, input).await?;
+        if finished.status.success() {
+            return Ok(finished.stdout);
+        }
+        let mut complaint =
+            finished.stderr.lines().filter(|line| !line.is_empty()).take(3).collect::<Vec<_>>().join(" ");
+        if let Some((login, _)) = self
+            .url
+            .split_once("://")
+            .and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'))
+            .filter(|_| self.url.starts_with("http"))
+        {
+            complaint = complaint.replace(login, clm_core::secret::MASK);
+        }
+        Err(Error::transient(format!("git {} failed: {complaint}", arguments[0])))
+    }
+
+    /// The content of each blob, in order.
+    async fn blobs(&self, ids: &[&str]) -> Result<Vec<Arc<[u8]>>> {
+        let request: String = ids.iter().map(|id| format!("{id}\n")).collect();
+        let output = self.git(&["cat-file", "--batch"], request.as_bytes()).await?;
+        let mut rest = output.as_slice();
+        let mut next = || {
+            let header = rest.split_off(..rest.iter().position(|byte| *byte == b'\n')? + 1)?;
+            let size: usize = std::str::from_utf8(header).ok()?.trim_end().rsplit(' ').next()?.parse().ok()?;
+            Some(Arc::from(&rest.split_off(..size + 1)?[..size]))
+        };
+        ids.iter().map(|id| next().ok_or_else(|| Error::transient(format!("the mirror lacks the file {id}")))).collect()
+    }
+
+    /// Reads `cluster/`, and what its links lead to.
+    async fn read_tree(&self, revision: &str) -> Result<Tree> {
+        let listing = self.git(&["ls-tree", "-r", "-z", "-l", "--end-of-options", revision], b"").await;
+        let listing = listing.map_err(|error| Error { kind: Kind::Permanent, ..error })?;
+        let listing = String::from_utf8_lossy(&listing);
+        let (mut tree, mut links, mut files) = (Tree::default(), Vec::new(), Vec::new());
+        for (facts, path) in listing.split('\0').filter_map(|line| line.split_once('\t')) {
+            let [mode, kind, id, size] = facts.split_whitespace().collect::<Vec<_>>()[..] else { continue };
+            match size.parse::<u64>() {
+                _ if kind != "blob" => {
+                    drop(tree.0.insert(path.to_owned(), Entry::Refused("it is a git submodule".to_owned())))
+                }
+                Ok(size) if mode == "120000" && size <= 4096 => links.push((path, id)),
+                Ok(size) if size <= MAX_FILE_BYTES => files.push((path, id, size)),
+                _ => drop(tree.0.insert(path.to_owned(), Entry::too_large())),
+            }
+        }
+        let targets = self.blobs(&links.iter().map(|(_, id)| *id).collect::<Vec<_>>()).await?;
+        tree.0.extend(
+            links
+                .iter()
+                .zip(targets)
+                .map(|((path, _), target)| ((*path).to_owned(), Entry::Link(String::from_utf8_lossy(&target).into()))),
+        );
+
+        let mut roots = vec!["cluster".to_owned()];
+        let is_below = |roots: &[String], path: &str| roots.iter().any(|root| Path::new(path).starts_with(root));
+        while let Some(root) = links
+            .iter()
+            .filter(|(path, _)| is_below(&roots, path))
+            .filter_map(|(path, _)| tree.resolve(path).ok())
+            .find(|target| !is_below(&roots, target))
+        {
+            roots.push(root);
+        }
+        files.retain(|(path, ..)| is_below(&roots, path));
+        if files.iter().map(|(.., size)| size).sum::<u64>() > MAX_TREE_BYTES {
+            return Err(Error::permanent(format!("the channel is larger than {} MiB", MAX_TREE_BYTES >> 20)));
+        }
+        let contents = self.blobs(&files.iter().map(|(_, id, _)| *id).collect::<Vec<_>>()).await?;
+        tree.0.extend(files.iter().zip(contents).map(|((path, ..), bytes)| ((*path).to_owned(), Entry::File(bytes))));
+        Ok(tree)
+    }
+}
+
+#[async_trait]
+impl ConfigSource for Git {
+    async fn refresh(&self) -> Result<()> {
+        let mirror = self.mirror().await?;
+        // The mirror is ours alone, so a lock file in it was left by a git that was killed.
+        let files =
+            walkdir::WalkDir::new(mirror).into_iter().filter_entry(|entry| entry.file_name() != "objects").flatten();
+        for stale in files.filter(|entry| entry.path().extension().is_some_and(|extension| extension == "lock")) {
+            std::fs::remove_file(stale.path())
+                .map_err(|error| Error::transient(format!("{}: {error}", stale.path().display())))?;
+        }
+        if !["HEAD", "config", "objects", "refs"].iter().all(|part| mirror.join(part).exists()) {
+            self.git(&["init", "--bare", "--quiet", "--template="], b"").await?;
+        }
+        self.git(
+            &[
+                "fetch",
+                "--quiet",
+                "--prune",
+                "--force",
+                "origin",
+                "+refs/heads/*:refs/heads/*",
+                "+refs/tags/*:refs/tags/*",
+            ],
+            b"",
+        )
+        .await
+        .map(drop)
+    }
+
+    /// The name goes to git as input, so it can never be taken for an option.
+    async fn resolve(&self, channel: &str) -> Result<Revision> {
+        let unknown = || Error::permanent(format!("the repository has no branch, tag or commit {channel:?}"));
+        if channel.is_empty() || channel.contains(|c: char| c.is_whitespace() || c.is_control() || c == ':') {
+            return Err(unknown());
+        }
+        let output = self
+            .git(
+                &["cat-file", "--batch-check=%(objectname)"],
+                format!("{channel}\n{channel}^{{commit}}^{{tree}}\n").as_bytes(),
+            )
+            .await?;
+        match String::from_utf8_lossy(&output).lines().collect::<Vec<_>>()[..] {
+            [id, tree] if !id.contains(' ') && !tree.contains(' ') => {
+                Ok(Revision { id: id.to_owned(), tree: tree.to_owned() })
+            }
+            _ => Err(unknown()),
+        }
+    }
+
+    async fn load(&self, revision: &str) -> Result<Arc<Tree>> {
+        let mut loaded = self.loaded.lock().await;
+        if let Some(tree) = loaded.get(revision).and_then(Weak::upgrade) {
+            return Ok(tree);
+        }
+        let tree = Arc::new(self.read_tree(revision).await?);
+        loaded.retain(|_, tree| tree.strong_count() > 0);
+        loaded.insert(revision.to_owned(), Arc::downgrade(&tree));
+        Ok(tree)
+    }
+}

@@ -1,0 +1,154 @@
+//! Zalando's cluster registry API.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use clm_core::cluster::{Cluster, ClusterId};
+use clm_core::registry::Listing;
+use clm_core::state::Record;
+use clm_core::yaml::MAX_BYTES;
+use clm_engine::ports::{Error, Kind, Registry, RegistryWriter, Result, Tokens};
+use reqwest::{Method, Url};
+use serde_json::{Value, json};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+const CLUSTERS: &str = "kubernetes-clusters";
+
+pub struct RestRegistry {
+    base: Url,
+    tokens: Arc<dyn Tokens>,
+    client: reqwest::Client,
+    /// Log each request and its outcome. Bodies are left out, since they hold config items.
+    log_requests: bool,
+}
+
+impl RestRegistry {
+    pub fn new(url: &str, tokens: Arc<dyn Tokens>, log_requests: bool) -> Result<Self> {
+        let base =
+            Url::parse(url).map_err(|error| Error::permanent(format!("the registry's address is no URL: {error}")))?;
+        let client = reqwest::Client::builder()
+            .timeout(TIMEOUT)
+            .build()
+            .map_err(|error| Error::chain(Kind::Permanent, &error))?;
+        Ok(Self { base, tokens, client, log_requests })
+    }
+
+    async fn call(&self, method: Method, path: &[&str], query: Option<&str>, body: Option<Value>) -> Result<Value> {
+        let mut url = self.base.clone();
+        url.path_segments_mut()
+            .map_err(|()| Error::permanent("the registry's address has no path"))?
+            .pop_if_empty()
+            .extend(path);
+        url.set_query(query);
+        let what = format!("{method} {}", url.path());
+        let lost = |error: reqwest::Error| Error::chain(Kind::Unknown, &error.without_url()).during(&what);
+        let request = self.client.request(method, url).bearer_auth(self.tokens.token(false).await?.expose());
+        let mut response = body.iter().fold(request, |request, body| request.json(body)).send().await.map_err(lost)?;
+        let status = response.status();
+        if self.log_requests {
+            tracing::info!("registry: {what}: {status}");
+        }
+        if !status.is_success() {
+            // A token file may be between two rotations.
+            let passes = status.is_server_error() || matches!(status.as_u16(), 401 | 408 | 409 | 429);
+            return Err(Error::new(
+                if passes { Kind::Transient } else { Kind::Permanent },
+                format!("{what}: {status}"),
+            ));
+        }
+        let mut bytes = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(lost)? {
+            bytes.extend(chunk);
+            if bytes.len() > MAX_BYTES {
+                return Err(Error::permanent(format!("{what}: the answer is larger than {} MiB", MAX_BYTES >> 20)));
+            }
+        }
+        Ok(serde_json::from_slice(&bytes).unwrap_or_default())
+    }
+
+    /// An answer without the list is not an empty one.
+    async fn items(&self, path: &str, query: Option<&str>) -> Result<Vec<Value>> {
+        match self.call(Method::GET, &[path], query, None).await?.get_mut("items").map(Value::take) {
+            Some(Value::Array(items)) => Ok(items),
+            _ => Err(Error::transient(format!("GET {path}: the answer has no list of items"))),
+        }
+    }
+}
+
+/// A record that cannot be read keeps what places it in the fleet. The reason names the field and not its value.
+fn read(record: &Value) -> (Cluster, Option<String>) {
+    let fields = || record.as_object().into_iter().flatten();
+    let is_readable =
+        |(key, value): &(&String, &Value)| serde_json::from_value::<Cluster>(json!({*key: value})).is_ok();
+    if let Ok(cluster) = serde_json::from_value(record.clone()) {
+        return (cluster, None);
+    }
+    let readable: serde_json::Map<_, _> =
+        fields().filter(is_readable).map(|(key, value)| (key.clone(), value.clone())).collect();
+    let bad: Vec<&str> = fields().filter(|field| !is_readable(field)).map(|(key, _)| key.as_str()).collect();
+    (
+        serde_json::from_value(Value::Object(readable)).unwrap_or_default(),
+        Some(format!("a value in {} has the wrong type", bad.join(" and in "))),
+    )
+}
+
+#[async_trait]
+impl Registry for RestRegistry {
+    async fn list(&self) -> Result<Listing> {
+        let (records, accounts) = tokio::try_join!(
+            self.items(CLUSTERS, None),
+            self.items("infrastructure-accounts", Some("lifecycle_status=ready"))
+        )?;
+        let accounts: BTreeMap<&str, &Value> =
+            accounts.iter().filter_map(|account| Some((account["id"].as_str()?, account))).collect();
+        let (mut clusters, mut faults) = (Vec::new(), BTreeMap::new());
+        for (mut cluster, fault) in records.iter().map(read) {
+            if let Some(account) = accounts.get(cluster.infrastructure_account.as_str()) {
+                let text = |key: &str| account[key].as_str().unwrap_or_default().to_owned();
+                (cluster.owner, cluster.account_name) = (text("owner"), text("name"));
+            }
+            faults.extend(fault.map(|fault| (cluster.id.clone(), format!("cluster {}: {fault}", cluster.id))));
+            clusters.push((format!("cluster {}", cluster.id), cluster));
+        }
+        clusters.sort_by_cached_key(|(_, cluster)| cluster.created_at.parse::<jiff::Timestamp>().ok());
+        let mut listing = Listing::checked(clusters);
+        for entry in &mut listing.entries {
+            entry.fault = faults.remove(&entry.cluster.id).or(entry.fault.take());
+        }
+        Ok(listing)
+    }
+
+    fn writer(&self) -> Option<&dyn RegistryWriter> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl RegistryWriter for RestRegistry {
+    /// The API has no conditional write. So the lifecycle status is sent only to change it, and only if the answer to
+    /// the write just before shows that nobody else has.
+    async fn write_status(&self, id: &ClusterId, record: &Record) -> Result<()> {
+        let path = [CLUSTERS, id.as_str()];
+        let cluster = self.call(Method::PATCH, &path, None, Some(json!({"status": record.status}))).await?;
+        if let Some(transition) =
+            record.lifecycle.as_ref().filter(|transition| cluster["lifecycle_status"] == *transition.from)
+        {
+            self.call(
+                Method::PATCH,
+                &path,
+                None,
+                Some(json!({"lifecycle_status": transition.to, "status": record.status})),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn write_item(&self, id: &ClusterId, key: &str, value: &str) -> Result<()> {
+        self.call(Method::PUT, &[CLUSTERS, id.as_str(), "config-items", key], None, Some(json!({"value": value})))
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,80 @@
+//! The controller's state in a file.
+
+use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use async_trait::async_trait;
+use clm_engine::lock;
+use clm_engine::ports::{Error, Result, StateStore};
+
+use crate::{blocking, private_folder, replace_file};
+
+pub struct StateFile {
+    path: PathBuf,
+    /// Held for as long as this process may write, so nobody else can have. The system releases it on a crash.
+    lock: Option<File>,
+}
+
+impl StateFile {
+    pub fn for_writing(folder: &Path) -> Result<Self> {
+        private_folder(folder)?;
+        let unusable =
+            |error| Error::permanent(format!("cannot use the state directory {}: {error}", folder.display()));
+        let lock = File::create(folder.join("lock")).map_err(unusable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { lock: Some(lock), ..Self::for_reading(folder) }),
+            Err(TryLockError::WouldBlock) => {
+                Err(Error::permanent(format!("another clm is using the state directory {}", folder.display())))
+            }
+            Err(TryLockError::Error(error)) => Err(unusable(error)),
+        }
+    }
+
+    pub fn for_reading(folder: &Path) -> Self {
+        Self { path: folder.join("state.json"), lock: None }
+    }
+}
+
+#[async_trait]
+impl StateStore for StateFile {
+    fn place(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    async fn load(&self) -> Result<Option<Vec<u8>>> {
+        match tokio::fs::read(&self.path).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => read.map(Some).map_err(Error::permanent),
+        }
+    }
+
+    async fn save(&self, bytes: &[u8]) -> Result<()> {
+        if self.lock.is_none() {
+            return Err(Error::permanent("it is open for reading only"));
+        }
+        let (path, bytes) = (self.path.clone(), bytes.to_vec());
+        blocking(move || replace_file(&path, &bytes).map_err(Error::transient)).await
+    }
+}
+
+/// For a dry run, which starts from the stored state and keeps its changes to itself.
+#[derive(Default)]
+pub struct MemoryStore(pub Mutex<Option<Vec<u8>>>);
+
+#[async_trait]
+impl StateStore for MemoryStore {
+    fn place(&self) -> String {
+        "memory".to_owned()
+    }
+
+    async fn load(&self) -> Result<Option<Vec<u8>>> {
+        Ok(lock(&self.0).clone())
+    }
+
+    async fn save(&self, bytes: &[u8]) -> Result<()> {
+        *lock(&self.0) = Some(bytes.to_vec());
+        Ok(())
+    }
+}
