@@ -1,6 +1,7 @@
 //! What the engine shows of itself: a snapshot for the status, and a stream of things to count.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use clm_core::fleet::Action;
 use clm_core::pool::Counts;
 use clm_core::status::Status;
 use clm_core::version::Version;
-use clm_core::waiting::Wait;
+use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
@@ -94,6 +95,31 @@ impl ClusterView {
             .as_ref()
             .and_then(|live| live.with(|progress| progress.waiting.clone()))
             .or_else(|| self.waiting.clone())
+    }
+}
+
+/// One line: the cluster, its revision, and what it is doing.
+impl fmt::Display for ClusterView {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let revision = Version::parse(&self.status.current_version).revision;
+        write!(f, "{:<14} {:<10} {revision:<10.10} {:<10}", self.id, self.stage, label(self.state).replace('_', " "))?;
+        if let Some(progress) = self.update.as_ref().map(Live::get) {
+            write!(f, " {}", label(progress.phase).replace('_', " "))?;
+            let (old, new) = progress
+                .pools
+                .values()
+                .fold((0, 0), |(old, new), pool| (old + pool.old + pool.draining, new + pool.new));
+            if old > 0 {
+                write!(f, ", {old} old and {new} new nodes")?;
+            }
+        }
+        match (self.wait(), self.status.problems.last().filter(|_| self.state == Standing::Failed)) {
+            (Some(wait), Some(problem)) if wait.reason == Reason::Backoff => {
+                write!(f, " ({}: {})", wait.detail, problem.title)
+            }
+            (Some(wait), _) => write!(f, " ({})", wait.detail),
+            (None, _) => Ok(()),
+        }
     }
 }
 

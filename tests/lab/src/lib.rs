@@ -1,1 +1,42 @@
+//! The lab: real control planes on loopback, fake kubelets, and a stateful AWS endpoint for the real SDK.
 
+pub mod aws;
+mod control_plane;
+mod controller;
+mod kubelet;
+mod lab;
+pub mod programs;
+mod registry;
+mod repository;
+mod watchdog;
+pub mod workloads;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+pub use control_plane::ControlPlane;
+pub use controller::Controller;
+pub use kubelet::Kubelets;
+pub use lab::{Cluster, Lab, Site};
+pub use registry::RestRegistry;
+pub use repository::Repository;
+pub use watchdog::Watchdog;
+
+/// Long enough for a busy machine. It ends a wait that has gone wrong, and measures nothing.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Asks until the answer is yes. An error counts as no, and the last one is reported.
+pub async fn eventually(what: &str, mut test: impl AsyncFnMut() -> anyhow::Result<bool>) -> anyhow::Result<()> {
+    let start = Instant::now();
+    loop {
+        match test().await {
+            Ok(true) => return Ok(()),
+            last if start.elapsed() > PATIENCE => anyhow::bail!("waited in vain for {what}: {last:?}"),
+            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}

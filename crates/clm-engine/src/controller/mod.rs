@@ -83,6 +83,13 @@ pub struct Parts {
     pub observer: Arc<dyn Observer>,
 }
 
+/// A running controller, from outside.
+#[derive(Clone)]
+pub struct Handle {
+    pub board: Board,
+    pub trigger: Trigger,
+}
+
 pub struct Controller {
     parts: Arc<Parts>,
     fleet: Fleet,
@@ -100,12 +107,8 @@ impl Controller {
         Self { parts: Arc::new(parts), fleet, jobs, running, problems, last_polls, board, trigger }
     }
 
-    pub fn board(&self) -> Board {
-        self.board.subscribe()
-    }
-
-    pub fn trigger(&self) -> Trigger {
-        self.trigger.clone()
+    pub fn handle(&self) -> Handle {
+        Handle { board: self.board.subscribe(), trigger: self.trigger.clone() }
     }
 
     /// On `shutdown`, work stops where it is and its marks stay, for the next process to carry on from.

@@ -3,12 +3,21 @@
 use std::sync::Arc;
 
 use clm_core::Strings;
-use clm_core::cluster::{Cluster, NodePool};
+use clm_core::cluster::{Cluster, NodePool, Platform};
 use clm_core::settings::{DrainSettings, RollSettings, Strategy};
 use clm_render::{Channel, Facts, Fault, Findings, Input, Rendering, Rules, defaults, render, share_with_pools};
 
 use super::{Options, Request};
 
+/// Stand-ins, with which the channel of an EKS cluster that does not exist yet can be checked.
+const UNKNOWN_CONTROL_PLANE: [(&str, &str); 4] = [
+    ("eks_endpoint", "https://not-yet-known.invalid"),
+    ("eks_certificate_authority_data", "bm90LXlldC1rbm93bg=="),
+    ("eks_oidc_issuer_url", "https://not-yet-known.invalid/id/0"),
+    ("service_cidr", "10.100.0.0/16"),
+];
+
+#[derive(Clone)]
 pub struct Blueprint {
     pub channel: Channel,
     listed: Arc<Cluster>,
@@ -60,6 +69,15 @@ impl Blueprint {
             }
         }
         findings
+    }
+
+    /// For when EKS cannot be asked: what the registry says of the control plane, or else stand-ins.
+    pub fn assume_control_plane(&mut self) {
+        if self.cluster.platform() == Some(Platform::Eks) {
+            let item =
+                |(key, stand_in): (&str, &str)| (key.to_owned(), self.cluster.item(key).unwrap_or(stand_in).to_owned());
+            self.control_plane_items = UNKNOWN_CONTROL_PLANE.map(item).into();
+        }
     }
 
     pub fn render(&self, provisional: bool) -> Rendering {

@@ -117,6 +117,11 @@ impl Provisioner {
         self.prepare(task, request).await.map(|(site, _)| site.blueprint.facts).map_err(|halt| masked(task, halt))
     }
 
+    pub async fn decrypt(&self, task: &Task, request: &Request, blueprint: &mut Blueprint) -> Result<(), Halt> {
+        let mut site = self.site(task, request, blueprint.clone()).await?;
+        site.decrypt_items().await.map(|()| *blueprint = site.blueprint)
+    }
+
     pub async fn preview(&self, task: &Task, request: &Request) -> Result<Preview, Halt> {
         let work = async {
             let (site, rendering) = self.prepare(task, request).await?;
@@ -220,7 +225,7 @@ impl Site<'_> {
         }
 
         // Nodes become Ready only once the network add-on is in.
-        if self.is_new() {
+        if self.is_new() && !self.options.apply_only {
             task.enter(Phase::Workers);
             for pools in masters.into_iter().map(|pool| vec![pool]).chain([workers]) {
                 self.roll(pools.into_iter().map(|pool| crate::roll::PoolOrder { goal: Goal::Boot, ..pool }).collect())

@@ -123,7 +123,7 @@ impl Site<'_> {
             let resizes = change.properties.iter().any(|name| name == "MaxSize");
             match outline.max_size.or(group.ledger.max.map(|moved| moved.from).filter(|_| !resizes)) {
                 Some(limit) if limit < group.max && pool.is_some() => {
-                    drop(limits.insert(group.logical_id.clone(), limit))
+                    limits.extend([(group.logical_id.clone(), limit)])
                 }
                 Some(limit) if limit < group.desired => {
                     hazards.push(format!("it would shrink {} without draining it", group.logical_id))

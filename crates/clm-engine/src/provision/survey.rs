@@ -11,14 +11,6 @@ use super::Site;
 use crate::Halt;
 use crate::ports::ManagedControlPlane;
 
-/// Stand-ins, with which the channel of an EKS cluster that does not exist yet can be checked.
-const UNKNOWN_CONTROL_PLANE: [(&str, &str); 4] = [
-    ("eks_endpoint", "https://not-yet-known.invalid"),
-    ("eks_certificate_authority_data", "bm90LXlldC1rbm93bg=="),
-    ("eks_oidc_issuer_url", "https://not-yet-known.invalid/id/0"),
-    ("service_cidr", "10.100.0.0/16"),
-];
-
 /// Keeps the other clusters' work moving during a computation.
 fn heavy<T>(work: impl FnOnce() -> T) -> T {
     if Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
@@ -46,9 +38,10 @@ impl Site<'_> {
         let outputs = stack.filter(|stack| stack.condition() != Condition::Deleted).map(|stack| stack.outputs);
         self.blueprint.facts.cluster.cluster_stack_outputs = outputs.unwrap_or_default();
         if self.cluster().platform() == Some(Platform::Eks) {
-            let plane = self.find_control_plane().await?;
-            let unknown = || UNKNOWN_CONTROL_PLANE.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
-            self.blueprint.control_plane_items = plane.map_or_else(unknown, |plane| plane.items);
+            match self.find_control_plane().await? {
+                Some(plane) => self.blueprint.control_plane_items = plane.items,
+                None => self.blueprint.assume_control_plane(),
+            }
         }
         Ok(())
     }
@@ -90,7 +83,7 @@ impl Site<'_> {
         if findings.faults.is_empty() { Ok(true) } else { Err(list_briefly(&findings.faults).into()) }
     }
 
-    async fn decrypt_items(&mut self) -> Result<(), Halt> {
+    pub(super) async fn decrypt_items(&mut self) -> Result<(), Halt> {
         for (key, value) in self.cluster().config_items.clone() {
             let Some(encoded) = value.strip_prefix(KMS_PREFIX) else { continue };
             let packed: String = encoded.split_whitespace().collect();

@@ -150,7 +150,10 @@ impl Pool {
                 None if matches!(self.order.goal, Goal::Remove | Goal::Release)
                     && self.groups.iter().all(|group| group.name != *name) => {}
                 None => {
-                    return Err(Error::transient(format!("group {name} of node pool {} is not found", self.order.name)));
+                    return Err(Error::transient(format!(
+                        "group {name} of node pool {} is not found",
+                        self.order.name
+                    )));
                 }
             }
         }

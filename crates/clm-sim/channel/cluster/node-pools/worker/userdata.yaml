@@ -1,0 +1,2 @@
+cluster: {{ .Cluster.ID }}
+pool: {{ .NodePool.Name }}

@@ -1,0 +1,219 @@
+//! The simulated cluster behind the engine's Kubernetes ports.
+
+use async_trait::async_trait;
+use clm_core::Strings;
+use clm_core::drain::Answer;
+use clm_core::manifest::{Deletion, Manifest};
+use clm_core::node::{Node, NodePatch};
+use clm_core::workload::{Budget, Pod};
+use clm_engine::ports::*;
+use futures::StreamExt;
+
+use crate::World;
+use crate::kube::Cluster;
+use crate::world::State;
+
+fn reachable(state: &State) -> Result<()> {
+    if state.chaos.api_down { Err(Error::new(Kind::Unknown, "connection refused")) } else { Ok(()) }
+}
+
+fn key(manifest: &Manifest) -> (String, String, String) {
+    (manifest.kind().to_owned(), manifest.namespace().unwrap_or_default().to_owned(), manifest.name().to_owned())
+}
+
+impl World {
+    async fn get<T>(&self, look: impl FnOnce(&Cluster) -> T) -> Result<T> {
+        self.read(|state| reachable(state).map(|()| look(&state.kube))).await
+    }
+
+    async fn put<T>(&self, what: String, edit: impl FnOnce(&mut Cluster) -> Result<T>) -> Result<T> {
+        self.look(reachable)?;
+        self.write(what, |state| edit(&mut state.kube)).await
+    }
+
+    /// Gives the whole list again whenever it has changed.
+    fn watch<T: Clone + PartialEq + Send + 'static>(
+        &self,
+        select: impl Fn(&Cluster) -> Vec<T> + Send + Sync + 'static,
+    ) -> Watch<T> {
+        let start = (self.clone(), self.subscribe(), select, None::<Vec<T>>);
+        let events = futures::stream::unfold(start, async |(world, mut changes, select, seen)| {
+            loop {
+                if seen.is_some() {
+                    changes.changed().await.ok()?;
+                }
+                if world.look(|state| reachable(state).is_ok() && Some(select(&state.kube)) == seen) {
+                    continue;
+                }
+                let listed = world.get(&select).await;
+                let seen = listed.clone().ok();
+                return Some((listed.map(Event::Reset), (world, changes, select, seen)));
+            }
+        });
+        events.boxed()
+    }
+}
+
+#[async_trait]
+impl Nodes for World {
+    async fn ping(&self) -> Result<()> {
+        self.get(|_| ()).await
+    }
+
+    fn watch_nodes(&self, name: Option<&str>) -> Watch<Node> {
+        let name = name.map(str::to_owned);
+        self.watch(move |cluster| {
+            cluster.nodes.values().filter(|node| name.as_ref().is_none_or(|name| node.name == *name)).cloned().collect()
+        })
+    }
+
+    async fn nodes(&self, selector: &str) -> Result<Vec<Node>> {
+        let matches = |node: &&Node| {
+            selector.split_once('=').is_none_or(|(key, value)| node.labels.get(key).is_some_and(|found| found == value))
+        };
+        self.get(|cluster| cluster.nodes.values().filter(matches).cloned().collect()).await
+    }
+
+    async fn patch_node(&self, patch: &NodePatch) -> Result<Option<Node>> {
+        self.put(format!("{patch:?}"), |cluster| cluster.patch_node(patch)).await
+    }
+
+    async fn volumes(&self, node: &str, except: &[(String, String)]) -> Result<Vec<String>> {
+        let is_awaited =
+            |(attached, claim): &&(String, String)| attached == node && except.iter().all(|(_, name)| name != claim);
+        self.get(|cluster| cluster.volumes.keys().filter(is_awaited).map(|(_, claim)| claim.clone()).collect()).await
+    }
+}
+
+#[async_trait]
+impl Workloads for World {
+    fn watch_pods(&self, node: &str) -> Watch<Pod> {
+        let node = node.to_owned();
+        self.watch(move |cluster| cluster.pods.iter().filter(|pod| pod.node == node).cloned().collect())
+    }
+
+    fn watch_budgets(&self, namespace: &str) -> Watch<Budget> {
+        let namespace = namespace.to_owned();
+        self.watch(move |cluster| {
+            cluster.budgets().into_iter().filter(|budget| budget.namespace == namespace).collect()
+        })
+    }
+
+    async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>> {
+        let is_wanted = |pod: &&Pod| match which {
+            Pods::OnNode(node) => pod.node == node,
+            Pods::Selected { namespace, selector } => pod.namespace == namespace && selector.matches(&pod.labels),
+        };
+        self.get(|cluster| cluster.pods.iter().filter(is_wanted).cloned().collect()).await
+    }
+
+    async fn budgets(&self, namespace: Option<&str>) -> Result<Vec<Budget>> {
+        self.get(|cluster| {
+            cluster
+                .budgets()
+                .into_iter()
+                .filter(|budget| namespace.is_none_or(|name| budget.namespace == name))
+                .collect()
+        })
+        .await
+    }
+
+    async fn evict(&self, pod: &Pod) -> Result<Answer> {
+        self.put(format!("evict {}", pod.name), |cluster| Ok(cluster.evict(pod))).await
+    }
+
+    async fn delete_pod(&self, pod: &Pod) -> Result<Answer> {
+        self.put(format!("force {}", pod.name), |cluster| {
+            Ok(if cluster.delete(&pod.uid) { Answer::Accepted } else { Answer::Gone })
+        })
+        .await
+    }
+
+    async fn replace_pod(&self, pod: &Pod) -> Result<Answer> {
+        self.put(format!("replace {}", pod.name), |cluster| {
+            let app =
+                pod.owner.as_ref().and_then(|owner| cluster.apps.get_mut(&owner.name)).filter(|app| app.replicas == 1);
+            Ok(app.map(|app| app.outgoing = Some(pod.uid.clone())).map_or(Answer::NotApplicable, |()| Answer::Accepted))
+        })
+        .await
+    }
+
+    async fn announce(&self, pod: &Pod, reason: &str, message: &str) -> Result<()> {
+        self.put(format!("event {}", pod.name), |cluster| {
+            cluster.events.push(format!("{} {reason}: {message}", pod.name));
+            Ok(())
+        })
+        .await
+    }
+}
+
+/// An object with `rejected: true` is refused, and one with `unhealthy: true` never rolls out.
+#[async_trait]
+impl Objects for World {
+    async fn serves(&self, _api_version: &str, _kind: &str) -> Result<Served> {
+        self.get(|_| Served::Yes { deprecation: None }).await
+    }
+
+    async fn compare(&self, manifest: &Manifest) -> Result<Difference> {
+        let differs =
+            |live: &serde_json::Value| if live == manifest.object() { Difference::None } else { Difference::Changed };
+        self.get(|cluster| cluster.objects.get(&key(manifest)).map_or(Difference::Absent, differs)).await
+    }
+
+    async fn take_over(&self, _manifest: &Manifest) -> Result<()> {
+        self.ping().await
+    }
+
+    async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>> {
+        self.put(format!("apply {manifest}"), |cluster| {
+            if manifest.object()["rejected"] == true {
+                return Err(Error::permanent(format!("{} is invalid", manifest.object())));
+            }
+            cluster.objects.insert(key(manifest), manifest.object().clone());
+            Ok(Vec::new())
+        })
+        .await
+    }
+
+    async fn lack(&self, manifest: &Manifest) -> Result<Option<String>> {
+        self.get(|cluster| {
+            cluster
+                .objects
+                .get(&key(manifest))
+                .is_none_or(|live| live["unhealthy"] == true)
+                .then(|| "has no available pods".to_owned())
+        })
+        .await
+    }
+
+    async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>> {
+        if deletion.name.is_empty() {
+            return Err(Error::permanent("selections are not modelled"));
+        }
+        let Deletion { kind, namespace, name, .. } = deletion.clone();
+        let object = Object {
+            api_version: String::new(),
+            kind: kind.clone(),
+            namespace: Some(namespace.clone()),
+            name: name.clone(),
+            uid: String::new(),
+        };
+        self.get(|cluster| {
+            Some(Vec::from_iter(cluster.objects.contains_key(&(kind, namespace, name)).then_some(object)))
+        })
+        .await
+    }
+
+    async fn annotate(&self, _object: &Object, _annotations: &Strings) -> Result<()> {
+        Err(Error::permanent("annotations are not modelled"))
+    }
+
+    async fn delete(&self, object: &Object, _how: &Deletion) -> Result<()> {
+        let Object { kind, namespace, name, .. } = object.clone();
+        self.put(format!("delete {kind} {name}"), |cluster| {
+            cluster.objects.remove(&(kind, namespace.unwrap_or_default(), name));
+            Ok(())
+        })
+        .await
+    }
+}

@@ -1,0 +1,91 @@
+//! A roll comes out the same whenever the process dies, and whichever calls fail.
+
+use clm_core::cluster::NodePool;
+
+use crate::support::{Rig, minutes, pool};
+
+fn pools() -> Vec<NodePool> {
+    vec![
+        pool("master", 1, 1, &[]),
+        pool("workers", 3, 3, &[("zones", "eu-central-1a,eu-central-1b"), ("max_surge", "2")]),
+    ]
+}
+
+/// Runs `change` once for each remote change that it takes, and dies just before that one, or just after.
+async fn crash_everywhere(pools: impl Fn() -> Vec<NodePool>, change: impl Fn(&Rig) -> String, check: impl Fn(&Rig)) {
+    for point in 0.. {
+        let mut rig = Rig::one(pools()).await;
+        let crashed = rig.world.edit(|state| {
+            state.chaos.crash_at = Some((point / 2, point % 2 == 1));
+            state.chaos.crashed.clone()
+        });
+        let commit = change(&rig);
+        if crashed.run_until_cancelled(rig.reach(&commit)).await.is_some() {
+            return assert!(point > 40, "only {point} moments were tried");
+        }
+        println!("crash at {point}");
+        rig.restart().await;
+        rig.reach(&commit).await;
+        check(&rig);
+        rig.assert_clean();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_survives_a_crash_before_and_after_every_change() {
+    let check =
+        |rig: &Rig| assert_eq!((rig.images(), rig.sizes()), (vec!["ami-v2".to_owned(); 4], vec![(1, 1, 1), (3, 3, 3)]));
+    crash_everywhere(pools, |rig| rig.image("ami-v2"), check).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_do_a_shrink_and_a_removal() {
+    let change = |rig: &Rig| {
+        rig.fleet.edit("test", |cluster| cluster.node_pools = vec![pool("a", 1, 1, &[])]);
+        rig.first.clone()
+    };
+    crash_everywhere(
+        || vec![pool("a", 3, 3, &[]), pool("b", 2, 2, &[])],
+        change,
+        |rig| assert_eq!(rig.sizes(), [(1, 1, 1)]),
+    )
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_block_after_every_change_leaves_no_mark_on_a_node_and_the_roll_goes_on_later() {
+    for point in 0.. {
+        let mut rig = Rig::one(pools()).await;
+        let crashed = rig.world.edit(|state| {
+            state.chaos.crash_at = Some((point, true));
+            state.chaos.crashed.clone()
+        });
+        let commit = rig.image("ami-v2");
+        if crashed.run_until_cancelled(rig.reach(&commit)).await.is_some() {
+            return assert!(point > 20);
+        }
+        println!("block at {point}");
+        rig.set_item("test", "cluster_update_block", "");
+        rig.restart().await;
+        tokio::time::sleep(minutes(5)).await;
+        assert!(rig.world.look(|state| state.leftovers().iter().all(|left| !left.starts_with("Node"))));
+        rig.fleet.edit("test", |cluster| cluster.config_items.clear());
+        rig.reach(&commit).await;
+        assert_eq!(rig.sizes(), [(1, 1, 1), (3, 3, 3)]);
+        rig.assert_clean();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn throttling_and_lost_replies_change_nothing_in_the_outcome() {
+    for seed in 0..std::env::var("CLM_SEEDS").map_or(30, |count| count.parse().unwrap()) {
+        println!("seed {seed}");
+        fastrand::seed(seed);
+        let rig = Rig::one(pools()).await;
+        rig.world.edit(|state| {
+            (state.chaos.random, state.chaos.failure_rate) = (Some(fastrand::Rng::with_seed(seed)), 0.15)
+        });
+        rig.roll("ami-v2").await;
+        assert_eq!(rig.world.look(|state| (state.fewest_masters, state.ended.len())), (Some(1), 4));
+    }
+}

@@ -1,0 +1,58 @@
+//! The routes that only read.
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use clm_engine::board::ClusterView;
+use serde_json::json;
+
+use crate::Web;
+
+pub fn refuse(status: StatusCode, message: impl ToString) -> Response {
+    (status, Json(json!({"error": message.to_string()}))).into_response()
+}
+
+/// With the wait of a running update in place of the queue's.
+fn shown(cluster: &ClusterView) -> ClusterView {
+    ClusterView { waiting: cluster.wait(), ..cluster.clone() }
+}
+
+/// Plain text, so that nothing from the registry or a cluster can act as markup.
+pub async fn page(State(web): State<Web>) -> impl IntoResponse {
+    let snapshot = web.controller.board.borrow().clone();
+    let problems = snapshot.problems.values().map(|problem| format!("problem: {problem}\n"));
+    let text: String = problems.chain(snapshot.clusters.iter().map(|cluster| format!("{cluster}\n"))).collect();
+    (
+        [("refresh", "2"), ("x-content-type-options", "nosniff")],
+        format!("clm: {} clusters\n\n{text}", snapshot.clusters.len()),
+    )
+}
+
+pub async fn ready(State(web): State<Web>) -> Response {
+    let snapshot = web.controller.board.borrow().clone();
+    let why = snapshot.problems.values().next().map_or("the first poll has not finished", String::as_str);
+    if snapshot.ready {
+        "ok\n".into_response()
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")).into_response()
+    }
+}
+
+pub async fn controller(State(web): State<Web>) -> Response {
+    Json(web.controller.board.borrow().clone()).into_response()
+}
+
+pub async fn clusters(State(web): State<Web>) -> Json<Vec<ClusterView>> {
+    let snapshot = web.controller.board.borrow().clone();
+    Json(snapshot.clusters.iter().map(shown).collect())
+}
+
+pub async fn cluster(State(web): State<Web>, Path(id): Path<String>) -> Response {
+    let snapshot = web.controller.board.borrow().clone();
+    let by_id = snapshot.clusters.iter().find(|cluster| cluster.id.as_str() == id);
+    match by_id.or_else(|| snapshot.clusters.iter().find(|cluster| cluster.alias == id)) {
+        Some(cluster) => Json(shown(cluster)).into_response(),
+        None => refuse(StatusCode::NOT_FOUND, format!("there is no cluster {id:?}")),
+    }
+}

@@ -1,0 +1,109 @@
+//! The commands, and the Go CLM's habits on a command line.
+
+use std::ffi::OsString;
+
+use clap::{ArgAction, CommandFactory, Parser, Subcommand, ValueEnum};
+
+use crate::commands::{controller, demo, drain, facts, offline, provision};
+
+#[derive(Parser)]
+#[command(name = "clm", version, about, args_override_self = true, max_term_width = 120)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Log every step
+    #[arg(long, global = true, help_heading = "Logs")]
+    pub debug: bool,
+    #[arg(long, global = true, help_heading = "Logs", default_value = "text")]
+    pub log_format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Keep the fleet up to date
+    #[command(
+        after_help = "Example:\n  clm controller --registry clusters.yaml --config-source main:git:git@example.org:ops/channel.git --state-dir state"
+    )]
+    Controller(controller::Args),
+    /// Bring clusters to the head of their channel, once
+    Provision(provision::Args),
+    /// Empty nodes as fast as their disruption budgets allow
+    #[command(
+        after_help = "Examples:\n  clm drain node-1 node-2 --timeout 30m\n  clm drain --selector pool=batch --dry-run"
+    )]
+    Drain(drain::Args),
+    /// Write out what a channel renders to for one cluster, offline
+    Render(offline::RenderArgs),
+    /// Check the registry and the rendering of every cluster, offline
+    Validate(offline::ValidateArgs),
+    /// Write what the templates learn from AWS to a file, for --facts
+    Facts(facts::Args),
+    /// Watch the engine roll a simulated fleet
+    Demo(demo::Args),
+}
+
+impl Cli {
+    pub fn read(arguments: Vec<OsString>) -> Self {
+        Self::parse_from(normalised(arguments))
+    }
+}
+
+/// Flags may come before the command, and a switch is turned off again by its `--no-` form.
+fn normalised(arguments: Vec<OsString>) -> Vec<OsString> {
+    let root = Cli::command();
+    let flags = || root.get_subcommands().flat_map(clap::Command::get_arguments).chain(root.get_arguments());
+    let flag = |word: &str| {
+        flags().find(|flag| {
+            flag.get_long().is_some_and(|long| word.strip_prefix("--") == Some(long))
+                || flag.get_short().is_some_and(|short| word == format!("-{short}"))
+        })
+    };
+    let is_switch = |word: &str| flag(word).is_some_and(|flag| matches!(flag.get_action(), ArgAction::SetTrue));
+    let (mut arguments, mut result, mut has_command) = (arguments.into_iter(), Vec::new(), false);
+    result.extend(arguments.next());
+    while let Some(argument) = arguments.next() {
+        let word = argument.to_string_lossy().into_owned();
+        match word.strip_prefix("--no-").map(|name| format!("--{name}")).filter(|switch| is_switch(switch)) {
+            Some(switch) => result.retain(|earlier| *earlier != *switch),
+            None if word == "--" || word == "help" && !has_command => {
+                result.extend([argument].into_iter().chain(&mut arguments))
+            }
+            None if !has_command && root.find_subcommand(&word).is_some() => {
+                has_command = true;
+                result.insert(1, argument);
+            }
+            None if flag(&word).is_some() && !is_switch(&word) => {
+                result.extend([argument].into_iter().chain(arguments.next()))
+            }
+            None => result.push(argument),
+        }
+    }
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_stand_anywhere_and_switches_have_a_negative() {
+        Cli::command().debug_assert();
+        for (typed, meant) in [
+            (
+                "clm --directory controller --dry-run controller -f x",
+                "clm controller --directory controller --dry-run -f x",
+            ),
+            ("clm --apply-only provision --no-apply-only --no-debug", "clm provision"),
+            ("clm drain demo", "clm drain demo"),
+            ("clm help drain", "clm help drain"),
+        ] {
+            assert_eq!(normalised(typed.split(' ').map(OsString::from).collect()).join(" ".as_ref()), meant);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! `clm demo`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use clm_engine::Clock;
+use clm_engine::board::{Board, Standing};
+use clm_sim::demo::Demo;
+use clm_web::{Metrics, Web};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::output::{self, BARS};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to serve the status and the metrics [default: a free port on loopback]
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0", hide_default_value = true)]
+    listen: String,
+    /// Do not go on serving after the story
+    #[arg(long)]
+    exit_when_done: bool,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let (stop, clock, metrics) = (super::on_signal()?, Clock::System, Arc::new(Metrics::new()?));
+    let listener = super::listen(&args.listen).await?;
+    let address = listener.local_addr()?;
+    let demo = Demo::start(clock, metrics.clone()).await.map_err(|fault| anyhow!(fault))?;
+    tokio::spawn(Web { controller: demo.daemon.handle.clone(), metrics, processes: None, clock }.serve(listener));
+    output::print(format_args!("Status: http://{address}/  Metrics: http://{address}/metrics"));
+    tokio::select! {
+        played = demo.play(|line| output::print(format_args!("\n== {line}"))) => played.map_err(|fault| anyhow!(fault))?,
+        shown = show(demo.daemon.board()) => shown?,
+        () = stop.cancelled() => return Ok(()),
+    }
+    if !args.exit_when_done {
+        output::print("The status is still being served. Press Ctrl-C to end.");
+        stop.cancelled().await;
+    }
+    Ok(())
+}
+
+/// On a terminal, a live table. Otherwise a line whenever a cluster's state, target or lasting obstacle changes.
+async fn show(board: Board) -> Result<()> {
+    let (style, mut rows, mut told) = (ProgressStyle::with_template("{wide_msg}")?, BTreeMap::new(), BTreeMap::new());
+    loop {
+        let snapshot = board.borrow().clone();
+        for cluster in snapshot.clusters.iter().filter(|_| snapshot.ready) {
+            if !BARS.is_hidden() {
+                rows.entry(cluster.id.clone())
+                    .or_insert_with(|| BARS.add(ProgressBar::no_length().with_style(style.clone())))
+                    .set_message(cluster.to_string());
+                continue;
+            }
+            let progress = cluster.update.as_ref().map(|update| update.get()).unwrap_or_default();
+            let is_stuck = progress.drains.iter().any(|drain| drain.is_stuck());
+            let is_canary = cluster.wait().is_some_and(|wait| wait.detail.contains("has not joined"));
+            let target = cluster
+                .desired_version
+                .clone()
+                .filter(|_| cluster.state == Standing::Updating)
+                .map(|version| version.revision);
+            let gist = (cluster.state, target.clone(), is_stuck, is_canary);
+            if told.insert(cluster.id.clone(), gist.clone()) != Some(gist) {
+                output::print(format_args!(
+                    "{cluster}{}",
+                    target.map(|target| format!(" -> {target}")).unwrap_or_default()
+                ));
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}

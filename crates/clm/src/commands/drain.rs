@@ -1,0 +1,163 @@
+//! `clm drain`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clm_core::drain::{Forecast, Report, Stage};
+use clm_engine::ports::ClusterApi;
+use clm_engine::{Clock, Task, manual_drain};
+use clm_kube::Session;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::cli::Format;
+use crate::flags::Drains;
+use crate::output::{self, BARS};
+
+/// Without a terminal, a node's progress is logged no more often than this.
+const LINE_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_name = "NODE", required_unless_present = "selector", conflicts_with = "selector", value_parser = node_name)]
+    nodes: Vec<String>,
+    /// Drain the nodes that have these labels
+    #[arg(long, short = 'l')]
+    selector: Option<String>,
+    /// [default: as kubectl finds it]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// [default: the kubeconfig's current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// List what would happen to each pod, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[arg(long, default_value = "text")]
+    output: Format,
+    #[command(flatten)]
+    drains: Drains,
+}
+
+fn node_name(text: &str) -> Result<String, String> {
+    let name = text.strip_prefix("node/").unwrap_or(text);
+    let is_valid = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c));
+    is_valid.then(|| name.to_owned()).ok_or("a node's name has only letters, digits, dots and hyphens".to_owned())
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let task = Task::new(Clock::System, super::on_signal()?, Arc::new(()));
+    let api: Arc<dyn ClusterApi> =
+        Arc::new(Session::for_user(args.kubeconfig.as_deref(), args.context.as_deref()).await?);
+    let (mut names, mut seen) = (args.nodes, BTreeSet::new());
+    if let Some(selector) = &args.selector {
+        ensure!(!selector.trim().is_empty(), "an empty --selector would drain every node");
+        names = task
+            .abortable(api.nodes(selector))
+            .await?
+            .context("cannot list the nodes")?
+            .into_iter()
+            .map(|node| node.name)
+            .collect();
+        ensure!(!names.is_empty(), "no node matches the selector {selector:?}");
+    }
+    names.retain(|name| seen.insert(name.clone()));
+    let settings = args.drains.settings();
+    if args.dry_run {
+        return show_forecasts(&manual_drain::preview(&api, &task, &names, &settings).await?, args.output);
+    }
+
+    let reports = tokio::select! {
+        reports = manual_drain::drain(&api, &task, &names, &settings) => reports?,
+        never = show_progress(&task) => match never? {},
+    };
+    match args.output {
+        Format::Json => output::print_json(&reports)?,
+        Format::Text => reports.iter().filter(|report| report.stage == Stage::Drained).for_each(|report| {
+            output::print(format_args!(
+                "node {} is drained and cordoned; {} left it",
+                report.node,
+                output::count(report.pods_gone, "pod")
+            ));
+        }),
+    }
+    let unfinished: Vec<String> =
+        reports.iter().filter(|report| report.stage != Stage::Drained).map(describe).collect();
+    match (task.cancel.is_cancelled(), unfinished.is_empty()) {
+        (false, true) => Ok(()),
+        (true, _) => bail!("interrupted; nodes that were not drained are as they were\n{}", unfinished.join("\n")),
+        (false, _) => {
+            bail!("the timeout has passed; nodes that were not drained are as they were\n{}", unfinished.join("\n"))
+        }
+    }
+}
+
+/// With every blocker, each on a line.
+fn describe(report: &Report) -> String {
+    let blockers: String =
+        report.blockers.iter().map(|blocker| format!("\n  {}: {}", blocker.pod, blocker.cause)).collect();
+    format!("{}{blockers}", Report { blockers: Vec::new(), ..report.clone() })
+}
+
+async fn show_progress(task: &Task) -> Result<std::convert::Infallible> {
+    let style = ProgressStyle::with_template("{prefix} [{bar:24}] {pos}/{len} {wide_msg}")?.progress_chars("=> ");
+    let (mut bars, mut lines) = (BTreeMap::new(), BTreeMap::<String, (String, Instant)>::new());
+    loop {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        for report in task.progress.get().drains {
+            let line = report.to_string();
+            if !BARS.is_hidden() {
+                let new =
+                    || BARS.add(ProgressBar::no_length().with_style(style.clone()).with_prefix(report.node.clone()));
+                let bar = bars.entry(report.node.clone()).or_insert_with(new);
+                bar.set_length((report.pods_gone + report.pods_left) as u64);
+                bar.set_position(report.pods_gone as u64);
+                bar.set_message(
+                    report
+                        .blockers
+                        .first()
+                        .map(|blocker| format!("{}: {}", blocker.pod, blocker.cause))
+                        .unwrap_or_default(),
+                );
+            } else if lines.get(&report.node).is_none_or(|(last, at)| *last != line && at.elapsed() >= LINE_PAUSE) {
+                tracing::info!("{line}");
+                lines.insert(report.node, (line, Instant::now()));
+            }
+        }
+    }
+}
+
+fn show_forecasts(nodes: &[(String, Vec<Forecast>)], format: Format) -> Result<()> {
+    if format == Format::Json {
+        return output::print_json(
+            &nodes.iter().map(|(node, pods)| json!({"node": node, "pods": pods})).collect::<Vec<_>>(),
+        );
+    }
+    for (node, pods) in nodes {
+        output::print(format_args!(
+            "node {node} would be cordoned, and lose {}",
+            output::count(pods.iter().filter(|pod| pod.evicted).count(), "pod")
+        ));
+        for Forecast { pod, evicted, blocked_by, losses } in pods {
+            let verb = if blocked_by.is_some() {
+                "blocked"
+            } else if *evicted {
+                "evict"
+            } else {
+                "stays"
+            };
+            let notes: Vec<String> =
+                blocked_by.iter().map(ToString::to_string).chain(losses.iter().map(ToString::to_string)).collect();
+            output::print(format_args!(
+                "  {verb:<7} {pod}{}{}",
+                if notes.is_empty() { "" } else { ": " },
+                notes.join("; ")
+            ));
+        }
+    }
+    Ok(())
+}

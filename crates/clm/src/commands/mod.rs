@@ -1,0 +1,58 @@
+//! One module for each command.
+
+pub mod controller;
+pub mod demo;
+pub mod drain;
+pub mod facts;
+pub mod offline;
+pub mod provision;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::cli::Command;
+
+pub async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Controller(args) => controller::run(args).await,
+        Command::Provision(args) => provision::run(args).await,
+        Command::Drain(args) => drain::run(args).await,
+        Command::Render(args) => offline::render(args).await,
+        Command::Validate(args) => offline::validate(args).await,
+        Command::Facts(args) => facts::run(args).await,
+        Command::Demo(args) => demo::run(args).await,
+    }
+}
+
+/// The first signal cancels the token. A second one ends the process at once, which is safe at any moment.
+fn on_signal() -> Result<CancellationToken> {
+    let (mut term, mut interrupt, mut quit) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
+    let token = CancellationToken::new();
+    let stop = token.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! { _ = term.recv() => {} _ = interrupt.recv() => {} _ = quit.recv() => {} }
+            if stop.is_cancelled() {
+                std::process::exit(130);
+            }
+            tracing::info!("stopping; a second signal ends clm at once");
+            stop.cancel();
+        }
+    });
+    Ok(token)
+}
+
+/// `:9090` means every interface.
+async fn listen(address: &str) -> Result<TcpListener> {
+    let bound = match address.strip_prefix(':') {
+        Some(port) => match TcpListener::bind(format!("[::]:{port}")).await {
+            Err(_) => TcpListener::bind(format!("0.0.0.0:{port}")).await,
+            both => both,
+        },
+        None => TcpListener::bind(address).await,
+    };
+    bound.with_context(|| format!("cannot listen on {address}"))
+}

@@ -1,0 +1,184 @@
+//! `clm render` and `clm validate`, which take from a file what the controller asks AWS.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use clm_core::registry::Entry;
+use clm_engine::provision::Blueprint;
+use clm_engine::{Clock, Task};
+use clm_render::{FactsFile, Findings, KMS_PREFIX, Rendering};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::cli::Format;
+use crate::flags::Inputs;
+use crate::output;
+use crate::wiring::Survey;
+
+/// `<secret>` in base64, so that a template can decode it as it would the real value.
+const MASKED: &str = "PHNlY3JldD4=";
+/// These functions can do nothing with a masked value.
+const KEY_FUNCTIONS: [&str; 3] = ["publicKey", "certificateExpiry", "generateJWKSDocument"];
+
+#[derive(clap::Args)]
+pub struct Offline {
+    /// What templates would learn from AWS, as `clm facts` writes it
+    #[arg(long, value_name = "FILE")]
+    facts: Option<PathBuf>,
+    #[arg(long, default_value = "text")]
+    output: Format,
+    #[command(flatten)]
+    inputs: Inputs,
+}
+
+#[derive(clap::Args)]
+pub struct RenderArgs {
+    /// A cluster's id or alias
+    #[arg(long, value_name = "ID")]
+    cluster: String,
+    /// Where to write
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Decrypt config items with KMS, and write them out unmasked
+    #[arg(long)]
+    show_secrets: bool,
+    #[command(flatten)]
+    offline: Offline,
+}
+
+#[derive(clap::Args)]
+pub struct ValidateArgs {
+    /// A cluster's id or alias; repeatable [default: all]
+    #[arg(long, value_name = "ID")]
+    cluster: Vec<String>,
+    #[command(flatten)]
+    offline: Offline,
+}
+
+impl Offline {
+    async fn open(&self) -> Result<(Survey, FactsFile)> {
+        let read = |path: &PathBuf| -> Result<FactsFile> {
+            Ok(serde_json::from_str(&clm_core::yaml::decode(&std::fs::read(path)?)?)?)
+        };
+        let facts = self
+            .facts
+            .as_ref()
+            .map(|path| read(path).with_context(|| format!("cannot read the facts in {}", path.display())))
+            .transpose()?;
+        Ok((self.inputs.wire(None, None)?.survey().await?, facts.unwrap_or_default()))
+    }
+}
+
+async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: bool) -> Result<Rendering> {
+    let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
+    let mut blueprint =
+        Blueprint::new(provisioner.sources.load(&request.revision).await?, &request, &provisioner.options);
+    blueprint.facts = facts.for_cluster(entry.cluster.id.as_str());
+    let early = blueprint.settle_items();
+    if !early.faults.is_empty() {
+        return Ok(Rendering { findings: early, ..Rendering::default() });
+    }
+    let mut secrets =
+        blueprint.cluster.config_items.values_mut().filter(|value| value.starts_with(KMS_PREFIX)).peekable();
+    let is_masked = secrets.peek().is_some() && !show_secrets;
+    if is_masked {
+        secrets.for_each(|value| MASKED.clone_into(value));
+    } else if secrets.peek().is_some() {
+        provisioner
+            .decrypt(&Task::new(Clock::System, CancellationToken::new(), Arc::new(())), &request, &mut blueprint)
+            .await?;
+    }
+    blueprint.assume_control_plane();
+    let mut rendering = blueprint.render(blueprint.facts.cluster.cluster_stack_outputs.is_empty());
+    let Findings { faults, warnings, .. } = &mut rendering.findings;
+    let unchecked =
+        faults.extract_if(.., |fault| is_masked && KEY_FUNCTIONS.iter().any(|name| fault.message.contains(name)));
+    warnings.extend(
+        unchecked.map(|fault| format!("{} is left out, since it needs a key and secrets are masked", fault.file)),
+    );
+    warnings.extend(early.warnings);
+    Ok(rendering)
+}
+
+pub async fn render(args: RenderArgs) -> Result<()> {
+    let (survey, facts) = args.offline.open().await?;
+    let entry = survey.select(std::slice::from_ref(&args.cluster))?[0];
+    let Rendering { outputs, findings, .. } = draw(&survey, entry, &facts, args.show_secrets).await?;
+    // The output has the channel's own layout, and would overwrite its templates.
+    let directories = args
+        .offline
+        .inputs
+        .config_source
+        .iter()
+        .filter_map(|source| source.splitn(3, ':').nth(2))
+        .chain(args.offline.inputs.directory.as_deref());
+    let is_source = |out: PathBuf| {
+        directories
+            .filter_map(|place| std::fs::canonicalize(place).ok())
+            .any(|source| out == source || out.starts_with(source.join("cluster")))
+    };
+    ensure!(
+        !std::fs::canonicalize(&args.out).is_ok_and(is_source),
+        "--out is the channel itself; give another directory"
+    );
+    for (name, bytes) in &outputs {
+        let path = args.out.join(name);
+        let write =
+            || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, bytes));
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    survey.listing.warnings.iter().chain(&findings.warnings).for_each(|warning| tracing::warn!("{warning}"));
+    findings.faults.iter().for_each(|fault| tracing::error!("{fault}"));
+    match args.offline.output {
+        Format::Json => output::print_json(
+            &json!({"files": outputs.iter().map(|(name, _)| name).collect::<Vec<_>>(), "faults": findings.faults}),
+        )?,
+        Format::Text => {
+            output::print(format_args!("wrote {} to {}", output::count(outputs.len(), "file"), args.out.display()))
+        }
+    }
+    ensure!(
+        findings.faults.is_empty(),
+        "the channel has {} for cluster {}",
+        output::count(findings.faults.len(), "fault"),
+        entry.cluster.id
+    );
+    Ok(())
+}
+
+pub async fn validate(args: ValidateArgs) -> Result<()> {
+    let (survey, facts) = args.offline.open().await?;
+    let entries = survey.select(&args.cluster)?;
+    let mut found: Vec<(&str, Option<&str>, String)> =
+        survey.listing.warnings.iter().map(|warning| ("warning", None, warning.clone())).collect();
+    for entry in &entries {
+        let id = Some(entry.cluster.id.as_str());
+        match draw(&survey, entry, &facts, false).await {
+            Ok(Rendering { findings, .. }) => {
+                found.extend(findings.warnings.into_iter().map(|warning| ("warning", id, warning)));
+                found.extend(findings.faults.iter().map(|fault| ("error", id, fault.to_string())));
+            }
+            Err(error) => found.push(("error", id, format!("{error:#}"))),
+        }
+    }
+    let faults = found.iter().filter(|(level, ..)| *level == "error").count();
+    if args.offline.output == Format::Json {
+        output::print_json(
+            &found
+                .iter()
+                .map(|(level, cluster, message)| json!({"level": level, "cluster": cluster, "message": message}))
+                .collect::<Vec<_>>(),
+        )?;
+    } else {
+        for (level, cluster, message) in &found {
+            output::print(format_args!(
+                "{level}: {}{message}",
+                cluster.map(|id| format!("cluster {id}: ")).unwrap_or_default()
+            ));
+        }
+        output::print(format_args!("checked {}", output::count(entries.len(), "cluster")));
+    }
+    ensure!(faults == 0, "found {}", output::count(faults, "fault"));
+    Ok(())
+}

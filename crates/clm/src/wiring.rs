@@ -1,0 +1,199 @@
+//! Makes adapters from flags.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clm_core::cluster::{Cluster, Lifecycle};
+use clm_core::registry::{Entry, Listing};
+use clm_core::settings::RollSettings;
+use clm_engine::controller::Filter;
+use clm_engine::ports::{ConfigSource, Provider, Registry, Tokens};
+use clm_engine::provision::{Options, Provisioner, Request};
+use clm_engine::{Processes, Sources};
+use clm_kube::KubeConnector;
+use clm_sources::{Directory, FileRegistry, FixedToken, Git, GitOptions, RestRegistry, TokenFile};
+
+use crate::flags::{Daemon, Inputs, SourceFlag, Updates};
+
+/// The adapters, none of which has done anything yet.
+pub struct Wiring {
+    pub registry: Arc<dyn Registry>,
+    pub filter: Filter,
+    pub processes: Processes,
+    pub provisioner: Provisioner,
+}
+
+impl Inputs {
+    pub fn workdir(&self) -> PathBuf {
+        self.workdir.clone().unwrap_or_else(|| std::env::temp_dir().join("clm-workdir"))
+    }
+
+    pub fn state_dir(&self, daemon: &Daemon) -> PathBuf {
+        daemon.state_dir.clone().unwrap_or_else(|| self.workdir().join("state"))
+    }
+
+    fn tokens(&self, name: &str) -> Arc<dyn Tokens> {
+        match self.token.clone().filter(|token| !token.is_empty()) {
+            Some(token) => Arc::new(FixedToken(token.into())),
+            None => Arc::new(TokenFile(self.credentials_dir.join(format!("{name}-token-secret")))),
+        }
+    }
+
+    /// `None` for a REST registry.
+    pub fn registry_file(&self) -> Result<Option<&Path>> {
+        match self.registry.split_once("://") {
+            Some(("http" | "https", _)) => Ok(None),
+            Some(("file", path)) => Ok(Some(Path::new(path))),
+            Some((scheme, _)) => bail!("--registry must be a file or an http(s) address, and {scheme}:// is neither"),
+            None => Ok(Some(Path::new(&self.registry))),
+        }
+    }
+
+    fn sources(&self, processes: &Processes, state_dir: Option<&Path>) -> Result<Sources> {
+        let ssh_key = self.ssh_private_key_path.clone().filter(|path| !path.as_os_str().is_empty());
+        let options = GitOptions { workdir: self.workdir(), ssh_key, processes: processes.clone() };
+        let mut sources = Sources(Vec::new());
+        for text in
+            self.config_source.iter().cloned().chain(self.directory.iter().map(|path| format!("main:dir:{path}")))
+        {
+            let SourceFlag { name, is_git, place } = text.parse().map_err(|fault: String| anyhow!(fault))?;
+            ensure!(sources.0.iter().all(|(other, _)| *other != name), "two config sources are named {name}");
+            ensure!(is_git || Path::new(&place).is_dir(), "config source {name}: {place} is not a directory");
+            let source: Arc<dyn ConfigSource> = match is_git {
+                true => Arc::new(Git::new(&place, options.clone())),
+                false => Arc::new(Directory::new(place.into(), state_dir.map(|folder| folder.join("revisions")))),
+            };
+            sources.0.push((name, source));
+        }
+        Ok(sources)
+    }
+
+    #[cfg(feature = "aws")]
+    fn cloud(&self) -> Arc<dyn Provider> {
+        let role = self.assumed_role.clone().filter(|role| !role.is_empty());
+        Arc::new(clm_aws::Aws::new(clm_aws::AwsOptions {
+            role,
+            attempts: self.aws_max_retries,
+            longest_pause: self.aws_max_retry_interval,
+        }))
+    }
+
+    #[cfg(not(feature = "aws"))]
+    fn cloud(&self) -> Arc<dyn Provider> {
+        use clm_engine::ports;
+        struct Absent;
+        #[async_trait::async_trait]
+        impl Provider for Absent {
+            async fn open(&self, _: &Cluster) -> ports::Result<Arc<dyn ports::Cloud>> {
+                Err(ports::Error::permanent("this clm was built without the cargo feature aws"))
+            }
+        }
+        Arc::new(Absent)
+    }
+
+    /// With `state_dir`, copies of a directory's revisions are kept there.
+    pub fn wire(&self, updates: Option<&Updates>, state_dir: Option<&Path>) -> Result<Wiring> {
+        ensure!(
+            !self.assumed_role.as_ref().is_some_and(|role| role.starts_with("arn:")),
+            "--assumed-role takes a role's name, and not its ARN"
+        );
+        let processes = Processes::new(self.concurrent_external_processes.into(), self.external_process_timeout);
+        let registry: Arc<dyn Registry> = match self.registry_file()? {
+            Some(path) => Arc::new(FileRegistry::new(path.to_owned())),
+            None => {
+                Arc::new(RestRegistry::new(&self.registry, self.tokens(&self.registry_token_name), self.dump_request)?)
+            }
+        };
+        if let Some(path) = &self.kubeconfig {
+            std::fs::File::open(path).with_context(|| format!("cannot read the kubeconfig {}", path.display()))?;
+        }
+        let mut options =
+            Options { manage_etcd: self.manage_etcd_stack, bucket: self.bucket.clone(), ..Options::default() };
+        if let Some(updates) = updates {
+            options.roll = RollSettings { strategy: updates.update_strategy, ..RollSettings::default() };
+            (options.drain, options.apply_only, options.own_node) =
+                (updates.drain.settings(), updates.apply_only, updates.node_name.clone());
+        }
+        let connector = KubeConnector {
+            kubeconfig: self.kubeconfig.clone(),
+            tokens: self.tokens(&self.cluster_token_name),
+            processes: processes.clone(),
+        };
+        let provisioner = Provisioner {
+            sources: self.sources(&processes, state_dir)?,
+            provider: self.cloud(),
+            connector: Arc::new(connector),
+            options,
+        };
+        // An empty pattern matches everything, which nobody means by an empty --exclude. Neither is "^$" meant for a
+        // cluster that has no account.
+        let exclude = self.exclude.clone().filter(|pattern| !["", "^$"].contains(&pattern.as_str()));
+        Ok(Wiring {
+            registry,
+            filter: Filter { include: self.include.clone(), exclude, providers: self.provider.clone() },
+            processes,
+            provisioner,
+        })
+    }
+}
+
+/// The registry and the channels as they are now, for a command that acts once.
+pub struct Survey {
+    pub wiring: Wiring,
+    pub listing: Listing,
+    all: Vec<Arc<Cluster>>,
+}
+
+impl Wiring {
+    pub async fn survey(self) -> Result<Survey> {
+        let listing = self.registry.list().await.context("cannot read the registry")?;
+        self.provisioner.sources.refresh().await?;
+        Ok(Survey {
+            all: listing.entries.iter().map(|entry| Arc::new(entry.cluster.clone())).collect(),
+            wiring: self,
+            listing,
+        })
+    }
+}
+
+impl Survey {
+    /// The named clusters, or else all that pass the filter and are not decommissioned.
+    pub fn select(&self, names: &[String]) -> Result<Vec<&Entry>> {
+        let admits = |entry: &Entry| self.wiring.filter.admits(&entry.cluster);
+        if names.is_empty() {
+            return Ok(self
+                .listing
+                .entries
+                .iter()
+                .filter(|entry| admits(entry) && entry.cluster.lifecycle() != Some(Lifecycle::Decommissioned))
+                .collect());
+        }
+        let named = names.iter().map(|name| {
+            let entry = self.listing.find(name).map_err(|fault| anyhow!(fault))?;
+            ensure!(admits(entry), "--include, --exclude or --provider leaves out cluster {name}");
+            Ok(entry)
+        });
+        named.collect()
+    }
+
+    /// For the head of the cluster's channel.
+    pub async fn request(&self, Entry { cluster, fault }: &Entry) -> Result<Request> {
+        let sources = &self.wiring.provisioner.sources;
+        let track = fault.clone().map_or_else(|| sources.track(cluster), Err).map_err(|fault| anyhow!(fault))?;
+        let account = self
+            .all
+            .iter()
+            .filter(|other| other.infrastructure_account == cluster.infrastructure_account)
+            .cloned()
+            .collect();
+        let revision = sources.resolve(&track).await?.id;
+        Ok(Request {
+            cluster: Arc::new(cluster.clone()),
+            account,
+            revision,
+            may_remove_pools: true,
+            health: Arc::default(),
+        })
+    }
+}

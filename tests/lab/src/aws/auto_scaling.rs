@@ -1,0 +1,72 @@
+//! Auto Scaling.
+
+use clm_sim::aws::{Account, Group, Instance, Refusal, invalid};
+use serde_json::{Value, json};
+
+use super::query::Query;
+
+fn template((id, version): &(String, usize)) -> Value {
+    json!({"LaunchTemplateId": id, "Version": version})
+}
+
+fn instance(it: &Instance) -> Value {
+    let state = if it.in_service { "InService" } else { "Pending" };
+    json!({"InstanceId": it.id, "InstanceType": it.kind, "AvailabilityZone": it.zone, "LifecycleState": state, "HealthStatus": "Healthy", "LaunchTemplate": template(&it.template)})
+}
+
+fn group(group: &Group) -> Value {
+    let mixed = group.mixed.as_ref().map(|(types, on_demand)| {
+        let overrides: Vec<Value> = types.iter().map(|kind| json!({"InstanceType": kind})).collect();
+        json!({
+            "LaunchTemplate": {"LaunchTemplateSpecification": template(&group.template), "Overrides": overrides},
+            "InstancesDistribution": {"OnDemandBaseCapacity": 0, "OnDemandPercentageAboveBaseCapacity": on_demand},
+        })
+    });
+    json!({
+        "AutoScalingGroupName": group.name, "MinSize": group.min, "MaxSize": group.max, "DesiredCapacity": group.desired,
+        "LaunchTemplate": mixed.is_none().then(|| template(&group.template)), "MixedInstancesPolicy": mixed,
+        "AvailabilityZones": group.zones, "LoadBalancerNames": group.classic_balancers, "TargetGroupARNs": group.target_groups,
+        "Instances": group.instances.iter().map(instance).collect::<Vec<_>>(),
+        "SuspendedProcesses": group.suspended.iter().map(|name| json!({"ProcessName": name})).collect::<Vec<_>>(),
+        "Tags": group.tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect::<Vec<_>>(),
+    })
+}
+
+pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
+    let (name, processes) = (query.get("AutoScalingGroupName"), query.each("ScalingProcesses.member.#"));
+    let (tagged, key, value) =
+        (query.get("Tags.member.1.ResourceId"), query.get("Tags.member.1.Key"), query.get("Tags.member.1.Value"));
+    match query.get("Action") {
+        "DescribeAutoScalingGroups" => {
+            let names = query.each("AutoScalingGroupNames.member.#");
+            let (groups, next) = query.page(
+                account.groups.values().filter(|it| names.is_empty() || names.contains(&it.name.as_str())).map(group),
+            );
+            return Ok(json!({"AutoScalingGroups": groups, "NextToken": next}));
+        }
+        "DescribeScalingActivities" => {
+            let failed = account.group(name)?.launch_failure.iter().map(|why| json!({"Description": "Launching a new EC2 instance.", "StatusCode": "Failed", "StatusMessage": why}));
+            return Ok(json!({"Activities": failed.collect::<Vec<_>>()}));
+        }
+        "UpdateAutoScalingGroup" if query.number("DesiredCapacity").is_none() => {
+            account.group(name)?.set_bounds(query.number("MinSize"), query.number("MaxSize"))?
+        }
+        "SetDesiredCapacity" => {
+            account.group(name)?.set_desired(query.number("DesiredCapacity").unwrap_or_default())?
+        }
+        "SuspendProcesses" if !processes.is_empty() => {
+            account.group(name)?.suspended.extend(processes.into_iter().map(str::to_owned))
+        }
+        "ResumeProcesses" if !processes.is_empty() => {
+            account.group(name)?.suspended.retain(|process| !processes.contains(&process.as_str()))
+        }
+        "CreateOrUpdateTags" if value.len() > 256 => return invalid("A tag value has at most 256 characters"),
+        "CreateOrUpdateTags" => drop(account.group(tagged)?.tags.insert(key.to_owned(), value.to_owned())),
+        "DeleteTags" => drop(account.group(tagged)?.tags.remove(key)),
+        "TerminateInstanceInAutoScalingGroup" => {
+            account.terminate(query.get("InstanceId"), query.get("ShouldDecrementDesiredCapacity") == "true", "clm")?
+        }
+        action => return super::not_modelled(action),
+    }
+    Ok(json!({}))
+}

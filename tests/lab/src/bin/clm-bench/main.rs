@@ -1,0 +1,104 @@
+//! Times `clm` beside kubectl, in the lab. `docs/benchmarks.md` has the method and the figures.
+
+mod apply;
+mod drain;
+mod roll;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use clm_lab::{ControlPlane, programs};
+use tokio::process::Command;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Case {
+    Free,
+    Budget,
+    Slow,
+    Pool,
+    Scale,
+    Apply,
+}
+
+#[derive(Parser)]
+struct Bench {
+    /// A release build of clm
+    #[arg(value_parser = |path: &str| std::fs::canonicalize(path))]
+    clm: PathBuf,
+    /// [default: all]
+    cases: Vec<Case>,
+    #[arg(long, default_value_t = 3)]
+    runs: usize,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Sample {
+    seconds: f64,
+    requests: f64,
+    refused: f64,
+}
+
+/// Times some work, and counts the requests that `user` made meanwhile.
+async fn measure(plane: &ControlPlane, user: &str, work: impl Future<Output = Result<()>>) -> Result<Sample> {
+    let (before, start) = (plane.requests(user)?.len(), Instant::now());
+    work.await?;
+    let (seconds, requests) = (start.elapsed().as_secs_f64(), plane.requests(user)?.split_off(before));
+    Ok(Sample {
+        seconds,
+        requests: requests.len() as f64,
+        refused: requests.iter().filter(|(.., status)| *status == 429).count() as f64,
+    })
+}
+
+async fn run(mut command: Command) -> Result<()> {
+    programs::run(&mut command, "").await.map(drop)
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+/// Prints the medians of pairs of runs, `clm`'s first.
+fn report(case: &str, floor: Option<f64>, pairs: &[[Sample; 2]]) {
+    let [ours, peer] = [0, 1].map(|side| {
+        let of = |field: fn(&Sample) -> f64| median(pairs.iter().map(|pair| field(&pair[side])));
+        Sample { seconds: of(|it| it.seconds), requests: of(|it| it.requests), refused: of(|it| it.refused) }
+    });
+    println!("{case}");
+    for (side, (name, Sample { seconds, requests, refused })) in
+        [("clm", ours), ("kubectl", peer)].into_iter().enumerate()
+    {
+        let each: Vec<String> = pairs.iter().map(|pair| format!("{:.2}", pair[side].seconds)).collect();
+        println!(
+            "  {name:<8}{seconds:>8.2} s {requests:>5} requests {refused:>4} refused   (runs: {})",
+            each.join(", ")
+        );
+    }
+    let floor =
+        floor.map(|floor| format!("; {:.3}x the floor of {floor:.1} s", ours.seconds / floor)).unwrap_or_default();
+    println!(
+        "  {:.2}x faster, with {:.2}x the requests{floor}",
+        peer.seconds / ours.seconds,
+        ours.requests / peer.requests
+    );
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let bench = Bench::parse();
+    for case in Case::value_variants().iter().filter(|case| bench.cases.is_empty() || bench.cases.contains(case)) {
+        match case {
+            Case::Free => drain::compare(&bench, 110, 1.0, false).await?,
+            Case::Budget => drain::compare(&bench, 20, 1.0, true).await?,
+            Case::Slow => drain::compare(&bench, 20, 5.0, true).await?,
+            Case::Pool => roll::compare(&bench).await?,
+            Case::Scale => drain::scale(&bench).await?,
+            Case::Apply => apply::compare(&bench).await?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,151 @@
+//! A real etcd, kube-apiserver, controller-manager and scheduler.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::config::KubeConfigOptions;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+
+use crate::programs::{self, free_port, serve};
+
+/// Each is its own token. The audit log has the requests of all but the first, which is the lab's own.
+const USERS: [&str; 3] = ["lab", "clm", "peer"];
+
+pub struct ControlPlane {
+    pub client: kube::Client,
+    pub server: String,
+    /// PEM.
+    pub authority: String,
+    _programs: Vec<Child>,
+    folder: TempDir,
+}
+
+fn kubeconfig(planes: &[(&str, &str, &str)], user: &str) -> Value {
+    let cluster = |(name, server, authority): &(&str, &str, &str)| json!({"name": name, "cluster": {"server": server, "certificate-authority-data": BASE64_STANDARD.encode(authority)}});
+    json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": planes.first().map(|plane| plane.0),
+        "clusters": planes.iter().map(cluster).collect::<Vec<_>>(),
+        "contexts": planes.iter().map(|(name, ..)| json!({"name": name, "context": {"cluster": name, "user": user}})).collect::<Vec<_>>(),
+        "users": [{"name": user, "user": {"token": user}}],
+    })
+}
+
+impl ControlPlane {
+    pub async fn start() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("clm-lab-").tempdir()?;
+        let write = |name: &str, text: String| std::fs::write(folder.path().join(name), text);
+        let (etcd, peer, port) =
+            (format!("http://127.0.0.1:{}", free_port()), format!("http://127.0.0.1:{}", free_port()), free_port());
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+        let (server, authority) = (format!("https://127.0.0.1:{port}"), identity.cert.pem());
+        write("server.crt", authority.clone())?;
+        write("server.key", identity.signing_key.serialize_pem())?;
+        write("tokens.csv", USERS.map(|user| format!("{user},{user},{user},system:masters\n")).concat())?;
+        let rules = json!([{"level": "Metadata", "users": USERS[1..], "omitStages": ["RequestReceived"]}]);
+        write("audit.json", json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules}).to_string())?;
+        for user in USERS {
+            write(user, kubeconfig(&[("lab", &server, &authority)], user).to_string())?;
+        }
+
+        let store = format!(
+            "--data-dir etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
+        );
+        let api = format!(
+            "--etcd-servers {etcd} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {port} --endpoint-reconciler-type none
+             --tls-cert-file server.crt --tls-private-key-file server.key --token-auth-file tokens.csv --authorization-mode RBAC
+             --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer {server} --service-account-key-file server.crt
+             --service-account-signing-key-file server.key --audit-policy-file audit.json --audit-log-path audit.log"
+        );
+        let mut programs = vec![serve("etcd", folder.path(), &store)?, serve("kube-apiserver", folder.path(), &api)?];
+        let mut config = kube::Config::from_custom_kubeconfig(
+            kube::config::Kubeconfig::read_from(folder.path().join("lab"))?,
+            &KubeConfigOptions::default(),
+        )
+        .await?;
+        config.proxy_url = None;
+        let client = kube::Client::try_from(config)?;
+        let answers = async |path: &str| {
+            Ok(client.request_text(kube::core::Request::new(path).list(&Default::default())?).await.map(|_| true)?)
+        };
+        let log = || std::fs::read_to_string(folder.path().join("kube-apiserver.log")).unwrap_or_default();
+        crate::eventually("the API server", async || answers("/readyz").await).await.with_context(log)?;
+
+        // At their usual rate limits, these two would be what a benchmark measures.
+        let shared = "--kubeconfig lab --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 1000";
+        programs.push(serve(
+            "kube-controller-manager",
+            folder.path(),
+            &format!("{shared} --controllers=*,-persistentvolume-attach-detach-controller"),
+        )?);
+        programs.push(serve("kube-scheduler", folder.path(), shared)?);
+        crate::eventually("the controllers", async || {
+            answers("/api/v1/namespaces/default/serviceaccounts/default").await
+        })
+        .await?;
+        Ok(Self { client, server, authority, _programs: programs, folder })
+    }
+
+    /// For `clm`, with a context of each name.
+    pub fn joint_kubeconfig(planes: &[(&str, &Self)]) -> String {
+        kubeconfig(
+            &planes
+                .iter()
+                .map(|(name, plane)| (*name, plane.server.as_str(), plane.authority.as_str()))
+                .collect::<Vec<_>>(),
+            "clm",
+        )
+        .to_string()
+    }
+
+    pub fn kubeconfig(&self, user: &str) -> PathBuf {
+        self.folder.path().join(user)
+    }
+
+    pub fn kubectl_as(&self, user: &str, arguments: &str) -> Result<Command> {
+        let mut command = Command::new(programs::path("kubectl")?);
+        command
+            .env("KUBECONFIG", self.kubeconfig(user))
+            .env("KUBECACHEDIR", self.folder.path().join("cache"))
+            .args(arguments.split_whitespace());
+        Ok(command)
+    }
+
+    pub async fn kubectl(&self, arguments: &str) -> Result<String> {
+        programs::run(&mut self.kubectl_as("lab", arguments)?, "").await
+    }
+
+    /// On the client's side, as the Go CLM does it.
+    pub async fn apply(&self, objects: &[Value]) -> Result<()> {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        programs::run(&mut self.kubectl_as("lab", "apply -f -")?, &list.to_string()).await.map(drop)
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value> {
+        Ok(self.client.request(axum::http::Request::get(path).body(Vec::new())?).await?)
+    }
+
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
+        Ok(self.get(path).await?["items"].as_array().cloned().unwrap_or_default())
+    }
+
+    /// The verb, the path and the status of each of a user's requests so far.
+    pub fn requests(&self, user: &str) -> Result<Vec<(String, String, u64)>> {
+        let log = std::fs::read_to_string(self.folder.path().join("audit.log")).unwrap_or_default();
+        let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let once = entries.filter(|entry| {
+            entry["user"]["username"] == user && (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted")
+        });
+        once.map(|entry| {
+            Some((
+                entry["verb"].as_str()?.to_owned(),
+                entry["requestURI"].as_str()?.to_owned(),
+                entry["responseStatus"]["code"].as_u64()?,
+            ))
+        })
+        .collect::<Option<_>>()
+        .context("the audit log has changed its form")
+    }
+}

@@ -1,0 +1,135 @@
+//! Stands in for the kubelets of all of a cluster's nodes. Nothing runs: pods only go through their states.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::lock;
+
+/// A pod takes this many seconds to start and to stop, unless its annotation of the same name says otherwise.
+pub const SECONDS: &str = "lab/seconds";
+const USUAL_SECONDS: f64 = 0.2;
+/// A pod with this annotation never becomes ready, or with the value `finish` succeeds.
+pub const FATE: &str = "lab/fate";
+
+pub struct Kubelets {
+    client: Client,
+    nodes: Arc<Mutex<BTreeSet<String>>>,
+    _tasks: [AbortOnDropHandle<()>; 2],
+}
+
+fn now() -> String {
+    format!("{:.0}", Timestamp::now())
+}
+
+impl Kubelets {
+    pub fn start(client: Client) -> Self {
+        let nodes = Arc::<Mutex<BTreeSet<String>>>::default();
+        let tasks = [tokio::spawn(run_pods(client.clone())), tokio::spawn(renew_leases(client.clone(), nodes.clone()))];
+        Self { client, nodes, _tasks: tasks.map(AbortOnDropHandle::new) }
+    }
+
+    pub async fn join(&self, name: &str, provider_id: &str, pool: &str) -> Result<()> {
+        let room = json!({"pods": "250", "cpu": "64", "memory": "256Gi"});
+        let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": now(), "lastTransitionTime": now()});
+        let node = json!({
+            "metadata": {"name": name, "labels": {"pool": pool, "kubernetes.io/hostname": name}},
+            "spec": {"providerID": provider_id},
+            "status": {"capacity": room, "allocatable": room, "conditions": [ready]},
+        });
+        let nodes = Api::<Node>::all(self.client.clone());
+        let mut node = nodes.create(&Default::default(), &serde_json::from_value(node)?).await?;
+        lock(&self.nodes).insert(name.to_owned());
+        // The node controller would lift the not-ready taint only on its next round, up to five seconds later.
+        while let Some(taints) = node
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.taints.as_ref())
+            .filter(|taints| taints.iter().any(|taint| taint.key.ends_with("/not-ready")))
+        {
+            let others: Vec<_> = taints.iter().filter(|taint| !taint.key.ends_with("/not-ready")).collect();
+            let patch = json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": others}});
+            node = match nodes.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await {
+                Err(_) => nodes.get(name).await?,
+                Ok(node) => node,
+            };
+        }
+        Ok(())
+    }
+
+    /// The machine is gone. Gives the pods that were on it.
+    pub async fn leave(&self, name: &str) -> Result<Vec<Pod>> {
+        lock(&self.nodes).remove(name);
+        let pods = Api::<Pod>::all(self.client.clone())
+            .list(&ListParams::default().fields(&format!("spec.nodeName={name}")))
+            .await?
+            .items;
+        Api::<Node>::all(self.client.clone()).delete(name, &DeleteParams::default()).await?;
+        futures::future::join_all(pods.iter().map(|pod| remove(self.client.clone(), pod))).await;
+        Ok(pods)
+    }
+}
+
+async fn remove(client: Client, pod: &Pod) {
+    let options =
+        DeleteParams::default().grace_period(0).preconditions(Preconditions { uid: pod.uid(), resource_version: None });
+    // It fails if the pod is gone already.
+    let _ =
+        Api::<Pod>::namespaced(client, &pod.namespace().unwrap_or_default()).delete(&pod.name_any(), &options).await;
+}
+
+async fn start(client: Client, pod: &Pod) {
+    let fate = pod.annotations().get(FATE).map(String::as_str);
+    let ready =
+        json!({"type": "Ready", "status": if fate.is_none() { "True" } else { "False" }, "lastTransitionTime": now()});
+    let status = json!({"phase": if fate == Some("finish") { "Succeeded" } else { "Running" }, "conditions": [ready]});
+    let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "status": status}));
+    let _ = Api::<Pod>::namespaced(client, &pod.namespace().unwrap_or_default())
+        .patch_status(&pod.name_any(), &PatchParams::default(), &patch)
+        .await;
+}
+
+async fn run_pods(client: Client) {
+    let bound = watcher::Config::default().fields("spec.nodeName!=");
+    let (mut pods, mut seen) =
+        (watcher(Api::<Pod>::all(client.clone()), bound).default_backoff().applied_objects().boxed(), BTreeSet::new());
+    while let Some(event) = pods.next().await {
+        let Ok(pod) = event else { continue };
+        let is_ending = pod.metadata.deletion_timestamp.is_some();
+        if seen.insert((pod.uid(), is_ending)) {
+            let (client, seconds) = (
+                client.clone(),
+                pod.annotations().get(SECONDS).and_then(|text| text.parse().ok()).unwrap_or(USUAL_SECONDS),
+            );
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
+                if is_ending { remove(client, &pod).await } else { start(client, &pod).await }
+            });
+        }
+    }
+}
+
+async fn renew_leases(client: Client, nodes: Arc<Mutex<BTreeSet<String>>>) {
+    let leases = Api::<Lease>::namespaced(client, "kube-node-lease");
+    loop {
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        let names = lock(&nodes).clone();
+        for name in names {
+            let spec = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": format!("{:.6}", Timestamp::now())});
+            let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name}, "spec": spec});
+            // One that is missed is made up for in the next round.
+            let _ = leases.patch(&name, &PatchParams::apply("kubelet"), &Patch::Apply(lease)).await;
+        }
+    }
+}

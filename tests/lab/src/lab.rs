@@ -1,0 +1,173 @@
+//! Puts the parts together: clusters whose nodes follow their account's instances, a registry, and a channel in git.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use clm_sim::aws::{Account, Delays, Target};
+use clm_sim::node_name;
+use futures::future::{join_all, try_join_all};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::Command;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::aws::Endpoint;
+use crate::{ControlPlane, Kubelets, Repository, Watchdog, lock};
+
+/// A control plane with kubelets, and no cloud.
+pub struct Cluster {
+    pub plane: ControlPlane,
+    pub kubelets: Arc<Kubelets>,
+    pub watchdog: Watchdog,
+}
+
+impl Cluster {
+    pub async fn start(nodes: &[&str]) -> Result<Self> {
+        let plane = ControlPlane::start().await?;
+        let (kubelets, watchdog) =
+            (Arc::new(Kubelets::start(plane.client.clone())), Watchdog::start(plane.client.clone()));
+        for name in nodes {
+            kubelets.join(name, "", "default").await?;
+        }
+        Ok(Self { plane, kubelets, watchdog })
+    }
+
+    /// What `clm` has left on the Nodes.
+    pub async fn marks(&self) -> Result<Vec<String>> {
+        let nodes = self.plane.list("/api/v1/nodes").await?;
+        let keys = |map: &Value| map.as_object().into_iter().flat_map(|map| map.keys().cloned()).collect::<Vec<_>>();
+        let all = nodes.iter().flat_map(|node| {
+            [&node["spec"], &node["metadata"]["labels"], &node["metadata"]["annotations"]].into_iter().flat_map(keys)
+        });
+        Ok(all
+            .filter(|key| {
+                !["providerID", "pool", "kubernetes.io/hostname", "node.alpha.kubernetes.io/ttl"]
+                    .contains(&key.as_str())
+            })
+            .collect())
+    }
+}
+
+/// A cluster with an account of its own.
+pub struct Site {
+    pub name: String,
+    pub cluster: Cluster,
+    pub account: Arc<Mutex<Account>>,
+    /// Instances that ended with pods on them, or in a load balancer.
+    pub violations: Arc<Mutex<Vec<String>>>,
+    _machines: AbortOnDropHandle<()>,
+}
+
+pub struct Lab {
+    pub sites: Vec<Site>,
+    pub aws: Endpoint,
+    pub repository: Repository,
+    /// The registry's records. [`Lab::save_registry`] writes them out.
+    pub records: Vec<Value>,
+    pub folder: TempDir,
+}
+
+async fn run_machines(account: Arc<Mutex<Account>>, kubelets: Arc<Kubelets>, violations: Arc<Mutex<Vec<String>>>) {
+    let mut joined = BTreeSet::new();
+    loop {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        let (new, mut ended): (Vec<_>, _) = {
+            let mut account = lock(&account);
+            account.advance(jiff::Timestamp::now());
+            let up = account
+                .instances()
+                .filter(|(_, instance)| instance.in_service && instance.joins && joined.insert(instance.id.clone()));
+            (
+                up.map(|(group, instance)| (instance.clone(), group.tags.get("NodePool").cloned().unwrap_or_default()))
+                    .collect(),
+                std::mem::take(&mut account.ended),
+            )
+        };
+        ended.retain(|ended| joined.remove(&ended.instance.id));
+        let joins = new.iter().map(async |(it, pool)| {
+            kubelets.join(&node_name(&it.id), &format!("aws:///{}/{}", it.zone, it.id), pool).await.map(|()| Vec::new())
+        });
+        let leaves = ended.iter().map(async |ended| {
+            let pods = kubelets.leave(&node_name(&ended.instance.id)).await?;
+            let lost = pods
+                .into_iter()
+                .filter(|pod| pod.metadata.owner_references.iter().flatten().all(|owner| owner.kind != "DaemonSet"));
+            let in_balancer = matches!(ended.instance.target, Target::Healthy | Target::Draining)
+                .then(|| "open connections".to_owned());
+            let losses = lost.filter_map(|pod| pod.metadata.name).chain(in_balancer);
+            anyhow::Ok(losses.map(|loss| format!("{} ended {} with {loss}", ended.cause, ended.instance.id)).collect())
+        });
+        let (joins, leaves) = tokio::join!(join_all(joins), join_all(leaves));
+        lock(&violations).extend(
+            joins
+                .into_iter()
+                .chain(leaves)
+                .flat_map(|result| result.unwrap_or_else(|error| vec![format!("the lab failed: {error}")])),
+        );
+    }
+}
+
+impl Lab {
+    pub const DELAYS: Delays = Delays {
+        stack: Duration::from_millis(300),
+        boot: Duration::from_secs(1),
+        health_check: Duration::from_millis(300),
+        deregistration: Duration::from_millis(500),
+    };
+
+    /// A cluster whose name starts with `prod` is in production. Each has the same pools: name, minimum and maximum.
+    pub async fn start(names: &[&str], pools: &[(&str, u32, u32)]) -> Result<Self> {
+        let (folder, mut sites, mut records) =
+            (tempfile::Builder::new().prefix("clm-lab-").tempdir()?, Vec::new(), Vec::new());
+        for (number, (name, cluster)) in
+            names.iter().zip(try_join_all(names.iter().map(|_| Cluster::start(&[]))).await?).enumerate()
+        {
+            let id = (number + 1).to_string().repeat(12);
+            let (account, violations) =
+                (Arc::new(Mutex::new(Account::new(&id, Self::DELAYS))), Arc::<Mutex<Vec<String>>>::default());
+            let machines = AbortOnDropHandle::new(tokio::spawn(run_machines(
+                account.clone(),
+                cluster.kubelets.clone(),
+                violations.clone(),
+            )));
+            let pool = |(name, min, max): &(&str, u32, u32)| json!({"name": name, "profile": if *name == "master" { "master" } else { "worker" }, "instance_types": ["m7i.large"], "min_size": min, "max_size": max});
+            records.push(json!({
+                "id": name, "alias": name, "local_id": name, "provider": "aws", "channel": "main", "lifecycle_status": "requested",
+                "environment": if name.starts_with("prod") { "production" } else { "test" }, "infrastructure_account": format!("aws:{id}"),
+                "region": "eu-central-1", "config_items": {}, "node_pools": pools.iter().map(pool).collect::<Vec<_>>(),
+            }));
+            sites.push(Site { name: (*name).to_owned(), cluster, account, violations, _machines: machines });
+        }
+        let planes: Vec<_> = sites.iter().map(|site| (site.name.as_str(), &site.cluster.plane)).collect();
+        std::fs::write(folder.path().join("kubeconfig"), ControlPlane::joint_kubeconfig(&planes))?;
+        let aws = Endpoint::start(sites.iter().map(|site| site.account.clone()).collect()).await?;
+        let lab =
+            Self { repository: Repository::new(&folder.path().join("channel")).await?, sites, aws, records, folder };
+        lab.save_registry().map(|()| lab)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn save_registry(&self) -> Result<()> {
+        Ok(std::fs::write(
+            self.path("clusters.yaml"),
+            serde_json::to_string_pretty(&json!({"clusters": self.records}))?,
+        )?)
+    }
+
+    /// For a command that runs in the lab's folder.
+    pub const FLAGS: &str = "--registry clusters.yaml --config-source main:git:channel --kubeconfig kubeconfig --workdir work --assumed-role clm";
+
+    /// `arguments` come after the lab's flags, and so override them.
+    pub fn clm(&self, binary: impl AsRef<Path>, arguments: &str) -> Command {
+        let mut command = Command::new(binary.as_ref());
+        command.current_dir(&self.folder).args(Self::FLAGS.split(' ')).args(arguments.split_whitespace());
+        crate::aws::confine(&mut command, &self.aws.url);
+        command
+    }
+}
