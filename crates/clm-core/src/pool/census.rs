@@ -86,8 +86,9 @@ impl<'a> Census<'a> {
             let in_zone = spared().filter(|(_, other)| other.instance.zone == instance.zone).count();
             let own = node.is_some_and(|node| Some(node.name.as_str()) == own_node);
             let tried = node.is_some_and(|node| node.annotations.contains_key(marks::DRAIN_START));
-            let order = (Reverse(in_zone), instance.current, Reverse(instance.launched), &instance.id);
-            (!machine.is_draining(), node.is_some(), machine.is_available(), own, tried, order)
+            let order = (instance.current, Reverse(instance.launched), &instance.id);
+            // The fullest zone comes before all else, or AZRebalance would terminate an undrained node there.
+            (!machine.is_draining(), Reverse(in_zone), node.is_some(), machine.is_available(), own, tried, order)
         });
         if let Some((at, _)) = choice {
             self.machines[at].doomed = true;

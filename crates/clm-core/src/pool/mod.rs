@@ -112,6 +112,8 @@ pub struct Memory {
     duds: BTreeSet<String>,
     /// Nodes whose drain timed out, with the reason.
     given_up: BTreeMap<String, String>,
+    /// How uneven each group's zones were at the last attempt to even them out.
+    spreads: BTreeMap<usize, u32>,
     rolling: bool,
 }
 

@@ -61,6 +61,17 @@ impl Turn<'_> {
             }
             books.reopen();
             if is_over && surge == 0 {
+                // A new instance goes to the emptiest zone, and the fullest then repays it with a drain. That is
+                // repeated for as long as it helps.
+                let zones = self.census.by_zone(at, &self.view.groups[at], |_| true);
+                let spread = zones.iter().map(|(_, count)| count * count).sum();
+                let is_uneven =
+                    books.group.ledger.suspended.contains(&Process::Rebalance) && !short_zones(&zones).is_empty();
+                if is_uneven && self.memory.spreads.insert(at, spread).is_none_or(|before| spread < before) {
+                    self.memory.rolling = true;
+                    books.grow(1);
+                    continue;
+                }
                 books.restore_max(self.view.limit(&books.group));
                 books.restore_min();
                 books.resume(Process::Rebalance);
@@ -134,12 +145,13 @@ impl Turn<'_> {
 
     /// Surge that has joined holds pods by now. It stays in the ledger, for the next roll to repay.
     pub fn release(&mut self) {
+        // A minimum that a crash left raised would keep the group from shrinking.
+        self.books.iter_mut().for_each(Books::restore_min);
         self.discard_unjoined();
         for (at, books) in self.books.iter_mut().enumerate() {
             if !books.steps.is_empty() {
                 continue;
             }
-            books.restore_min();
             books.forgive();
             let unfilled = books.group.ledger.surge.min(books.unfilled());
             if unfilled > 0 {

@@ -134,7 +134,8 @@ impl<'a> Turn<'a> {
     fn outcome(&mut self, settled: bool) -> Outcome {
         let doomed = self.census.count(|machine| machine.doomed);
         let acting = self.books.iter().any(|books| !books.steps.is_empty());
-        if settled && !acting && doomed == 0 && self.is_whole() {
+        let owes = self.replaces() && self.view.groups.iter().any(|group| group.ledger.surge > 0);
+        if settled && !acting && !owes && doomed == 0 && self.is_whole() {
             return Outcome::Done;
         }
         if doomed > 0 && doomed == self.census.count(|machine| machine.doomed && self.is_given_up(machine)) {

@@ -21,8 +21,8 @@ use crate::{Halt, lock};
 const FRESH: Duration = Duration::from_secs(2);
 /// Zones are also looked at between waves, since one drain can take days.
 const ZONE_POLL: Duration = Duration::from_secs(60);
-/// Pods are listed on this many new nodes of each pool, the first ones, which have had pods for longest.
-const SAMPLED_NODES: usize = 2;
+/// Pods are listed on the canary of each pool, and on this many of its newest nodes, where evicted pods tend to land.
+const SAMPLED_NODES: usize = 3;
 
 /// The cluster's health before the update. It outlasts an attempt, so that a retry does not take damage for normal.
 #[derive(Debug, Default)]
@@ -119,8 +119,9 @@ async fn examine(scene: Scene<'_>, pools: &[Pool], plans: &[Plan], nodes: &[Node
         let mut new: Vec<_> =
             pool.groups.iter().flat_map(|group| &group.instances).filter(|instance| instance.current).collect();
         new.sort_by_key(|instance| instance.launched);
-        let named = new.into_iter().filter_map(|instance| nodes.iter().find(|node| node.machine_id() == instance.id));
-        places.extend(named.take(SAMPLED_NODES).map(|node| node.name.as_str()));
+        let mut named =
+            new.into_iter().filter_map(|instance| nodes.iter().find(|node| node.machine_id() == instance.id));
+        places.extend(named.next().into_iter().chain(named.rev().take(SAMPLED_NODES)).map(|node| node.name.as_str()));
     }
     let lists = places.into_iter().map(|node| task.read("list pods", move || api.pods(Pods::OnNode(node))));
     let pods = futures::future::try_join_all(lists).await?.concat();

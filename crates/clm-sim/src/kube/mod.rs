@@ -216,7 +216,11 @@ impl Cluster {
                 .is_some_and(|app| app.tolerates_cordons);
             let is_open =
                 |node: &&Node| !node.unschedulable && node.taints.iter().all(|taint| taint.effect != "NoSchedule");
-            let open = self.nodes.values().filter(|node| node.is_ready() && (tolerant || is_open(node)));
+            let open = self.nodes.values().filter(|node| {
+                node.is_ready()
+                    && node.labels.get("pool").is_none_or(|pool| pool != "master")
+                    && (tolerant || is_open(node))
+            });
             let load = |node: &Node| self.pods.iter().filter(|pod| pod.node == node.name).count();
             let best = open
                 .min_by_key(|node| (!(tolerant && node.unschedulable), !node.taints.is_empty(), load(node)))

@@ -1,0 +1,111 @@
+//! Channels in real git repositories and in directories.
+#![allow(clippy::unwrap_used)]
+
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clm_core::cluster::Cluster;
+use clm_engine::ports::{ConfigSource, Kind};
+use clm_engine::{Processes, Sources};
+use clm_lab::Repository;
+use clm_sources::{Directory, Git, GitOptions};
+
+fn git(url: &Path, folder: &Path) -> Git {
+    Git::new(
+        url.to_str().unwrap(),
+        GitOptions {
+            workdir: folder.join("work"),
+            ssh_key: None,
+            processes: Processes::new(1, Duration::from_secs(60)),
+        },
+    )
+}
+
+#[tokio::test]
+async fn branches_tags_and_commits_resolve_and_a_rewritten_commit_still_loads() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    let first = repository.commit(&[]).await.unwrap();
+    repository.git("tag --annotate --message release v1").await.unwrap();
+    let second = repository.commit(&[]).await.unwrap();
+    let source = git(&repository.path, folder.path());
+    source.refresh().await.unwrap();
+    let (head, tag) = (source.resolve("main").await.unwrap(), source.resolve("v1").await.unwrap());
+    assert_eq!((&head.id, &tag.id, &tag.tree), (&second, &repository.git("rev-parse v1").await.unwrap(), &head.tree));
+    assert_eq!(source.resolve(&first[..8]).await.unwrap().id, first);
+    for name in ["absent", "--all", "main\nv1", "", "main:cluster", &"0".repeat(40)] {
+        assert_eq!(source.resolve(name).await.unwrap_err().kind, Kind::Permanent, "{name}");
+    }
+
+    repository.git("reset --hard v1").await.unwrap();
+    source.refresh().await.unwrap();
+    assert_eq!(source.resolve("main").await.unwrap().id, first);
+    std::fs::remove_dir_all(&repository.path).unwrap();
+    assert_eq!(source.refresh().await.unwrap_err().kind, Kind::Transient);
+    assert!(source.load(&second).await.unwrap().read("cluster/cluster.yaml").unwrap().is_some());
+}
+
+#[tokio::test]
+async fn links_are_followed_within_the_channel_and_never_out_of_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    repository.write("shared/file", "inside");
+    repository.commit(&[]).await.unwrap();
+    std::fs::write(folder.path().join("secret"), "outside").unwrap();
+    for (name, target) in [("in", "../shared/file"), ("dir", "../shared"), ("out", "../../secret"), ("loop", "loop")] {
+        symlink(target, repository.path.join("cluster").join(name)).unwrap();
+    }
+    repository.git("add --all").await.unwrap();
+    repository.git("commit --message links").await.unwrap();
+    for source in
+        [&git(&repository.path, folder.path()) as &dyn ConfigSource, &Directory::new(repository.path.clone(), None)]
+    {
+        source.refresh().await.unwrap();
+        let tree = source.load(&source.resolve("main").await.unwrap().id).await.unwrap();
+        assert_eq!(
+            [tree.read("cluster/in"), tree.read("cluster/dir/file")],
+            [Ok(Some(&b"inside"[..])), Ok(Some(&b"inside"[..]))]
+        );
+        assert!(tree.read("cluster/out").unwrap_err().contains("outside") && tree.read("cluster/loop").is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_directory_is_named_by_its_content_and_an_earlier_state_outlasts_a_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    let open = |path: &Path| Directory::new(path.to_owned(), Some(folder.path().join("revisions")));
+    let (source, mut ids) = (open(&repository.path), Vec::new());
+    for release in ["a", "b", "a", "c"] {
+        repository.commit(&[("release", release)]).await.unwrap();
+        source.refresh().await.unwrap();
+        ids.push(source.resolve("any").await.unwrap().id);
+    }
+    assert!(ids[0] == ids[2] && ids[0] != ids[1]);
+    let tree = open(&repository.path).load(&ids[1]).await.unwrap();
+    assert!(tree.read("cluster/config-defaults.yaml").unwrap().unwrap().ends_with(b"release: b\n"));
+}
+
+#[tokio::test]
+async fn several_sources_are_versioned_together_and_each_can_be_overridden() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    let (old, new) = (repository.commit(&[]).await.unwrap(), repository.commit(&[("release", "v2")]).await.unwrap());
+    let sources = Sources(
+        ["base", "extra"].map(|name| (name.to_owned(), Arc::new(git(&repository.path, folder.path())) as _)).into(),
+    );
+    let cluster = |value: &str| Cluster {
+        channel: "main".into(),
+        config_items: [("override_channel".into(), value.into())].into(),
+        ..Cluster::default()
+    };
+    sources.refresh().await.unwrap();
+    let revision = sources.resolve(&sources.track(&cluster("extra=main~1,unknown=x")).unwrap()).await.unwrap();
+    assert_eq!(
+        (revision.id.clone(), sources.load(&revision.id).await.unwrap().0.len()),
+        (format!("base={new};extra={old}"), 2)
+    );
+    assert!(sources.track(&cluster("extra")).is_err());
+}
