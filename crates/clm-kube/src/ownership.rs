@@ -11,6 +11,10 @@ fn managers(object: &Value) -> &[Value] {
     object["metadata"]["managedFields"].as_array().map_or(&[], Vec::as_slice)
 }
 
+fn is_ours(entry: &Value) -> bool {
+    entry["manager"] == MANAGER && entry["operation"] == "Apply"
+}
+
 fn is_kubectl(entry: &Value) -> bool {
     let last_applied = "/fieldsV1/f:metadata/f:annotations/f:kubectl.kubernetes.io~1last-applied-configuration";
     let applied = entry["manager"] == "kubectl-client-side-apply" || entry.pointer(last_applied).is_some();
@@ -32,7 +36,6 @@ fn unite(into: &mut Value, fields: &Value) {
 
 /// The object's `managedFields`, with kubectl's entries merged into ours.
 pub fn taken_over(object: &Value) -> Vec<Value> {
-    let is_ours = |entry: &Value| entry["manager"] == MANAGER && entry["operation"] == "Apply";
     let (theirs, mut kept): (Vec<Value>, Vec<Value>) = managers(object).iter().cloned().partition(is_kubectl);
     for mut entry in theirs {
         // Once ours, it would go back to 1 if the manifest leaves it to an autoscaler.
@@ -53,12 +56,8 @@ pub fn taken_over(object: &Value) -> Vec<Value> {
 
 /// The object without what changes by itself, or with every write.
 pub fn essence(mut object: Value) -> Value {
-    let mut owners: Vec<String> = managers(&object)
-        .iter()
-        .filter(|entry| entry["subresource"].is_null())
-        .map(|entry| format!("{}{}", entry["manager"], entry["fieldsV1"]))
-        .collect();
-    owners.sort();
+    let owners: Vec<Value> =
+        managers(&object).iter().filter(|entry| is_ours(entry)).map(|entry| entry["fieldsV1"].clone()).collect();
     if object["metadata"].is_object() {
         (object["status"], object["metadata"]["resourceVersion"], object["metadata"]["managedFields"]) =
             (Value::Null, Value::Null, json!(owners));
