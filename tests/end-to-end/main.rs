@@ -4,8 +4,11 @@
 mod contract;
 mod drain;
 mod fleet;
+mod leadership;
 mod manifests;
 mod offline;
+mod rollouts;
 mod stacks;
+mod takeover;
 
 const CLM: &str = env!("CARGO_BIN_EXE_clm");

@@ -14,13 +14,14 @@ use crate::errors::Fault;
 
 const FILTER_VALUES: usize = 200;
 /// A cache that has grown past this is emptied, since it would otherwise keep every instance there has ever been.
-const MOST_REMEMBERED: usize = 20_000;
+const MOST_REMEMBERED: usize = 5000;
 
 /// Facts that never change: a numbered template version, and how an instance began.
 #[derive(Default)]
 pub struct Launches {
     versions: Mutex<BTreeMap<String, Option<Arc<ResponseLaunchTemplateData>>>>,
     births: Mutex<BTreeMap<String, Birth>>,
+    pub user_data: Mutex<BTreeMap<String, Vec<u8>>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -41,7 +42,7 @@ fn key(template: &LaunchTemplateSpecification) -> String {
     )
 }
 
-fn remember<T>(cache: &Mutex<BTreeMap<String, T>>, entries: impl IntoIterator<Item = (String, T)>) {
+pub fn remember<T>(cache: &Mutex<BTreeMap<String, T>>, entries: impl IntoIterator<Item = (String, T)>) {
     let mut cache = lock(cache);
     if cache.len() > MOST_REMEMBERED {
         cache.clear();
@@ -133,22 +134,24 @@ impl Account {
         }
         let mixed = group.mixed_instances_policy().and_then(|policy| policy.launch_template());
         let overrides = mixed.map_or(&[][..], |mixed| mixed.overrides());
-        let fitting = overrides
-            .iter()
-            .find(|entry| entry.instance_type().is_none_or(|kind| Some(kind) == instance.instance_type()));
-        let own_template = fitting.and_then(|entry| entry.launch_template_specification());
-        let Some(wanted) =
-            own_template.or(mixed.and_then(|mixed| mixed.launch_template_specification())).or(group.launch_template())
+        let Some(usual) = mixed.and_then(|mixed| mixed.launch_template_specification()).or(group.launch_template())
         else {
             return Ok(instance.launch_configuration_name().is_some()
                 && instance.launch_configuration_name() == group.launch_configuration_name());
         };
-        let missing = || Error::transient(format!("the group's launch template {} is not found", key(wanted)));
-        let data = self.version(wanted, resolved).await?.ok_or_else(missing)?;
-        let same_template = match instance.launch_template() {
-            Some(used) => self.version(used, resolved).await?.is_some_and(|used| used == data),
-            None => false,
-        };
+        let Some(used) = instance.launch_template() else { return Ok(false) };
+        let fitting = overrides
+            .iter()
+            .filter(|entry| entry.instance_type().is_none_or(|kind| Some(kind) == instance.instance_type()));
+        let wanted = fitting
+            .map(|entry| entry.launch_template_specification().unwrap_or(usual))
+            .chain(overrides.is_empty().then_some(usual));
+        let (data, mut is_wanted) = (self.version(used, resolved).await?, false);
+        for template in wanted.collect::<Vec<_>>() {
+            let missing = || Error::transient(format!("the group's launch template {} is not found", key(template)));
+            is_wanted |= data == Some(self.version(template, resolved).await?.ok_or_else(missing)?);
+        }
+        let Some(data) = data.filter(|_| is_wanted) else { return Ok(false) };
         let distribution = group.mixed_instances_policy().and_then(|policy| policy.instances_distribution());
         let spot = match distribution.map(|it| {
             (it.on_demand_base_capacity().unwrap_or(0), it.on_demand_percentage_above_base_capacity().unwrap_or(100))
@@ -160,8 +163,6 @@ impl Account {
                 data.instance_market_options().and_then(|options| options.market_type()) == Some(&MarketType::Spot),
             ),
         };
-        Ok(same_template
-            && (overrides.is_empty() || fitting.is_some())
-            && spot.zip(birth).is_none_or(|(spot, birth)| spot == birth.spot))
+        Ok(spot.zip(birth).is_none_or(|(spot, birth)| spot == birth.spot))
     }
 }

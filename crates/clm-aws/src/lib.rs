@@ -2,6 +2,7 @@
 
 mod account;
 mod balancers;
+mod compute;
 mod discovery;
 mod eks;
 mod errors;

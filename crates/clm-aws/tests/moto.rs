@@ -140,3 +140,60 @@ Outputs: {Answer: {Value: '42'}}
     cloud.step(&id, StackStep::Execute { change_set: &change_set }, "third").await.unwrap();
     assert_eq!(cloud.proposal(&change_set).await.unwrap(), Proposal::Taken);
 }
+
+#[tokio::test]
+async fn instances_volumes_and_interfaces_are_found_by_their_exact_tag() {
+    use aws_sdk_ec2::types::{InstanceType, ResourceType, Tag, TagSpecification};
+    let Moto { cloud, config, _server } = start().await;
+    let (ec2, subnet) =
+        (aws_sdk_ec2::Client::new(&config), cloud.network(&Strings::new()).await.unwrap().subnets.remove(0));
+    for name in ["blue", "blue-2"] {
+        let tags = |kind| {
+            TagSpecification::builder()
+                .resource_type(kind)
+                .tags(Tag::builder().key("cluster").value(name).build())
+                .build()
+        };
+        let launch = ec2
+            .run_instances()
+            .image_id("ami-12c6146b")
+            .instance_type(InstanceType::M5Large)
+            .min_count(1)
+            .max_count(1)
+            .user_data("Ym9vdA==");
+        launch.tag_specifications(tags(ResourceType::Instance)).send().await.unwrap();
+        ec2.create_volume()
+            .availability_zone(&subnet.zone)
+            .size(1)
+            .tag_specifications(tags(ResourceType::Volume))
+            .send()
+            .await
+            .unwrap();
+        ec2.create_network_interface()
+            .subnet_id(&subnet.id)
+            .tag_specifications(tags(ResourceType::NetworkInterface))
+            .send()
+            .await
+            .unwrap();
+    }
+    let tag = |name: &str| Strings::from([("cluster".into(), name.into())]);
+    let [machine] = &cloud.machines(&tag("blue")).await.unwrap()[..] else { panic!("there is one") };
+    assert_eq!((cloud.user_data(&machine.id).await.unwrap(), &machine.tags), (b"boot".to_vec(), &tag("blue")));
+    cloud.terminate(&machine.id).await.unwrap();
+    assert!(cloud.machines(&tag("blue")).await.unwrap().is_empty() && cloud.machines(&tag("blue*")).await.is_err());
+    for kind in [clm_engine::ports::Loose::Volume, clm_engine::ports::Loose::Interface] {
+        let [(id, true)] = &cloud.loose(kind, &tag("blue")).await.unwrap()[..] else {
+            panic!("there is one, and it is free")
+        };
+        for _ in 0..2 {
+            cloud.discard(kind, id).await.unwrap();
+        }
+        assert_eq!(
+            (
+                cloud.loose(kind, &tag("blue")).await.unwrap().len(),
+                cloud.loose(kind, &tag("blue-2")).await.unwrap().len()
+            ),
+            (0, 1)
+        );
+    }
+}

@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock. A planner takes a snapshot and the time, and returns what to do, why the
 //! rest waits, and when to look again.
 
+pub mod calendar;
 pub mod cluster;
 pub mod drain;
 pub mod fleet;
@@ -10,6 +11,7 @@ pub mod health;
 pub mod manifest;
 pub mod marks;
 pub mod node;
+pub mod policy;
 pub mod pool;
 pub mod registry;
 pub mod secret;

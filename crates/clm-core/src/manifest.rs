@@ -36,6 +36,15 @@ impl Manifest {
         &self.object
     }
 
+    pub fn with_label(&self, key: &str, value: &str) -> Self {
+        let mut labelled = self.clone();
+        // Labels that are no map are left for the API server to reject.
+        if let labels @ (Value::Null | Value::Object(_)) = &mut labelled.object["metadata"]["labels"] {
+            labels[key] = value.into();
+        }
+        labelled
+    }
+
     fn text(&self, pointer: &str) -> &str {
         self.object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
     }

@@ -146,9 +146,12 @@ impl<'a> Marker<'a> {
 
     /// The label is taken over only from `ready` or from nothing, and goes back to that.
     fn status(&mut self, wanted: Option<&str>) {
+        // The cluster-lifecycle-controller moves it on when it takes a node that we have marked.
+        let is_theirs = !self.owned.contains("draining")
+            && self.node.labels.get(STATUS_LABEL).is_some_and(|status| status == "draining");
         for (mark, original) in [("status", None), ("status-ready", Some("ready"))] {
             let taken = self.node.labels.get(STATUS_LABEL).map(String::as_str) != original;
-            if let Some(set) = self.claim(mark, wanted.is_some(), taken) {
+            if let Some(set) = self.claim(mark, wanted.is_some(), taken).filter(|_| !is_theirs) {
                 put(&mut self.node.labels, STATUS_LABEL, if set { wanted } else { original });
             }
         }

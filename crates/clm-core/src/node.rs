@@ -22,6 +22,9 @@ pub struct Node {
     pub resource_version: String,
     /// The only link to a machine. Names are reused with IP addresses.
     pub provider_id: String,
+    pub created: jiff::Timestamp,
+    /// It has not been Ready since it registered.
+    pub booting: bool,
     pub readiness: Readiness,
     pub unschedulable: bool,
     pub has_volumes: bool,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, ClusterId};
-use crate::fleet::Lanes;
+use crate::fleet::{Lanes, Order};
 use crate::status::Status;
 
 pub const FORMAT: u32 = 1;
@@ -16,6 +16,17 @@ pub struct State {
     /// Only for a registry that cannot hold statuses itself.
     pub clusters: BTreeMap<ClusterId, Record>,
     pub lanes: Lanes,
+    pub orders: Vec<Order>,
+    pub scope: Scope,
+}
+
+/// Which clusters the controller answers for, so that the other controllers of the fleet can tell.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scope {
+    pub include: Option<String>,
+    pub exclude: Option<String>,
+    pub providers: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

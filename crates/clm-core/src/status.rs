@@ -67,6 +67,10 @@ impl Status {
         self.problems.clear();
     }
 
+    pub fn decommission(&mut self) {
+        *self = Self { last_version: std::mem::take(&mut self.current_version), ..Self::default() };
+    }
+
     pub fn fail(&mut self, message: &str) {
         self.problems.push(Problem::new("general-error", message));
         self.problems.dedup();

@@ -16,6 +16,16 @@ pub struct Revision {
     pub id: String,
     /// Names the content alone, so that two commits with the same files have the same tree.
     pub tree: String,
+    /// What `cluster/channel.yaml` names as the milestone.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub milestone: String,
+}
+
+/// Short enough to read, and long enough to type into an order.
+impl fmt::Display for Revision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.id.contains(';') { &self.id } else { &self.id[..self.id.floor_char_boundary(12)] })
+    }
 }
 
 /// `<revision>#<cluster hash>`, exactly as the Go CLM writes it.
@@ -28,6 +38,11 @@ pub struct Version {
 impl Version {
     pub fn of(cluster: &Cluster, revision: &str) -> Self {
         Self { revision: revision.to_owned(), cluster_hash: cluster_hash(cluster) }
+    }
+
+    /// The first half of a stored version.
+    pub fn revision_of(text: &str) -> &str {
+        text.split_once('#').filter(|(_, hash)| !hash.contains('#')).map_or("", |(revision, _)| revision)
     }
 
     /// Text without exactly one `#` gives two empty halves.

@@ -20,6 +20,21 @@ pub enum Reason {
     Candidate,
     /// The maintenance window is closed.
     Window,
+    Freeze,
+    /// A person has to approve the revision.
+    Approval,
+    /// The revision is halted, the stage is rolled back, or too many of its clusters are failing.
+    Halt,
+    Soak,
+    Gate,
+    /// It would go back across a milestone, or has none to stop at.
+    Milestone,
+    /// No stage matches the cluster.
+    Unmatched,
+    /// The stored state is missing, or that of another controller cannot be read.
+    State,
+    /// Its stage has `max_concurrent` updates running.
+    Concurrency,
     Backoff,
     /// Every worker is busy.
     Worker,
@@ -38,6 +53,8 @@ pub enum Reason {
     Delegated,
     /// A pool has left the registry, and is kept in case that was a slip.
     PoolRemoval,
+    /// Something of a cluster that is being decommissioned is still there.
+    Deletion,
     DryRun,
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::drain::Report;
-use clm_core::fleet::Action;
+use clm_core::fleet::{Action, LaneReport, Order};
 use clm_core::pool::Counts;
 use clm_core::status::Status;
 use clm_core::version::Version;
@@ -114,7 +114,7 @@ impl fmt::Display for ClusterView {
             }
         }
         match (self.wait(), self.status.problems.last().filter(|_| self.state == Standing::Failed)) {
-            (Some(wait), Some(problem)) if wait.reason == Reason::Backoff => {
+            (Some(wait), Some(problem)) if matches!(wait.reason, Reason::Backoff | Reason::Halt) => {
                 write!(f, " ({}: {})", wait.detail, problem.title)
             }
             (Some(wait), _) => write!(f, " ({})", wait.detail),
@@ -127,7 +127,12 @@ impl fmt::Display for ClusterView {
 pub struct Snapshot {
     /// The registry and the config sources have each answered once.
     pub ready: bool,
+    /// Another process has the Lease. This one waits for it, and shows no clusters.
+    pub standby: bool,
     pub workers: usize,
+    pub stages: Vec<LaneReport>,
+    /// Oldest first.
+    pub orders: Vec<Order>,
     /// When each of them last answered.
     pub last_polls: BTreeMap<&'static str, Timestamp>,
     /// What is wrong with the controller itself, by part.
@@ -146,6 +151,8 @@ pub enum Ending {
     Failed,
     Preempted,
     Stopped,
+    /// Its window closed.
+    Paused,
     /// All is done but the removal of a pool.
     Deferred,
 }

@@ -12,6 +12,8 @@ const LONGEST_NAP: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Copy)]
 pub enum Clock {
     System,
+    /// For working out what would happen at one moment.
+    Fixed(Timestamp),
     /// Follows tokio's timer, which a test can pause and skip ahead.
     Virtual {
         origin: Timestamp,
@@ -27,6 +29,7 @@ impl Clock {
     pub fn now(&self) -> Timestamp {
         match self {
             Self::System => Timestamp::now(),
+            Self::Fixed(moment) => *moment,
             Self::Virtual { origin, start } => time::after(*origin, start.elapsed()),
         }
     }

@@ -4,6 +4,7 @@ pub mod board;
 mod clock;
 pub mod controller;
 pub mod evictor;
+mod fence;
 mod journal;
 pub mod manual_drain;
 mod mirror;
@@ -16,6 +17,7 @@ mod sources;
 mod task;
 
 pub use clock::Clock;
+pub use fence::Fence;
 pub use journal::Journal;
 pub use process::{Finished, Processes};
 pub use records::Records;

@@ -28,6 +28,7 @@ pub async fn drain(
     settings: &DrainSettings,
 ) -> Result<Vec<Report>, Halt> {
     let mut nodes = look_up(api, task, names).await?;
+    let start = task.clock.now();
     let (order, orders) = watch::channel(Vec::new());
     let (report, mut reports) = watch::channel(Vec::<Report>::new());
     let steer = async {
@@ -44,9 +45,7 @@ pub async fn drain(
             if let Some(node) = known.iter().find(|node| !node.unschedulable) {
                 return Err(Halt::Failed(format!("someone uncordoned node {}, so the drain has stopped", node.name)));
             }
-            order.send_replace(
-                known.iter().map(|node| Order { node: node.clone(), settings: settings.clone() }).collect(),
-            );
+            order.send_replace(known.iter().map(|node| order_for(node, settings, start)).collect());
             let is_over = |report: &Report| matches!(report.stage, Stage::Drained | Stage::TimedOut);
             if known
                 .iter()
@@ -73,6 +72,12 @@ pub async fn drain(
         Err(Halt::Failed(message)) => Err(Halt::Failed(message)),
         _ => Ok(reports),
     }
+}
+
+/// The timeout counts from this command, and not from an earlier drain whose start is still on the node.
+fn order_for(node: &Node, settings: &DrainSettings, start: jiff::Timestamp) -> Order {
+    let earlier = marks::time(node, marks::DRAIN_START).map(|began| time::between(began, start)).unwrap_or_default();
+    Order { node: node.clone(), settings: DrainSettings { timeout: settings.timeout + earlier, ..settings.clone() } }
 }
 
 /// What a drain would do with each pod, by node.

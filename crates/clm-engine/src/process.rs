@@ -63,7 +63,13 @@ impl Processes {
     pub async fn run(&self, command: &mut Command, input: &[u8]) -> Result<Finished> {
         let _permit = self.permits.acquire().await.map_err(Error::permanent)?;
         let name = command.as_std().get_program().to_string_lossy().into_owned();
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        command
+            .env_remove("CLM_TOKEN")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .kill_on_drop(true);
         let mut child = command.spawn().map_err(|error| Error::permanent(format!("cannot run {name}: {error}")))?;
         let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
         let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());

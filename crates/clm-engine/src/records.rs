@@ -37,15 +37,20 @@ impl Records {
         Ok((self.registry.list().await?, moment))
     }
 
-    /// Brings a listed cluster's status up to what has been written since.
+    /// What has been written that a listing does not show.
+    pub fn newer(&self, id: &ClusterId, listed: Moment) -> Option<Record> {
+        match self.registry.writer() {
+            None => self.journal.state().clusters.get(id).cloned(),
+            Some(_) => lock(&self.written)
+                .last
+                .get(id)
+                .filter(|(count, _)| *count > listed.0)
+                .map(|(_, record)| record.clone()),
+        }
+    }
+
     pub fn overlay(&self, cluster: &mut Cluster, listed: Moment) {
-        if self.registry.writer().is_none() {
-            if let Some(record) = self.journal.state().clusters.get(&cluster.id) {
-                record.overlay(cluster);
-            }
-        } else if let Some((_, record)) =
-            lock(&self.written).last.get(&cluster.id).filter(|(count, _)| *count > listed.0)
-        {
+        if let Some(record) = self.newer(&cluster.id, listed) {
             record.overlay(cluster);
         }
     }

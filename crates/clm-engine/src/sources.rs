@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use clm_core::cluster::Cluster;
+use clm_core::fleet::Head;
 use clm_core::version::Revision;
 use clm_render::Channel;
 use futures::future::{join_all, try_join_all};
@@ -64,9 +65,28 @@ impl Sources {
         let each = self.0.iter().zip(self.split(track)?).map(|((name, source), channel)| async move {
             source.resolve(channel).await.map_err(|error| error.during(format_args!("config source {name}")))
         });
-        let (ids, trees): (Vec<_>, Vec<_>) =
-            try_join_all(each).await?.into_iter().map(|Revision { id, tree }| (id, tree)).unzip();
-        Ok(Revision { id: self.join(ids), tree: self.join(trees) })
+        Ok(self.unite(try_join_all(each).await?))
+    }
+
+    /// The first source's milestone is that of the whole.
+    fn unite(&self, parts: Vec<Revision>) -> Revision {
+        let milestone = parts.first().map(|first| first.milestone.clone()).unwrap_or_default();
+        let (ids, trees): (Vec<_>, Vec<_>) = parts.into_iter().map(|Revision { id, tree, .. }| (id, tree)).unzip();
+        Revision { id: self.join(ids), tree: self.join(trees), milestone }
+    }
+
+    /// A stop on the way has the other sources as they are at the head.
+    pub async fn head(&self, track: &str) -> Result<Head> {
+        let revision = self.resolve(track).await?;
+        let parts = self.split(&revision.id)?.into_iter().zip(self.split(&revision.tree)?);
+        let parts: Vec<Revision> = parts
+            .map(|(id, tree)| Revision { id: id.to_owned(), tree: tree.to_owned(), milestone: String::new() })
+            .collect();
+        let Some(((_, source), (first, others))) = self.0.first().zip(parts.split_first()) else {
+            return Err(Error::permanent("there is no config source"));
+        };
+        let stops = source.milestones(&first.id).await?.into_iter().map(|stop| self.unite([&[stop], others].concat()));
+        Ok(Head { milestones: stops.collect(), revision })
     }
 
     pub async fn load(&self, revision: &str) -> Result<Channel> {

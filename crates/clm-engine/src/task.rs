@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::board::{Happening, Live, Observer, Phase};
 use crate::ports::{self, Kind};
-use crate::{Clock, lock};
+use crate::{Clock, Fence, lock};
 
 /// How long a call that fails for a passing reason is tried again, before the update fails.
 pub const PATIENCE: Duration = Duration::from_secs(5 * 60);
@@ -48,6 +48,9 @@ pub struct Task {
     pub progress: Live,
     pub observer: Arc<dyn Observer>,
     pub span: tracing::Span,
+    pub fence: Fence,
+    /// Its warnings are not logged, since the update has given them already.
+    pub is_quiet: bool,
     redactor: Mutex<Redactor>,
     phase_began: Mutex<Timestamp>,
 }
@@ -69,6 +72,8 @@ impl Task {
             progress,
             observer,
             span: tracing::Span::none(),
+            fence: Fence::default(),
+            is_quiet: false,
             redactor: Mutex::default(),
             phase_began: Mutex::new(now),
         }
@@ -83,7 +88,7 @@ impl Task {
     }
 
     pub fn check(&self) -> Result<(), Halt> {
-        if self.cancel.is_cancelled() { Err(Halt::Cancelled) } else { Ok(()) }
+        if self.cancel.is_cancelled() || !self.fence.is_open() { Err(Halt::Cancelled) } else { Ok(()) }
     }
 
     /// A point before a change that need not be made now.
@@ -114,7 +119,7 @@ impl Task {
     pub fn warn(&self, message: impl Display) {
         let message = self.mask(&message.to_string());
         self.progress.with(|progress| {
-            if !progress.warnings.contains(&message) {
+            if !self.is_quiet && !progress.warnings.contains(&message) {
                 tracing::warn!("{message}");
                 progress.warnings.extend((progress.warnings.len() < MOST_WARNINGS).then_some(message));
             }

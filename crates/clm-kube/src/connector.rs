@@ -39,6 +39,11 @@ async fn load(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config> {
 }
 
 impl Session {
+    /// With the service account of the pod that this process runs in.
+    pub fn in_cluster() -> Result<Self> {
+        Config::incluster().map(|config| Self::new(config, None)).map_err(unusable)
+    }
+
     /// As kubectl would: the given file, else `KUBECONFIG` or the home directory's, else the pod's service account.
     pub async fn for_user(path: Option<&Path>, context: Option<&str>) -> Result<Self> {
         let config =

@@ -20,6 +20,7 @@ const FAILING: [&str; 6] = [
 pub fn node(node: core::Node) -> Node {
     let (meta, spec, status) = (node.metadata, node.spec.unwrap_or_default(), node.status.unwrap_or_default());
     let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
+    let created = meta.creation_timestamp.map(|time| time.0).unwrap_or_default();
     let taint = |taint: core::Taint| Taint {
         key: taint.key,
         value: taint.value.unwrap_or_default(),
@@ -31,6 +32,10 @@ pub fn node(node: core::Node) -> Node {
         uid: meta.uid.unwrap_or_default(),
         resource_version: meta.resource_version.unwrap_or_default(),
         provider_id: spec.provider_id.unwrap_or_default(),
+        created,
+        booting: ready.is_none_or(|ready| {
+            ready.status == "False" && ready.last_transition_time.as_ref().is_none_or(|at| at.0 <= created)
+        }),
         readiness: match ready.map(|condition| condition.status.as_str()) {
             Some("True") => Readiness::Ready,
             Some("Unknown") => Readiness::Unreachable,

@@ -4,11 +4,15 @@ mod connector;
 mod convert;
 mod discovery;
 mod exec;
+mod lease;
 mod nodes;
 mod objects;
 mod ownership;
 mod session;
+mod state;
 mod workloads;
 
 pub use connector::KubeConnector;
+pub use lease::Lease;
 pub use session::Session;
+pub use state::ConfigMapStore;

@@ -23,7 +23,7 @@ impl Nodes for Session {
     }
 
     async fn nodes(&self, selector: &str) -> Result<Vec<Node>> {
-        Ok(self.list("/api/v1/nodes", &[("labelSelector", selector)]).await?.into_iter().map(convert::node).collect())
+        Ok(self.pages("/api/v1/nodes", &[("labelSelector", selector)]).await?.into_iter().map(convert::node).collect())
     }
 
     async fn patch_node(&self, patch: &NodePatch) -> Result<Option<Node>> {
@@ -44,7 +44,7 @@ impl Nodes for Session {
 
     /// The Node's own status drops a volume before it is detached, so only the attachments tell.
     async fn volumes(&self, node: &str, except: &[(String, String)]) -> Result<Vec<String>> {
-        let all: Vec<VolumeAttachment> = self.list("/apis/storage.k8s.io/v1/volumeattachments", &[]).await?;
+        let all: Vec<VolumeAttachment> = self.pages("/apis/storage.k8s.io/v1/volumeattachments", &[]).await?;
         let here = all.into_iter().filter(|attachment| attachment.spec.node_name == node);
         let mut volumes: Vec<String> =
             here.filter_map(|attachment| attachment.spec.source.persistent_volume_name).collect();

@@ -2,7 +2,6 @@
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clm_core::Strings;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_engine::ports::{Difference, Error, Kind, Object, Objects, Result, Served};
 use http::Method;
@@ -152,7 +151,7 @@ impl Objects for Session {
         let namespace = Some(deletion.namespace.as_str()).filter(|namespace| !namespace.is_empty());
         let found: Vec<Value> = match (deletion.name.as_str(), namespace) {
             ("", _) => {
-                self.list(&resource.collection(namespace), &[("labelSelector", &deletion.label_selector())]).await?
+                self.pages(&resource.collection(namespace), &[("labelSelector", &deletion.label_selector())]).await?
             }
             (name, None) if resource.namespaced => {
                 return Err(Error::permanent(format!("{} {name} needs a namespace", resource.kind)));
@@ -171,9 +170,13 @@ impl Objects for Session {
         Ok(Some(metadata.filter_map(object).collect()))
     }
 
-    async fn annotate(&self, object: &Object, annotations: &Strings) -> Result<()> {
-        let body = json!({"metadata": {"annotations": annotations}});
-        self.send(Method::PATCH, &self.object_path(object).await?, Some((MERGE, &body)))
+    async fn list(&self, kind: &str, selector: &str) -> Result<Option<Vec<Value>>> {
+        let Some(resource) = self.resource_named(kind).await? else { return Ok(None) };
+        self.pages(&resource.collection(None), &[("labelSelector", selector)]).await.map(Some)
+    }
+
+    async fn patch(&self, object: &Object, patch: &Value) -> Result<()> {
+        self.send(Method::PATCH, &self.object_path(object).await?, Some((MERGE, patch)))
             .await?
             .found::<Value>()
             .map(drop)

@@ -204,8 +204,8 @@ impl Session {
         self.send(Method::GET, path, None).await
     }
 
-    /// All the pages.
-    pub(crate) async fn list<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+    /// A whole list.
+    pub(crate) async fn pages<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
         #[derive(serde::Deserialize)]
         struct Page<T> {
             metadata: kube::core::ListMeta,

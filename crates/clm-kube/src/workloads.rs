@@ -75,13 +75,13 @@ impl Workloads for Session {
                 (format!("/api/v1/namespaces/{}/pods", escape(namespace)), "labelSelector", selector.to_string())
             }
         };
-        Ok(self.list(&path, &[(key, &value)]).await?.into_iter().map(convert::pod).collect())
+        Ok(self.pages(&path, &[(key, &value)]).await?.into_iter().map(convert::pod).collect())
     }
 
     async fn budgets(&self, namespace: Option<&str>) -> Result<Vec<Budget>> {
         let within = namespace.map(|namespace| format!("namespaces/{}/", escape(namespace))).unwrap_or_default();
         Ok(self
-            .list(&format!("/apis/policy/v1/{within}poddisruptionbudgets"), &[])
+            .pages(&format!("/apis/policy/v1/{within}poddisruptionbudgets"), &[])
             .await?
             .into_iter()
             .map(convert::budget)

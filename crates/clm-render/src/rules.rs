@@ -1,6 +1,6 @@
 //! What a channel declares about itself, in `cluster/channel.yaml`. Unlike the rest, that file is no template.
 
-use clm_core::cluster::{Cluster, strings};
+use clm_core::cluster::{Cluster, or_default, strings};
 use clm_core::{Strings, yaml};
 use serde::Deserialize;
 
@@ -9,6 +9,9 @@ use crate::channel::Tree;
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rules {
+    /// No cluster skips the commit that changes this, or goes back across it.
+    #[serde(deserialize_with = "or_default")]
+    pub milestone: String,
     /// Each with what to do instead.
     #[serde(deserialize_with = "strings")]
     pub deprecated_items: Strings,
@@ -22,6 +25,13 @@ impl Rules {
     pub fn read(tree: &Tree) -> Result<Self, yaml::Error> {
         let bytes = tree.read(Self::PATH).map_err(|fault| yaml::Error::at(1, fault))?;
         yaml::single(&yaml::decode(bytes.unwrap_or_default())?)
+    }
+
+    /// Only the milestone, which must not depend on whether the rest of the file is in order.
+    pub fn milestone(bytes: &[u8]) -> String {
+        let documents = yaml::decode(bytes).and_then(|text| yaml::documents(&text)).unwrap_or_default();
+        let named = documents.first().and_then(|root| root.get("milestone")).filter(|node| !node.to_json().is_null());
+        named.and_then(yaml::Node::text).unwrap_or_default().to_owned()
     }
 
     /// Describes each of `items` that the registry sets for this cluster or for one of its pools.

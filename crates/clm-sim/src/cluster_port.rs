@@ -1,13 +1,13 @@
 //! The simulated cluster behind the engine's Kubernetes ports.
 
 use async_trait::async_trait;
-use clm_core::Strings;
 use clm_core::drain::Answer;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_core::node::{Node, NodePatch};
 use clm_core::workload::{Budget, Pod};
 use clm_engine::ports::*;
 use futures::StreamExt;
+use serde_json::Value;
 
 use crate::World;
 use crate::kube::Cluster;
@@ -187,25 +187,55 @@ impl Objects for World {
     }
 
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>> {
-        if deletion.name.is_empty() {
-            return Err(Error::permanent("selections are not modelled"));
-        }
-        let Deletion { kind, namespace, name, .. } = deletion.clone();
-        let object = Object {
-            api_version: String::new(),
-            kind: kind.clone(),
-            namespace: Some(namespace.clone()),
-            name: name.clone(),
-            uid: String::new(),
+        let all = self.list(&deletion.kind, &deletion.label_selector()).await?.unwrap_or_default();
+        let object = |live: &Value| {
+            let text = |pointer| live.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
+            Object {
+                api_version: text("/apiVersion"),
+                kind: text("/kind"),
+                namespace: Some(text("/metadata/namespace")),
+                name: text("/metadata/name"),
+                uid: String::new(),
+            }
         };
+        let is_meant = |it: &Object| {
+            (deletion.name.is_empty() || it.name == deletion.name)
+                && (deletion.namespace.is_empty() || it.namespace.as_ref() == Some(&deletion.namespace))
+        };
+        Ok(Some(all.iter().map(object).filter(is_meant).collect()))
+    }
+
+    /// A selector has one term at the most.
+    async fn list(&self, kind: &str, selector: &str) -> Result<Option<Vec<Value>>> {
+        let word = kind.split('.').next().unwrap_or_default().to_lowercase();
+        let is_selected = |live: &Value| match selector.split_once('=') {
+            Some((key, value)) => live["metadata"]["labels"][key] == value,
+            None => selector.is_empty() || live["metadata"]["labels"][selector].is_string(),
+        };
+        let is_kind = |kind: &str| [kind.to_lowercase(), kind.to_lowercase() + "s"].contains(&word);
         self.get(|cluster| {
-            Some(Vec::from_iter(cluster.objects.contains_key(&(kind, namespace, name)).then_some(object)))
+            Some(
+                cluster
+                    .objects
+                    .iter()
+                    .filter(|((kind, ..), live)| is_kind(kind) && is_selected(live))
+                    .map(|(_, live)| live.clone())
+                    .collect(),
+            )
         })
         .await
     }
 
-    async fn annotate(&self, _object: &Object, _annotations: &Strings) -> Result<()> {
-        Err(Error::permanent("annotations are not modelled"))
+    /// It replaces whole fields at the top.
+    async fn patch(&self, object: &Object, patch: &Value) -> Result<()> {
+        let Object { kind, namespace, name, .. } = object.clone();
+        self.put(format!("patch {kind} {name}"), |cluster| {
+            let live =
+                cluster.objects.get_mut(&(kind, namespace.unwrap_or_default(), name)).and_then(Value::as_object_mut);
+            live.into_iter().for_each(|live| live.extend(patch.as_object().cloned().unwrap_or_default()));
+            Ok(())
+        })
+        .await
     }
 
     async fn delete(&self, object: &Object, _how: &Deletion) -> Result<()> {

@@ -6,12 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
+use clm_core::fleet::Notice;
+use clm_core::policy::{Check, Policy};
 use clm_core::registry::Listing;
 use clm_engine::board::{Board, ClusterView, Observer, Snapshot, Standing};
-use clm_engine::controller::{Config, Controller, Handle, Parts};
+use clm_engine::controller::{Config, Controller, Desk, Handle, Parts};
 use clm_engine::ports::*;
 use clm_engine::provision::{Options, Provisioner};
-use clm_engine::{Clock, Journal, Records, Sources, lock};
+use clm_engine::{Clock, Fence, Journal, Records, Sources, lock};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -22,7 +24,13 @@ pub struct Fleet {
     pub repository: Arc<Repository>,
     pub clusters: Mutex<Vec<Cluster>>,
     pub registry_down: AtomicBool,
-    pub stored: Mutex<Option<Vec<u8>>>,
+    /// Each controller's state, by its `--include`.
+    pub stored: Mutex<BTreeMap<String, Vec<u8>>>,
+    /// The text of the policy file. It counts for controllers that start while there is one.
+    pub policy: Mutex<Option<String>>,
+    /// The gates other than a cluster's own health.
+    pub gates_fail: AtomicBool,
+    pub notices: Mutex<Vec<Notice>>,
     pub store_down: AtomicBool,
     worlds: Mutex<BTreeMap<ClusterId, World>>,
     delays: (aws::Delays, kube::Delays),
@@ -37,8 +45,21 @@ pub struct Daemon {
 
 impl Fleet {
     pub fn new(clock: Clock, delays: (aws::Delays, kube::Delays)) -> Arc<Self> {
-        let (repository, clusters, registry_down, stored, store_down, worlds) = Default::default();
-        Arc::new(Self { clock, repository, clusters, registry_down, stored, store_down, worlds, delays })
+        let (repository, clusters, registry_down, stored, policy, gates_fail, notices, store_down, worlds) =
+            Default::default();
+        Arc::new(Self {
+            clock,
+            repository,
+            clusters,
+            registry_down,
+            stored,
+            policy,
+            gates_fail,
+            notices,
+            store_down,
+            worlds,
+            delays,
+        })
     }
 
     /// Lists a cluster, and gives it an empty account.
@@ -74,15 +95,23 @@ impl Fleet {
         options: Options,
         observer: Arc<dyn Observer>,
     ) -> Result<Daemon> {
-        let records = Records::new(self.clone(), Arc::new(Journal::open(self.clone()).await?));
-        let controller = Controller::new(Parts {
+        let store = Store { fleet: self.clone(), name: config.filter.scope().include.unwrap_or_default() };
+        let records = Records::new(self.clone(), Arc::new(Journal::open(Arc::new(store)).await?));
+        let (policy, provisioner, desk) =
+            (lock(&self.policy).is_some().then(|| self.clone() as _), self.provisioner(options), Desk::default());
+        let parts = Parts {
             config,
             clock: self.clock,
             records,
-            provisioner: self.provisioner(options),
+            provisioner,
             observer,
-        });
-        let (handle, shutdown) = (controller.handle(), CancellationToken::new());
+            policy,
+            gates: self.clone(),
+            notifier: Some(self.clone()),
+            fence: Fence::default(),
+        };
+        let (handle, shutdown, controller) =
+            (desk.handle(), CancellationToken::new(), Controller::new(parts, desk).await?);
         Ok(Daemon {
             handle,
             running: Some(AbortOnDropHandle::new(tokio::spawn(controller.run(shutdown.clone())))),
@@ -135,21 +164,60 @@ impl Registry for Fleet {
     }
 }
 
+struct Store {
+    fleet: Arc<Fleet>,
+    name: String,
+}
+
 #[async_trait]
-impl StateStore for Fleet {
+impl StateStore for Store {
     fn place(&self) -> String {
         "the simulated store".to_owned()
     }
 
     async fn load(&self) -> Result<Option<Vec<u8>>> {
-        Ok(lock(&self.stored).clone())
+        Ok(lock(&self.fleet.stored).get(&self.name).cloned())
     }
 
     async fn save(&self, bytes: &[u8]) -> Result<()> {
-        if self.store_down.load(Ordering::Relaxed) {
+        if self.fleet.store_down.load(Ordering::Relaxed) {
             return Err(Error::transient("no space left on device"));
         }
-        *lock(&self.stored) = Some(bytes.to_vec());
+        lock(&self.fleet.stored).insert(self.name.clone(), bytes.to_vec());
+        Ok(())
+    }
+
+    async fn peers(&self) -> Result<Vec<PeerState>> {
+        let peer = |(name, bytes): (&String, &Vec<u8>)| {
+            (*name != self.name).then(|| PeerState {
+                name: name.clone(),
+                leads: *name < self.name,
+                bytes: bytes.clone(),
+            })
+        };
+        Ok(lock(&self.fleet.stored).iter().filter_map(peer).collect())
+    }
+}
+
+#[async_trait]
+impl PolicySource for Fleet {
+    async fn policy(&self) -> Result<Policy> {
+        Policy::parse("policy.yaml", lock(&self.policy).as_deref().unwrap_or_default().as_bytes())
+            .map_err(Error::permanent)
+    }
+}
+
+#[async_trait]
+impl Gates for Fleet {
+    async fn check(&self, _gate: &Check, _clusters: &[Arc<Cluster>], _revision: &str) -> Result<()> {
+        if self.gates_fail.load(Ordering::Relaxed) { Err(Error::transient("the gate says no")) } else { Ok(()) }
+    }
+}
+
+#[async_trait]
+impl Notifier for Fleet {
+    async fn notify(&self, notice: &Notice) -> Result<()> {
+        lock(&self.notices).push(notice.clone());
         Ok(())
     }
 }

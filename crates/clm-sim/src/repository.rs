@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use clm_core::version::Revision;
 use clm_engine::lock;
 use clm_engine::ports::{ConfigSource, Error, Result};
-use clm_render::Tree;
+use clm_render::{Rules, Tree};
 
 use crate::sample::{self, Files};
 
@@ -19,6 +19,8 @@ pub struct Repository {
     branches: Mutex<BTreeMap<String, String>>,
     /// The branches as of the last refresh.
     fetched: Mutex<BTreeMap<String, String>>,
+    /// On the way to each commit.
+    milestones: Mutex<BTreeMap<String, Vec<Revision>>>,
     pub down: AtomicBool,
 }
 
@@ -31,14 +33,29 @@ fn digest(content: impl Hash) -> String {
 impl Repository {
     /// A new branch starts from the sample channel. Gives the commit's id.
     pub fn commit(&self, branch: &str, edit: impl FnOnce(&mut Files)) -> String {
-        let (mut commits, mut branches) = (lock(&self.commits), lock(&self.branches));
-        let mut files =
-            branches.get(branch).and_then(|head| commits.get(head)).cloned().unwrap_or_else(sample::channel);
+        let parent = lock(&self.branches).get(branch).cloned();
+        let mut files = parent.as_ref().map_or_else(sample::channel, |parent| self.files(parent));
         edit(&mut files);
-        let id = digest(commits.len())[..10].to_owned();
-        commits.insert(id.clone(), files);
-        branches.insert(branch.to_owned(), id.clone());
+        let id = digest(lock(&self.commits).len())[..10].to_owned();
+        lock(&self.commits).insert(id.clone(), files);
+        lock(&self.branches).insert(branch.to_owned(), id.clone());
+
+        let (revision, mut milestones) = (self.revision(&id), lock(&self.milestones));
+        let mut stops = parent.and_then(|parent| milestones.get(&parent).cloned()).unwrap_or_default();
+        if !revision.milestone.is_empty() && stops.iter().all(|stop| stop.milestone != revision.milestone) {
+            stops.push(revision);
+        }
+        milestones.insert(id.clone(), stops);
         id
+    }
+
+    fn revision(&self, id: &str) -> Revision {
+        let files = self.files(id);
+        Revision {
+            id: id.to_owned(),
+            milestone: files.get(Rules::PATH).map(|text| Rules::milestone(text.as_bytes())).unwrap_or_default(),
+            tree: digest(files),
+        }
     }
 
     /// Commits new values for some defaults to `main`.
@@ -68,7 +85,11 @@ impl ConfigSource for Repository {
             .cloned()
             .or(commit)
             .ok_or(Error::permanent(format!("there is no branch {channel:?}")))?;
-        Ok(Revision { tree: digest(self.files(&id)), id })
+        Ok(self.revision(&id))
+    }
+
+    async fn milestones(&self, revision: &str) -> Result<Vec<Revision>> {
+        Ok(lock(&self.milestones).get(revision).cloned().unwrap_or_default())
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

@@ -63,7 +63,7 @@ impl State {
         }
         for (group, instance) in self.aws.instances().filter(|(_, instance)| instance.in_service && instance.joins) {
             if !self.kube.nodes.contains_key(&node_name(&instance.id)) {
-                let labels = [("pool".to_owned(), group.tags.get("NodePool").cloned().unwrap_or_default())];
+                let labels = [("pool".to_owned(), group.tags.get("NodePool").unwrap_or(&group.name).clone())];
                 self.kube.join(
                     &node_name(&instance.id),
                     &format!("aws:///{}/{}", instance.zone, instance.id),

@@ -152,12 +152,19 @@ impl ConfigSource for Directory {
         Ok(())
     }
 
-    async fn resolve(&self, _channel: &str) -> Result<Revision> {
-        let id = lock(&self.current)
+    /// Any name that is not that of a kept revision means the present one.
+    async fn resolve(&self, channel: &str) -> Result<Revision> {
+        let current = lock(&self.current)
             .as_ref()
             .map(|(id, _)| id.clone())
             .ok_or(Error::transient("the directory has not been read"))?;
-        Ok(Revision { tree: id.clone(), id })
+        let id = if self.load(channel).await.is_ok() { channel.to_owned() } else { current };
+        Ok(Revision { tree: id.clone(), id, milestone: String::new() })
+    }
+
+    /// A directory has no history to stop in.
+    async fn milestones(&self, _revision: &str) -> Result<Vec<Revision>> {
+        Ok(Vec::new())
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use clm_core::version::Revision;
 use clm_engine::Processes;
 use clm_engine::ports::{ConfigSource, Error, Kind, Result};
-use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Rules, Tree};
 use sha2::{Digest, Sha256};
 use tokio::process::Command;
 use tokio::sync::{Mutex, OnceCell};
@@ -29,13 +29,15 @@ pub struct Git {
     mirror: OnceCell<(PathBuf, std::fs::File)>,
     /// Clusters that are updated at the same time share one copy.
     loaded: Mutex<BTreeMap<String, Weak<Tree>>>,
+    /// Of each commit that changes the file which names them.
+    milestones: Mutex<BTreeMap<String, String>>,
 }
 
 impl Git {
     pub fn new(url: &str, options: GitOptions) -> Self {
         // Git runs in the mirror, where a relative path would mean something else.
         let url = Path::new(url).canonicalize().map_or(url.to_owned(), |path| path.to_string_lossy().into_owned());
-        Self { url, options, mirror: OnceCell::new(), loaded: Mutex::default() }
+        Self { url, options, mirror: OnceCell::new(), loaded: Mutex::default(), milestones: Mutex::default() }
     }
 
     /// A second process, such as `clm schedule` beside the controller, gets a mirror of its own.
@@ -115,6 +117,13 @@ impl Git {
             Some(Arc::from(&rest.split_off(..size + 1)?[..size]))
         };
         ids.iter().map(|id| next().ok_or_else(|| Error::transient(format!("the mirror lacks the file {id}")))).collect()
+    }
+
+    async fn milestone(&self, commit: &str) -> Result<String> {
+        let output = self
+            .git(&["cat-file", "--batch", "--follow-symlinks"], format!("{commit}:{}\n", Rules::PATH).as_bytes())
+            .await?;
+        Ok(output.splitn(2, |byte| *byte == b'\n').nth(1).map(Rules::milestone).unwrap_or_default())
     }
 
     /// Reads `cluster/`, and what its links lead to.
@@ -206,10 +215,39 @@ impl ConfigSource for Git {
             .await?;
         match String::from_utf8_lossy(&output).lines().collect::<Vec<_>>()[..] {
             [id, tree] if !id.contains(' ') && !tree.contains(' ') => {
-                Ok(Revision { id: id.to_owned(), tree: tree.to_owned() })
+                Ok(Revision { id: id.to_owned(), tree: tree.to_owned(), milestone: self.milestone(id).await? })
             }
             _ => Err(unknown()),
         }
+    }
+
+    async fn milestones(&self, revision: &str) -> Result<Vec<Revision>> {
+        let log = self
+            .git(
+                &[
+                    "log",
+                    "--first-parent",
+                    "--reverse",
+                    "--no-show-signature",
+                    "--format=%H %T",
+                    "--end-of-options",
+                    revision,
+                    "--",
+                    Rules::PATH,
+                ],
+                b"",
+            )
+            .await?;
+        let (mut stops, mut known) = (Vec::<Revision>::new(), self.milestones.lock().await);
+        for (id, tree) in String::from_utf8_lossy(&log).lines().filter_map(|line| line.split_once(' ')) {
+            if !known.contains_key(id) {
+                known.insert(id.to_owned(), self.milestone(id).await?);
+            }
+            if !known[id].is_empty() && stops.iter().all(|stop| stop.milestone != known[id]) {
+                stops.push(Revision { id: id.to_owned(), tree: tree.to_owned(), milestone: known[id].clone() });
+            }
+        }
+        Ok(stops)
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

@@ -1,8 +1,11 @@
-//! Registries, config channels and the state file.
+//! Registries, config channels, the policy and the state file, gates and notices.
 
 mod directory;
 mod file_registry;
+mod gates;
 mod git;
+mod notifier;
+mod policy_file;
 mod rest_registry;
 mod state_file;
 mod tokens;
@@ -11,10 +14,13 @@ use std::io::Write;
 use std::path::Path;
 
 pub use directory::Directory;
-pub use file_registry::{FileRegistry, read_stable};
+pub use file_registry::FileRegistry;
+pub use gates::Checker;
 pub use git::{Git, GitOptions};
+pub use notifier::Webhook;
+pub use policy_file::PolicyFile;
 pub use rest_registry::RestRegistry;
-pub use state_file::{MemoryStore, StateFile};
+pub use state_file::{ReadOnly, StateFile};
 pub use tokens::{FixedToken, TokenFile};
 
 use clm_engine::ports::{Error, Result};

@@ -3,11 +3,10 @@
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use clm_engine::lock;
-use clm_engine::ports::{Error, Result, StateStore};
+use clm_engine::ports::{Error, PeerState, Result, StateStore};
 
 use crate::{blocking, private_folder, replace_file};
 
@@ -60,21 +59,23 @@ impl StateStore for StateFile {
 }
 
 /// For a dry run, which starts from the stored state and keeps its changes to itself.
-#[derive(Default)]
-pub struct MemoryStore(pub Mutex<Option<Vec<u8>>>);
+pub struct ReadOnly(pub Arc<dyn StateStore>);
 
 #[async_trait]
-impl StateStore for MemoryStore {
+impl StateStore for ReadOnly {
     fn place(&self) -> String {
-        "memory".to_owned()
+        self.0.place()
     }
 
     async fn load(&self) -> Result<Option<Vec<u8>>> {
-        Ok(lock(&self.0).clone())
+        self.0.load().await
     }
 
-    async fn save(&self, bytes: &[u8]) -> Result<()> {
-        *lock(&self.0) = Some(bytes.to_vec());
+    async fn save(&self, _bytes: &[u8]) -> Result<()> {
         Ok(())
+    }
+
+    async fn peers(&self) -> Result<Vec<PeerState>> {
+        self.0.peers().await
     }
 }

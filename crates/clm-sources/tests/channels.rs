@@ -109,3 +109,21 @@ async fn several_sources_are_versioned_together_and_each_can_be_overridden() {
     );
     assert!(sources.track(&cluster("extra")).is_err());
 }
+
+#[tokio::test]
+async fn milestones_are_the_commits_that_first_name_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut repository, mut commits) = (Repository::new(&folder.path().join("channel")).await.unwrap(), Vec::new());
+    for text in
+        ["{}", "milestone: 1.30", "{milestone: 1.30, removed_items: {a: b}}", "milestone: 1.31", "milestone: 1.30"]
+    {
+        repository.write("cluster/channel.yaml", text);
+        commits.push(repository.commit(&[]).await.unwrap());
+    }
+    let sources = Sources(vec![("main".to_owned(), Arc::new(git(&repository.path, folder.path())))]);
+    sources.refresh().await.unwrap();
+    let head = sources.head("main").await.unwrap();
+    let stops: Vec<_> = head.milestones.iter().map(|stop| (&stop.id, stop.milestone.as_str())).collect();
+    assert_eq!((stops, head.revision.milestone.as_str()), (vec![(&commits[1], "1.30"), (&commits[3], "1.31")], "1.30"));
+    assert_eq!(head.milestones[1], sources.resolve(&commits[3]).await.unwrap());
+}

@@ -1,17 +1,23 @@
 //! Health, status and metrics over HTTP.
 
+mod control;
 mod metrics;
 mod status;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::get;
+use axum::extract::DefaultBodyLimit;
+use axum::routing::{get, post};
 use clm_engine::controller::Handle;
 use clm_engine::{Clock, Processes};
 use tokio::net::TcpListener;
 
 pub use metrics::Metrics;
+
+/// What GitHub sends at the most.
+const LARGEST_PUSH: usize = 25 << 20;
 
 #[derive(Clone)]
 pub struct Web {
@@ -19,6 +25,8 @@ pub struct Web {
     pub metrics: Arc<Metrics>,
     pub processes: Option<Processes>,
     pub clock: Clock,
+    pub token_file: Option<PathBuf>,
+    pub webhook_secret_file: Option<PathBuf>,
 }
 
 impl Web {
@@ -31,7 +39,9 @@ impl Web {
             .route("/metrics", get(metrics::scrape))
             .route("/api/v1/status", get(status::controller))
             .route("/api/v1/clusters", get(status::clusters))
-            .route("/api/v1/clusters/{id}", get(status::cluster));
+            .route("/api/v1/clusters/{id}", get(status::cluster))
+            .route("/api/v1/orders/{command}", post(control::order))
+            .route("/api/v1/webhook", post(control::webhook).layer(DefaultBodyLimit::max(LARGEST_PUSH)));
         axum::serve(listener, routes.with_state(self)).await
     }
 }

@@ -73,7 +73,9 @@ impl Metrics {
             registry,
         };
         // A counter that first appears at 1 shows no increase.
-        for ending in [Ending::Succeeded, Ending::Failed, Ending::Preempted, Ending::Stopped, Ending::Deferred] {
+        for ending in
+            [Ending::Succeeded, Ending::Failed, Ending::Preempted, Ending::Stopped, Ending::Paused, Ending::Deferred]
+        {
             metrics.updates.with_label_values(&[label(ending)]);
         }
         for attempt in [Attempt::Accepted, Attempt::Gone, Attempt::Refused, Attempt::Failed] {
@@ -139,6 +141,7 @@ impl Gauges {
         }
         let polls = self.gauge("clm_last_poll_age_seconds", "The time since the last good poll.", &["source"])?;
         snapshot.last_polls.iter().for_each(|(source, at)| polls.with_label_values(&[source]).set(self.age(*at)));
+        self.single("clm_leader", "Whether this process is the one that acts.", usize::from(!snapshot.standby))?;
         self.single("clm_problems", "Parts of the controller that do not work.", snapshot.problems.len())?;
         self.single("clm_queue_depth", "Clusters that wait only for a worker.", queued)?;
         self.single("clm_workers", "Updates that may run at once.", snapshot.workers)?;

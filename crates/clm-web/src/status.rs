@@ -5,6 +5,7 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use clm_engine::board::ClusterView;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::Web;
@@ -13,9 +14,16 @@ pub fn refuse(status: StatusCode, message: impl ToString) -> Response {
     (status, Json(json!({"error": message.to_string()}))).into_response()
 }
 
+#[derive(Serialize)]
+pub struct Shown {
+    #[serde(flatten)]
+    cluster: ClusterView,
+    summary: String,
+}
+
 /// With the wait of a running update in place of the queue's.
-fn shown(cluster: &ClusterView) -> ClusterView {
-    ClusterView { waiting: cluster.wait(), ..cluster.clone() }
+fn shown(cluster: &ClusterView) -> Shown {
+    Shown { cluster: ClusterView { waiting: cluster.wait(), ..cluster.clone() }, summary: cluster.to_string() }
 }
 
 /// Plain text, so that nothing from the registry or a cluster can act as markup.
@@ -43,7 +51,7 @@ pub async fn controller(State(web): State<Web>) -> Response {
     Json(web.controller.board.borrow().clone()).into_response()
 }
 
-pub async fn clusters(State(web): State<Web>) -> Json<Vec<ClusterView>> {
+pub async fn clusters(State(web): State<Web>) -> Json<Vec<Shown>> {
     let snapshot = web.controller.board.borrow().clone();
     Json(snapshot.clusters.iter().map(shown).collect())
 }

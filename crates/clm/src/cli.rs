@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand, ValueEnum};
 
-use crate::commands::{controller, demo, drain, facts, offline, provision};
+use crate::commands::{controller, decommission, demo, drain, facts, offline, provision, remote, schedule};
 
 #[derive(Parser)]
 #[command(name = "clm", version, about, args_override_self = true, max_term_width = 120)]
@@ -33,14 +33,33 @@ pub enum Command {
     Controller(controller::Args),
     /// Bring clusters to the head of their channel, once
     Provision(provision::Args),
+    /// Delete clusters
+    Decommission(decommission::Args),
     /// Empty nodes as fast as their disruption budgets allow
     #[command(
         after_help = "Examples:\n  clm drain node-1 node-2 --timeout 30m\n  clm drain --selector pool=batch --dry-run"
     )]
     Drain(drain::Args),
+    /// Show what the controller would do at some time, and what the other clusters wait for
+    Schedule(schedule::Args),
+    /// Show a running controller's stages and clusters
+    Status(remote::Server),
+    /// Admit a revision to a stage
+    #[command(
+        after_help = "Example:\n  clm approve 3f1c9a7 --stage production --reason 'change 4711' --api-token-file token"
+    )]
+    Approve(remote::Args),
+    /// Stop a revision everywhere
+    Halt(remote::Args),
+    /// Lift a revision's halt and rollbacks; with --stage, only that stage's rollback
+    Resume(remote::Args),
+    /// Return a stage to its last proven revision, and halt the one that it leaves
+    Rollback(remote::Args),
+    /// Let a revision ignore windows and freezes
+    Override(remote::OverrideArgs),
     /// Write out what a channel renders to for one cluster, offline
     Render(offline::RenderArgs),
-    /// Check the registry and the rendering of every cluster, offline
+    /// Check the registry, the policy and the rendering of every cluster, offline
     Validate(offline::ValidateArgs),
     /// Write what the templates learn from AWS to a file, for --facts
     Facts(facts::Args),

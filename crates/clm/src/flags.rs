@@ -133,8 +133,8 @@ pub struct Updates {
     /// The node that clm runs on, which is replaced last
     #[arg(long, value_name = "NAME", env = "NODE_NAME", help_heading = "Updates")]
     pub node_name: Option<String>,
-    /// Accepted for the Go CLM's sake; it concerns only decommissioning
-    #[arg(long, hide = true)]
+    /// When decommissioning, delete the EBS volumes that have the cluster's tag
+    #[arg(long, help_heading = "Updates")]
     pub remove_volumes: bool,
     #[command(flatten)]
     pub drain: Drains,
@@ -222,4 +222,28 @@ pub struct Daemon {
     /// An update that has finished no step for this long always gives way to a newer commit
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = positive_duration, help_heading = "Controller")]
     pub stuck_after: Duration,
+    /// Stages, windows and freezes; it is read again at each poll
+    #[arg(long, value_name = "FILE", help_heading = "Controller")]
+    pub rollout_policy: Option<PathBuf>,
+    /// With a policy, go on although there is no stored state and the fleet has versions
+    #[arg(long, help_heading = "Controller")]
+    pub init_state: bool,
+    /// The bearer token for approve, halt, resume, rollback and override; without it they are refused
+    #[arg(long, value_name = "FILE", help_heading = "Controller")]
+    pub api_token_file: Option<PathBuf>,
+    /// The secret of GitHub's or GitLab's webhook, which sets off a poll at /api/v1/webhook
+    #[arg(long, value_name = "FILE", help_heading = "Controller")]
+    pub webhook_secret_file: Option<PathBuf>,
+    /// The address to post halts, needed approvals and finished rollouts to, such as Slack's
+    #[arg(long, value_name = "FILE", help_heading = "Controller")]
+    pub notify_url_file: Option<PathBuf>,
+    /// Elect a leader with this Lease, and keep the state in a ConfigMap of the same name
+    #[arg(long, value_name = "[NAMESPACE/]NAME", help_heading = "Controller")]
+    pub lease: Option<String>,
+    /// The cluster that has the Lease [default: the one that clm runs in]
+    #[arg(long, value_name = "FILE", requires = "lease", help_heading = "Controller")]
+    pub lease_kubeconfig: Option<PathBuf>,
+    /// Controllers with the same fleet and Lease namespace share their proofs and halts
+    #[arg(long, value_name = "NAME", default_value = "default", help_heading = "Controller")]
+    pub fleet: String,
 }

@@ -7,12 +7,15 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clm_core::cluster::{Cluster, Lifecycle};
 use clm_core::registry::{Entry, Listing};
 use clm_core::settings::RollSettings;
-use clm_engine::controller::Filter;
-use clm_engine::ports::{ConfigSource, Provider, Registry, Tokens};
+use clm_engine::controller::{Config, Filter, Parts};
+use clm_engine::ports::{ConfigSource, PolicySource, Provider, Registry, StateStore, Tokens};
 use clm_engine::provision::{Options, Provisioner, Request};
-use clm_engine::{Processes, Sources};
-use clm_kube::KubeConnector;
-use clm_sources::{Directory, FileRegistry, FixedToken, Git, GitOptions, RestRegistry, TokenFile};
+use clm_engine::{Clock, Fence, Journal, Processes, Records, Sources};
+use clm_kube::{ConfigMapStore, KubeConnector, Lease, Session};
+use clm_sources::{
+    Checker, Directory, FileRegistry, FixedToken, Git, GitOptions, PolicyFile, RestRegistry, StateFile, TokenFile,
+    Webhook,
+};
 
 use crate::flags::{Daemon, Inputs, SourceFlag, Updates};
 
@@ -111,6 +114,7 @@ impl Inputs {
         let mut options =
             Options { manage_etcd: self.manage_etcd_stack, bucket: self.bucket.clone(), ..Options::default() };
         if let Some(updates) = updates {
+            options.remove_volumes = updates.remove_volumes;
             options.roll = RollSettings { strategy: updates.update_strategy, ..RollSettings::default() };
             (options.drain, options.apply_only, options.own_node) =
                 (updates.drain.settings(), updates.apply_only, updates.node_name.clone());
@@ -138,6 +142,64 @@ impl Inputs {
     }
 }
 
+impl Daemon {
+    pub fn policy(&self) -> Option<Arc<dyn PolicySource>> {
+        self.rollout_policy.clone().map(|path| Arc::new(PolicyFile(path)) as _)
+    }
+
+    pub async fn state(&self, folder: &Path, writes: bool) -> Result<(Arc<dyn StateStore>, Option<Lease>)> {
+        let Some(lease) = &self.lease else {
+            return Ok((
+                Arc::new(if writes { StateFile::for_writing(folder)? } else { StateFile::for_reading(folder) }),
+                None,
+            ));
+        };
+        let session = match &self.lease_kubeconfig {
+            Some(path) => Session::for_user(Some(path), None).await?,
+            None => Session::in_cluster().context("--lease needs --lease-kubeconfig outside a cluster")?,
+        };
+        let (namespace, name) = lease.split_once('/').unwrap_or((session.default_namespace(), lease));
+        let is_name = |text: &str| {
+            (1..=63).contains(&text.len())
+                && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte))
+        };
+        ensure!(
+            [namespace, name, &self.fleet].into_iter().all(is_name),
+            "--lease and --fleet take names of up to 63 small letters, digits, dots and hyphens"
+        );
+        let identity = format!("{}_{:08x}", std::env::var("HOSTNAME").unwrap_or("clm".to_owned()), fastrand::u32(..));
+        Ok((
+            Arc::new(ConfigMapStore::new(session.clone(), namespace, name, &self.fleet)),
+            Some(Lease::new(session.clone(), namespace, name, identity)),
+        ))
+    }
+
+    /// Reads the stored state.
+    pub async fn parts(&self, wiring: &Wiring, store: Arc<dyn StateStore>, clock: Clock) -> Result<Parts> {
+        let config = Config {
+            interval: self.interval,
+            workers: self.concurrent_updates.into(),
+            filter: wiring.filter.clone(),
+            dry_run: false,
+            init_state: self.init_state,
+            first_retry: self.retry_interval,
+            longest_retry: self.max_retry_interval,
+            stuck_after: self.stuck_after,
+        };
+        Ok(Parts {
+            config,
+            clock,
+            records: Records::new(wiring.registry.clone(), Arc::new(Journal::open(store).await?)),
+            provisioner: wiring.provisioner.clone(),
+            observer: Arc::new(()),
+            policy: self.policy(),
+            gates: Arc::new(Checker::new(wiring.processes.clone())),
+            notifier: self.notify_url_file.clone().map(|path| Arc::new(Webhook(path)) as _),
+            fence: Fence::default(),
+        })
+    }
+}
+
 /// The registry and the channels as they are now, for a command that acts once.
 pub struct Survey {
     pub wiring: Wiring,
@@ -147,8 +209,14 @@ pub struct Survey {
 
 impl Wiring {
     pub async fn survey(self) -> Result<Survey> {
+        let survey = self.list().await?;
+        survey.wiring.provisioner.sources.refresh().await?;
+        Ok(survey)
+    }
+
+    /// Without the channels.
+    pub async fn list(self) -> Result<Survey> {
         let listing = self.registry.list().await.context("cannot read the registry")?;
-        self.provisioner.sources.refresh().await?;
         Ok(Survey {
             all: listing.entries.iter().map(|entry| Arc::new(entry.cluster.clone())).collect(),
             wiring: self,
@@ -177,23 +245,30 @@ impl Survey {
         named.collect()
     }
 
-    /// For the head of the cluster's channel.
-    pub async fn request(&self, Entry { cluster, fault }: &Entry) -> Result<Request> {
-        let sources = &self.wiring.provisioner.sources;
-        let track = fault.clone().map_or_else(|| sources.track(cluster), Err).map_err(|fault| anyhow!(fault))?;
+    /// For no revision.
+    pub fn bare_request(&self, Entry { cluster, fault }: &Entry) -> Result<Request> {
+        fault.iter().try_for_each(|fault| Err(anyhow!("{fault}")))?;
         let account = self
             .all
             .iter()
             .filter(|other| other.infrastructure_account == cluster.infrastructure_account)
             .cloned()
             .collect();
-        let revision = sources.resolve(&track).await?.id;
         Ok(Request {
             cluster: Arc::new(cluster.clone()),
             account,
-            revision,
+            revision: String::new(),
             may_remove_pools: true,
             health: Arc::default(),
+        })
+    }
+
+    /// For the head of the cluster's channel.
+    pub async fn request(&self, entry: &Entry) -> Result<Request> {
+        let (sources, request) = (&self.wiring.provisioner.sources, self.bare_request(entry)?);
+        Ok(Request {
+            revision: sources.resolve(&sources.track(&entry.cluster).map_err(|fault| anyhow!(fault))?).await?.id,
+            ..request
         })
     }
 }

@@ -7,6 +7,7 @@ mod kubelet;
 mod lab;
 pub mod programs;
 mod registry;
+mod relay;
 mod repository;
 mod watchdog;
 pub mod workloads;
@@ -19,6 +20,7 @@ pub use controller::Controller;
 pub use kubelet::Kubelets;
 pub use lab::{Cluster, Lab, Site};
 pub use registry::RestRegistry;
+pub use relay::Relay;
 pub use repository::Repository;
 pub use watchdog::Watchdog;
 

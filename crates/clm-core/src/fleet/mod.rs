@@ -1,16 +1,29 @@
 //! The fleet planner: which cluster gets which revision, and when.
 
+mod admission;
+mod dispatch;
 mod lane;
+mod milestones;
+mod orders;
+mod proof;
+mod request;
+mod turn;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use lane::{Lane, Lanes};
+pub use lane::{Lane, Lanes, Trial};
+pub use milestones::Head;
+pub use orders::{Order, Orders, Verb};
+pub use request::{Command, Request};
 
-use crate::cluster::{Cluster, Lifecycle};
+use turn::Turn;
+
+use crate::cluster::{Cluster, ClusterId, Lifecycle};
+use crate::policy::Policy;
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::{Reason, Wait};
@@ -20,14 +33,34 @@ use crate::waiting::{Reason, Wait};
 pub struct Member<'a> {
     pub cluster: &'a Cluster,
     pub hash: &'a str,
-    /// The branch of each config source that it follows. Promotion works within a track.
+    /// The branch of each config source that it follows. Promotion works within a track, or by content between two.
     pub track: &'a str,
     /// The newest revision of its track, or why the cluster cannot be acted on.
-    pub head: Result<&'a Revision, &'a str>,
+    pub head: Result<&'a Head, &'a str>,
+    /// The revisions that its status names, where the channel knows them: the current one, and the next.
+    pub current: Option<&'a Revision>,
+    pub next: Option<&'a Revision>,
     /// A reason from outside the planner not to start it.
     pub hold: Option<&'a Wait>,
     pub running: Option<&'a Running>,
     pub failure: Option<&'a Failure>,
+}
+
+/// A cluster that is another controller's business.
+#[derive(Debug, Clone, Copy)]
+pub struct Foreigner<'a> {
+    pub cluster: &'a Cluster,
+    pub track: &'a str,
+    /// That controller's position among the peers, if one is known.
+    pub peer: Option<usize>,
+}
+
+/// Another controller of the same fleet.
+#[derive(Debug, Clone, Copy)]
+pub struct Peer<'a> {
+    pub lanes: &'a Lanes,
+    /// Where both have clusters in one lane, it picks the candidate. Otherwise they might never prove the same one.
+    pub leads: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -35,14 +68,45 @@ pub struct Running {
     pub version: Version,
     /// When it last finished a step.
     pub last_step: Timestamp,
+    /// When it was told to wind down.
+    pub wound_down: Option<Timestamp>,
 }
 
 /// The last attempt failed.
 #[derive(Debug, Clone)]
 pub struct Failure {
     pub version: Version,
+    pub at: Timestamp,
     pub attempts: u32,
     pub retry_at: Timestamp,
+}
+
+/// A lane's checks are due.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Probe {
+    pub track: String,
+    pub stage: String,
+    pub revision: Revision,
+    pub clusters: Vec<ClusterId>,
+    /// The soak is over, so the commands run too.
+    pub last: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Verdict {
+    pub probe: Probe,
+    pub started: Timestamp,
+    pub finished: Timestamp,
+    pub fault: Option<String>,
+}
+
+/// Something that people want to hear of.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Notice {
+    pub event: &'static str,
+    pub revision: String,
+    pub stage: Option<String>,
+    pub text: String,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -52,6 +116,19 @@ pub struct Limits {
     pub stuck_after: Duration,
     /// How long a stage whose clusters have all left the registry still holds the next one back.
     pub vacancy_grace: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub policy: &'a Policy,
+    pub members: &'a [Member<'a>],
+    pub foreigners: &'a [Foreigner<'a>],
+    pub peers: &'a [Peer<'a>],
+    pub lanes: &'a Lanes,
+    pub orders: &'a Orders,
+    /// The last of each lane.
+    pub verdicts: &'a [Verdict],
+    pub limits: Limits,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -70,6 +147,8 @@ pub enum Step {
     Continue,
     /// Cancel the work in hand. Its successor starts once it has ended.
     Preempt,
+    /// Let the drains in hand finish, and start no more.
+    WindDown,
     /// Cancel any work in hand, and release its marks.
     Stop(Wait),
     Wait(Wait),
@@ -79,23 +158,42 @@ pub enum Step {
 pub struct Decision {
     /// The member's position in the input.
     pub member: usize,
+    /// Empty if no stage matches.
     pub stage: String,
     /// The version that it goes to next.
     pub desired: Option<Version>,
+    pub revision: Option<Revision>,
     pub action: Action,
     pub step: Step,
 }
 
-#[derive(Debug)]
-pub struct Plan {
-    /// To be stored before any decision is acted on.
-    pub lanes: Lanes,
-    /// In the order in which clusters are served.
-    pub decisions: Vec<Decision>,
-    pub wake_at: Option<Timestamp>,
+/// Where a lane stands.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct LaneReport {
+    pub stage: String,
+    pub track: String,
+    pub clusters: usize,
+    pub target: Option<String>,
+    pub proven: Option<String>,
+    pub pinned: bool,
+    /// What keeps it from proving its target.
+    pub proving: Option<Wait>,
+    /// What keeps it from admitting something newer.
+    pub admitting: Option<Wait>,
 }
 
-const STAGES: [&str; 2] = ["test", "production"];
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// This and `orders` are to be stored before anything else is acted on.
+    pub lanes: Lanes,
+    pub orders: Vec<Order>,
+    /// In the order in which clusters are served.
+    pub decisions: Vec<Decision>,
+    pub probes: Vec<Probe>,
+    pub notices: Vec<Notice>,
+    pub reports: Vec<LaneReport>,
+    pub wake_at: Option<Timestamp>,
+}
 
 impl Member<'_> {
     fn version(&self, revision: &Revision) -> Version {
@@ -107,117 +205,113 @@ impl Member<'_> {
         self.head.is_ok() && self.running.is_none() && self.cluster.status.is_at(&self.version(revision))
     }
 
+    /// It runs the revision, although a registry edit may be on its way.
+    fn has(&self, revision: &Revision) -> bool {
+        let (status, is_it) = (&self.cluster.status, |version: &str| Version::revision_of(version) == revision.id);
+        is_it(&status.current_version)
+            && (!status.is_unfinished() || is_it(&status.next_version))
+            && self.running.is_none_or(|it| it.version.revision == revision.id)
+    }
+
     fn takes_updates(&self) -> bool {
-        let leaving =
-            matches!(self.cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
-        !self.cluster.is_blocked() && !leaving
+        takes_updates(self.cluster)
     }
 
-    /// Whether it has a say in proving a revision. A record that cannot be read does: it holds promotion back.
     fn counts(&self) -> bool {
-        self.takes_updates() && self.cluster.lifecycle() != Some(Lifecycle::Requested)
+        counts(self.cluster)
     }
 }
 
-pub fn plan(members: &[Member], stored: &Lanes, limits: &Limits, now: Timestamp) -> Plan {
-    let mut alarm = Alarm::at(now);
-    let mut tracks: BTreeMap<&str, [Vec<usize>; 2]> =
-        stored.keys().map(|track| (track.as_str(), Default::default())).collect();
-    for (at, member) in members.iter().enumerate() {
-        tracks.entry(member.track).or_default()[usize::from(member.cluster.is_production())].push(at);
+fn takes_updates(cluster: &Cluster) -> bool {
+    !cluster.is_blocked()
+        && !matches!(cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned))
+}
+
+/// Whether it has a say in proving a revision. A record that cannot be read does: it holds promotion back.
+fn counts(cluster: &Cluster) -> bool {
+    takes_updates(cluster) && cluster.lifecycle() != Some(Lifecycle::Requested)
+}
+
+pub fn plan(view: &View, now: Timestamp) -> Plan {
+    let (mut plan, mut alarm, stages) = (Plan::default(), Alarm::at(now), &view.policy.stages);
+    // For each stage and track: our members, and the controllers of the others.
+    type Place = (Vec<usize>, BTreeSet<Option<usize>>);
+    let mut places: BTreeMap<(usize, &str), Place> = BTreeMap::new();
+    for (track, name) in view.lanes.iter().flat_map(|(track, lanes)| lanes.keys().map(move |name| (track, name))) {
+        places.extend(
+            stages.iter().position(|stage| stage.name == *name).map(|at| ((at, track.as_str()), Default::default())),
+        );
+    }
+    let mut queue = dispatch::Queue::new(view);
+    for (at, member) in view.members.iter().enumerate() {
+        match view.policy.stage_of(member.cluster) {
+            Some(stage) => places.entry((stage, member.track)).or_default().0.push(at),
+            None => queue.add_stray(at),
+        }
+    }
+    for Foreigner { cluster, track, peer } in view.foreigners.iter().filter(|foreigner| counts(foreigner.cluster)) {
+        view.policy.stage_of(cluster).map(|stage| places.entry((stage, track)).or_default().1.insert(*peer));
     }
 
-    let mut lanes = Lanes::new();
-    let mut decisions = Vec::new();
-    for (track, stages) in tracks {
-        let head = stages.iter().flatten().find_map(|&at| members[at].head.ok());
-        let mut upstream: Option<lane::Outcome> = None;
-        for (stage, positions) in STAGES.into_iter().zip(stages) {
-            let own: Vec<Member> = positions.iter().map(|&at| members[at]).collect();
-            let before = stored.get(track).and_then(|stages| stages.get(stage));
-            let offered = upstream.as_ref().map_or(head, |upstream| upstream.lane.proven.as_ref());
-            let Some(outcome) = lane::advance(before, &own, offered, limits, &mut alarm) else { continue };
-            for (&member, own) in positions.iter().zip(&own) {
-                let (desired, action, step) = decide(own, &outcome.lane, upstream.as_ref(), &mut alarm);
-                decisions.push(Decision { member, stage: stage.to_owned(), desired, action, step });
+    // A registry that is cut off for a moment must not make their clusters cease to count.
+    for (at, peer) in view.peers.iter().enumerate() {
+        for (track, name) in peer
+            .lanes
+            .iter()
+            .flat_map(|(track, lanes)| lanes.iter().filter(|(_, lane)| lane.gates).map(move |(name, _)| (track, name)))
+        {
+            stages
+                .iter()
+                .position(|stage| stage.name == *name)
+                .map(|stage| places.entry((stage, track)).or_default().1.insert(Some(at)));
+        }
+    }
+
+    let mut upstream: Vec<Turn> = Vec::new();
+    for (at, stage) in stages.iter().enumerate() {
+        let mut turns = Vec::new();
+        for ((_, track), (positions, owners)) in places.extract_if(.., |(stage, _), _| *stage == at) {
+            let mut turn = Turn::new(view, stage, track, positions, &owners);
+            if !turn.advance(&upstream, &mut plan, &mut alarm) {
+                continue;
             }
-            lanes.entry(track.to_owned()).or_default().insert(stage.to_owned(), outcome.lane.clone());
-            upstream = Some(outcome).filter(|outcome| outcome.lane.gates);
+            queue.add_lane(&turn, at, &upstream, &mut alarm);
+            plan.lanes.entry(track.to_owned()).or_default().insert(stage.name.clone(), turn.lane.clone());
+            let [target, proven] =
+                [turn.lane.target.as_ref(), turn.proofs().next()].map(|revision| revision.map(|it| it.id.clone()));
+            let (stage, track, proving, admitting) =
+                (stage.name.clone(), track.to_owned(), turn.proving.clone(), turn.admitting.clone());
+            plan.reports.push(LaneReport {
+                stage,
+                track,
+                clusters: turn.members.len(),
+                target,
+                proven,
+                pinned: turn.pinned,
+                proving,
+                admitting,
+            });
+            turns.push(turn);
         }
-    }
-
-    // An interrupted update goes first, since it holds cordons and spare machines.
-    decisions.sort_by_key(|decision| {
-        let Member { cluster, failure, .. } = members[decision.member];
-        (!cluster.status.is_unfinished() || failure.is_some(), cluster.is_production(), cluster.name(), &cluster.id)
-    });
-    let free = limits.workers.saturating_sub(members.iter().filter(|member| member.running.is_some()).count());
-    for decision in decisions.iter_mut().filter(|decision| decision.step == Step::Start).skip(free) {
-        decision.step = Step::Wait(Wait::new(Reason::Worker, format!("all {} workers are busy", limits.workers)));
-    }
-    Plan { lanes, decisions, wake_at: alarm.next }
-}
-
-fn decide(
-    member: &Member,
-    lane: &Lane,
-    upstream: Option<&lane::Outcome>,
-    alarm: &mut Alarm,
-) -> (Option<Version>, Action, Step) {
-    let Member { cluster, running, .. } = *member;
-    let action = match cluster.lifecycle() {
-        Some(Lifecycle::Decommissioned) => {
-            let gone = Wait::new(Reason::Registry, "the cluster is decommissioned");
-            return (None, Action::None, running.map_or(Step::Idle, |_| Step::Stop(gone)));
+        if turns.is_empty() && !view.policy.implicit {
+            let (stage, proving) = (
+                stage.name.clone(),
+                Some(Wait::new(Reason::Stage, "it matches no cluster, and so blocks the stages after it")),
+            );
+            plan.reports.push(LaneReport {
+                stage,
+                track: String::new(),
+                clusters: 0,
+                target: None,
+                proven: None,
+                pinned: false,
+                proving,
+                admitting: None,
+            });
         }
-        Some(Lifecycle::DecommissionRequested) => Action::Decommission,
-        Some(Lifecycle::Requested) => Action::Create,
-        _ => Action::Update,
-    };
-    let head = member.head.ok();
-    // Without a target, a cluster that has the newest revision needs nothing, and any other waits for a proof.
-    let target = lane.target.as_ref().or(head.filter(|head| action == Action::Decommission || member.is_at(head)));
-    let pending = target.filter(|target| action == Action::Decommission || !member.is_at(target));
-    let newer = head.filter(|head| Some(*head) != target);
-    let desired = pending.or(newer).or(target).map(|revision| member.version(revision));
-    let action = if pending.or(newer).is_some() { action } else { Action::None };
-
-    let step = match (member.head, pending, running) {
-        _ if cluster.is_blocked() => {
-            Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set"))
-        }
-        (Ok(_), Some(target), Some(running)) if running.version != member.version(target) => Step::Preempt,
-        (.., Some(_)) => Step::Continue,
-        (Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
-        (_, Some(target), None) => obstacle(member, target, action, upstream, alarm).map_or(Step::Start, Step::Wait),
-        _ if newer.is_none() => Step::Idle,
-        _ => Step::Wait(match upstream.filter(|upstream| upstream.lane.proven.as_ref() != newer) {
-            Some(upstream) => Wait::new(Reason::Stage, upstream.awaited()),
-            None => Wait::new(Reason::Candidate, "the revision before is being seen through on other clusters"),
-        }),
-    };
-    (desired, action, step)
-}
-
-fn obstacle(
-    member: &Member,
-    to: &Revision,
-    action: Action,
-    upstream: Option<&lane::Outcome>,
-    alarm: &mut Alarm,
-) -> Option<Wait> {
-    if let Some(hold) = member.hold {
-        return Some(hold.clone());
+        upstream = turns;
     }
-    // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
-    let editing = upstream.filter(|upstream| upstream.lane.target.as_ref() == Some(to) && !upstream.lagging.is_empty());
-    if let Some(upstream) = editing.filter(|_| action != Action::Decommission && !member.cluster.status.is_unfinished())
-    {
-        return Some(Wait::new(Reason::Stage, upstream.awaited()));
-    }
-    let failure =
-        member.failure.filter(|failure| failure.version == member.version(to) && !alarm.reached(failure.retry_at))?;
-    Some(Wait::new(Reason::Backoff, format!("attempt {} failed", failure.attempts)).until(failure.retry_at))
+    Plan { decisions: queue.finish(), wake_at: alarm.next, ..plan }
 }
 
 /// The pause after `attempts` failures in a row. `jitter` is from 0 to 1, and takes up to half of it away.

@@ -100,12 +100,8 @@ impl Books {
         self.record(|ledger| ledger.surge = ledger.surge.min(above_minimum));
     }
 
-    /// Takes back surge that never launched. It takes two turns: only a reading made with launches suspended shows
-    /// that lowering desired capacity will cost no instance.
+    /// Takes back surge that never launched. Only with launches suspended, and none under way.
     pub fn withdraw(&mut self, by: u32) {
-        if !self.group.suspended.contains(&Process::Launch) {
-            return self.suspend(Process::Launch);
-        }
         let to = self.group.desired - by;
         self.record(|ledger| ledger.intent = Some(Intent::Withdraw { by, to }));
         self.steps.push(GroupChange::SetDesired(to));

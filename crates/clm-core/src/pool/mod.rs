@@ -49,6 +49,8 @@ pub struct View<'a> {
     pub limits: &'a BTreeMap<String, u32>,
     /// All the cluster's Nodes, by machine id.
     pub nodes: &'a BTreeMap<&'a str, &'a Node>,
+    /// Some machine of the cluster has been found among them, so they are this cluster's.
+    pub nodes_match: bool,
     pub drains: &'a [Report],
     /// The node that this process runs on.
     pub own_node: Option<&'a str>,
@@ -114,6 +116,8 @@ pub struct Memory {
     given_up: BTreeMap<String, String>,
     /// How uneven each group's zones were at the last attempt to even them out.
     spreads: BTreeMap<usize, u32>,
+    /// Terminations that were asked for, and never happened.
+    abandoned: BTreeMap<String, u32>,
     rolling: bool,
 }
 
@@ -123,6 +127,7 @@ enum Clock {
     Parked,
     Deregistered,
     Intent,
+    Suspended,
 }
 
 impl Memory {

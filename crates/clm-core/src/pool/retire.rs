@@ -60,10 +60,10 @@ impl<'a> Turn<'a> {
         let is_spare =
             group.ledger.surge > 0 && machine.instance.current && !self.memory.duds.contains(&machine.instance.id);
         let waited = self.alarm.elapsed(machine.instance.launched, timeout);
-        if is_spare
-            || self.census.is_failed_canary(machine, group)
-            || waited && (!self.replaces() || self.census.proof() > 0 || self.may_risk_one())
-        {
+        // If no machine at all has a Node, this may be the wrong cluster, and the machine may be full of pods.
+        let is_known_empty =
+            if self.replaces() { self.census.proof() > 0 || self.may_risk_one() } else { self.view.nodes_match };
+        if is_spare || self.census.is_failed_canary(machine, group) || waited && is_known_empty {
             self.terminate(machine);
         }
     }
@@ -122,7 +122,8 @@ impl<'a> Turn<'a> {
             return true;
         }
         if self.census.proof() == 0 {
-            return self.may_risk_one();
+            // A machine that an earlier commit broke has used up the risk.
+            return self.may_risk_one() && (!machine.runs_pods() || self.census.count(|other| !other.runs_pods()) == 0);
         }
         let groups = self.view.groups;
         let missing: u32 =

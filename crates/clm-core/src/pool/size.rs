@@ -1,18 +1,51 @@
 //! Grows a pool for its roll, and puts its groups back as they were.
 
+use std::time::Duration;
+
 use super::books::Books;
 use super::census::short_zones;
 use super::turn::Turn;
-use super::{Goal, Process};
+use super::{Clock, Goal, Process};
+use crate::time;
+use crate::waiting::{Reason, Wait};
+
+/// A launch that was under way when launches were suspended has shown itself by then.
+const LAUNCH_TIME: Duration = Duration::from_secs(60);
 
 impl Turn<'_> {
+    /// Whether a group's size can be lowered to what it has. An instance that landed afterwards would make it too
+    /// large, and AWS would terminate an old node. Until then, this suspends launches and waits.
+    fn is_still(&mut self, at: usize) -> bool {
+        let (books, group) = (&mut self.books[at], &self.view.groups[at]);
+        if !group.suspended.contains(&Process::Launch) {
+            books.suspend(Process::Launch);
+            self.memory.forget(Clock::Suspended, &group.name);
+            return false;
+        }
+        let since = self.memory.since(Clock::Suspended, &group.name, self.alarm.now);
+        let is_still =
+            books.unfilled() == 0 || group.launch_failure.is_some() || self.alarm.elapsed(since, LAUNCH_TIME);
+        if !is_still {
+            let detail = format!("a launch in group {} may be under way", group.name);
+            self.waits.push(Wait::new(Reason::Replacement, detail).until(time::after(since, LAUNCH_TIME)));
+        }
+        is_still
+    }
+
+    fn withdraw(&mut self, at: usize, by: u32) {
+        if self.is_still(at) {
+            self.books[at].withdraw(by);
+        }
+    }
+
     /// Keeps Auto Scaling from working against the roll.
     pub fn protect(&mut self) {
         for (at, books) in self.books.iter_mut().enumerate() {
             let limit = self.view.limit(&books.group);
             let too_large =
                 limit.is_some_and(|limit| books.group.desired.max(books.group.instances.len() as u32) > limit);
-            if self.census.doomed(at) > 0 {
+            // A stack update follows a fit, and may change the zones.
+            if self.census.doomed(at) > 0 || self.view.goal == Goal::Fit {
                 books.suspend(Process::Rebalance);
             }
             match (self.view.goal, limit) {
@@ -45,7 +78,8 @@ impl Turn<'_> {
         let is_over = self.census.count(|machine| machine.doomed) == 0 && self.is_whole();
         // What each group could use more surge for.
         let mut uncovered = Vec::new();
-        for (at, books) in self.books.iter_mut().enumerate() {
+        for at in 0..self.books.len() {
+            let books = &mut self.books[at];
             let is_left = |id: &str| books.group.instances.iter().any(|instance| instance.id == id);
             let doomed =
                 self.census.count(|machine| machine.group == at && machine.doomed && is_left(&machine.instance.id));
@@ -56,7 +90,7 @@ impl Turn<'_> {
                 && (books.group.launch_failure.is_some() || books.group.suspended.contains(&Process::Launch));
             let needless = surge.min(books.unfilled());
             if needless > 0 && books.steps.is_empty() && (hopeless || doomed == 0 && !self.memory.rolling) {
-                books.withdraw(needless);
+                self.withdraw(at, needless);
                 continue;
             }
             books.reopen();
@@ -125,17 +159,16 @@ impl Turn<'_> {
 
     /// Once a group fits, its maximum is lowered at once, so that it cannot grow again before the stack does that.
     fn cap(&mut self) {
-        for (at, books) in self.books.iter_mut().enumerate() {
-            let Some(limit) = self.view.limit(&books.group).filter(|_| self.census.doomed(at) == 0) else { continue };
-            if !books.steps.is_empty() {
+        for at in 0..self.books.len() {
+            let Books { group, steps } = &self.books[at];
+            let Some(limit) = self.view.limit(group).filter(|_| self.census.doomed(at) == 0 && steps.is_empty()) else {
                 continue;
-            }
-            let excess = books.group.desired.saturating_sub(limit).min(books.group.ledger.surge);
+            };
+            let excess = group.desired.saturating_sub(limit).min(group.ledger.surge);
             if excess > 0 {
-                books.withdraw(excess);
-            } else if books.group.max > limit && !books.group.suspended.contains(&Process::Launch) {
-                books.suspend(Process::Launch);
-            } else {
+                self.withdraw(at, excess);
+            } else if group.max <= limit || self.is_still(at) {
+                let books = &mut self.books[at];
                 books.lower_min(limit);
                 books.lower_max(limit);
                 books.resume(Process::Launch);
@@ -148,14 +181,15 @@ impl Turn<'_> {
         // A minimum that a crash left raised would keep the group from shrinking.
         self.books.iter_mut().for_each(Books::restore_min);
         self.discard_unjoined();
-        for (at, books) in self.books.iter_mut().enumerate() {
+        for at in 0..self.books.len() {
+            let books = &mut self.books[at];
             if !books.steps.is_empty() {
                 continue;
             }
             books.forgive();
             let unfilled = books.group.ledger.surge.min(books.unfilled());
             if unfilled > 0 {
-                books.withdraw(unfilled);
+                self.withdraw(at, unfilled);
                 continue;
             }
             books.reopen();

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::books::Books;
 use super::census::{Census, Machine, base};
-use super::{Balancing, Clock, Counts, Goal, GroupChange, Memory, Outcome, Plan, View};
+use super::{Balancing, Clock, Counts, Goal, GroupChange, Intent, Memory, Outcome, Plan, View};
 use crate::list_briefly;
 use crate::marks::{self, Role};
 use crate::time::{self, Alarm};
@@ -17,6 +17,7 @@ use crate::waiting::{Reason, Wait};
 const LANDING_TIME: Duration = Duration::from_secs(20);
 /// More instances than this that never get ready are not bad luck.
 const MOST_DUDS: usize = 3;
+const MOST_ABANDONED: u32 = 10;
 /// Each new node that is ready lets this many more be replaced at once: one canary, then 4, then 16.
 const WIDENING: u32 = 4;
 
@@ -46,6 +47,8 @@ impl<'a> Turn<'a> {
         let settled = self.settle();
         self.find_duds();
         match self.view.goal {
+            // What a shrink has left in the ledgers is undone once the other controller has finished.
+            Goal::Delegate if settled && self.census.count(|machine| machine.doomed) == 0 => self.release(),
             Goal::Delegate => {}
             Goal::Release if settled => self.release(),
             Goal::Release => {}
@@ -90,7 +93,11 @@ impl<'a> Turn<'a> {
                 continue;
             }
             let since = self.memory.since(Clock::Intent, &name, self.alarm.now);
-            books.settle(self.alarm.elapsed(since, LANDING_TIME));
+            let patience_over = self.alarm.elapsed(since, LANDING_TIME);
+            if let Some(Intent::Repay { instance }) = books.group.ledger.intent.as_ref().filter(|_| patience_over) {
+                *self.memory.abandoned.entry(instance.clone()).or_default() += 1;
+            }
+            books.settle(patience_over);
             let detail = format!("finding out whether the last change to group {name} was made");
             self.waits.push(Wait::new(Reason::Retry, detail).until(time::after(since, LANDING_TIME)));
         }
@@ -135,11 +142,15 @@ impl<'a> Turn<'a> {
         let doomed = self.census.count(|machine| machine.doomed);
         let acting = self.books.iter().any(|books| !books.steps.is_empty());
         let owes = self.replaces() && self.view.groups.iter().any(|group| group.ledger.surge > 0);
-        if settled && !acting && !owes && doomed == 0 && self.is_whole() {
+        if settled && self.waits.is_empty() && !acting && !owes && doomed == 0 && self.is_whole() {
             return Outcome::Done;
         }
         if doomed > 0 && doomed == self.census.count(|machine| machine.doomed && self.is_given_up(machine)) {
             return Outcome::Failed(self.memory.given_up.values().cloned().collect::<Vec<_>>().join("; "));
+        }
+
+        if let Some((id, _)) = self.memory.abandoned.iter().find(|(_, count)| **count >= MOST_ABANDONED) {
+            return Outcome::Failed(format!("instance {id} is drained, and AWS keeps refusing to terminate it"));
         }
 
         let (proof, now) = (self.census.proof(), self.alarm.now);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use clm_core::cluster::{Cluster, ClusterId};
-use clm_core::fleet::{Failure, Member};
+use clm_core::fleet::{Failure, Foreigner, Head, Lanes, Member};
 use clm_core::registry::Entry;
 use clm_core::version::{Revision, Version, cluster_hash};
 use clm_core::waiting::{Reason, Wait};
@@ -12,9 +12,9 @@ use clm_core::{list_briefly, time};
 use jiff::Timestamp;
 
 use super::job::Job;
-use super::polls::{Heads, Listed};
+use super::polls::{Heads, Listed, PeerView};
 use super::{GRACE_POLLS, Parts};
-use crate::provision::HealthMemory;
+use crate::provision::{HealthMemory, Request};
 use crate::records::Moment;
 
 const NOT_FETCHED: &str = "its channel has not been fetched yet";
@@ -35,6 +35,8 @@ pub struct Known {
     pub deferred: Option<(Vec<String>, Option<Revision>, String)>,
     /// No marks of an unfinished update are left, as far as this process can tell.
     pub released: bool,
+    /// After a release that failed, when to try again.
+    pub release_at: Option<Timestamp>,
     pub health: Option<(Version, Arc<HealthMemory>)>,
     pub outdated_since: Option<Timestamp>,
     /// In a dry run, the last version that was previewed.
@@ -46,7 +48,12 @@ pub struct Fleet {
     pub clusters: BTreeMap<ClusterId, Known>,
     /// All that the registry lists, ours or not, in its order.
     listed: Option<Vec<Arc<Cluster>>>,
+    /// The other controllers' clusters, each with its track.
+    foreign: Vec<(Arc<Cluster>, String)>,
     pub heads: Heads,
+    /// The revisions that statuses name, by id. `None` is one that the channel does not have.
+    pub revisions: BTreeMap<String, Option<Revision>>,
+    pub peers: Vec<PeerView>,
     /// The last poll of the registry failed.
     pub is_stale: bool,
     warnings: BTreeSet<String>,
@@ -90,11 +97,15 @@ impl Fleet {
         (self.warnings, self.is_stale) = (warnings, false);
 
         let (mut before, mut listed) = (std::mem::take(&mut self.clusters), Vec::new());
+        self.foreign.clear();
         for Entry { mut cluster, fault } in listing.entries {
             let earlier = before.remove(&cluster.id);
             if !parts.config.filter.admits(&cluster) {
                 parts.records.overlay(&mut cluster, moment);
-                listed.push(Arc::new(cluster));
+                let (track, cluster) =
+                    (parts.provisioner.sources.track(&cluster).unwrap_or_default(), Arc::new(cluster));
+                listed.push(cluster.clone());
+                self.foreign.push((cluster, track));
                 continue;
             }
             let mut known = earlier.unwrap_or_default();
@@ -123,36 +134,63 @@ impl Fleet {
         self.listed = Some(listed);
     }
 
-    pub fn account(&self, cluster: &Cluster) -> Arc<[Arc<Cluster>]> {
+    pub fn request(&self, parts: &Parts, id: &ClusterId, version: &Version) -> Option<Request> {
+        let known = self.clusters.get(id)?;
+        let (cluster, revision, may_remove_pools) =
+            (known.cluster.clone(), version.revision.clone(), known.may_remove_pools(parts));
+        Some(Request { account: self.account(&cluster), cluster, revision, may_remove_pools, health: Arc::default() })
+    }
+
+    fn account(&self, cluster: &Cluster) -> Arc<[Arc<Cluster>]> {
         let neighbours =
             self.listed.iter().flatten().filter(|other| other.infrastructure_account == cluster.infrastructure_account);
         neighbours.map(|other| self.clusters.get(&other.id).map_or(other, |known| &known.cluster).clone()).collect()
     }
 
-    pub fn head<'a>(&'a self, known: &'a Known) -> Result<&'a Revision, &'a str> {
+    fn is_placed(&self, cluster: &Cluster) -> bool {
+        let id = Version::revision_of(&cluster.status.current_version);
+        id.is_empty() || self.revisions.contains_key(id)
+    }
+
+    pub fn has_versions(&self) -> bool {
+        self.clusters
+            .values()
+            .any(|known| !known.cluster.status.current_version.is_empty() || known.cluster.status.is_unfinished())
+    }
+
+    pub fn foreigners(&self) -> Vec<Foreigner<'_>> {
+        let peer = |cluster| self.peers.iter().position(|peer| peer.filter.admits(cluster));
+        self.foreign.iter().map(|(cluster, track)| Foreigner { cluster, track, peer: peer(cluster) }).collect()
+    }
+
+    pub fn head<'a>(&'a self, known: &'a Known) -> Result<&'a Head, &'a str> {
         match (&known.fault, self.heads.get(&known.track)) {
             (Some(fault), _) | (_, Some(Err(fault))) => Err(fault),
-            (_, Some(Ok(head))) => Ok(head),
-            (_, None) => Err(NOT_FETCHED),
+            // Where a cluster stands tells which milestones it has passed.
+            (_, Some(Ok(head))) if head.milestones.is_empty() || self.is_placed(&known.cluster) => Ok(head),
+            _ => Err(NOT_FETCHED),
         }
     }
 
     /// Reasons not to start that the planner cannot know of.
-    pub fn holds(&self, parts: &Parts, now: Timestamp) -> BTreeMap<ClusterId, Wait> {
+    pub fn holds(&self, parts: &Parts, general: Option<&Wait>, now: Timestamp) -> BTreeMap<ClusterId, Wait> {
         let hold = |known: &Known| match &known.deferred {
+            _ if general.is_some() => general.cloned(),
             // What was last read may have been replaced by a block since.
             _ if self.is_stale => Some(Wait::new(Reason::Registry, "the registry cannot be read")),
             _ if known.absent.is_some() => {
                 Some(Wait::new(Reason::Registry, "the registry has stopped listing the cluster"))
             }
             _ if known.previewed.as_ref().is_some_and(|seen| {
-                seen.cluster_hash == known.hash && self.head(known).is_ok_and(|head| head.id == seen.revision)
+                seen.cluster_hash == known.hash && self.head(known).is_ok_and(|head| head.revision.id == seen.revision)
             }) =>
             {
                 Some(Wait::new(Reason::DryRun, "this is a dry run, and the log says what would change"))
             }
             Some((pools, head, hash))
-                if head.as_ref() == self.head(known).ok() && *hash == known.hash && !known.may_remove_pools(parts) =>
+                if head.as_ref() == self.head(known).ok().map(|head| &head.revision)
+                    && *hash == known.hash
+                    && !known.may_remove_pools(parts) =>
             {
                 let detail = format!(
                     "the registry no longer lists node pool {}; it is removed if {GRACE_POLLS} more polls agree",
@@ -169,12 +207,19 @@ impl Fleet {
         &'a self,
         jobs: &'a BTreeMap<ClusterId, Job>,
         holds: &'a BTreeMap<ClusterId, Wait>,
+        lanes: &'a Lanes,
     ) -> Vec<Member<'a>> {
+        let mut revisions: BTreeMap<&str, &Revision> =
+            self.revisions.values().flatten().map(|it| (it.id.as_str(), it)).collect();
+        let stored = lanes.values().flat_map(BTreeMap::values).flat_map(|lane| lane.target.iter().chain(&lane.proofs));
+        revisions.extend(stored.map(|it| (it.id.as_str(), it)));
         let member = |(id, known): (&ClusterId, &'a Known)| Member {
             cluster: &known.cluster,
             hash: &known.hash,
             track: &known.track,
             head: self.head(known),
+            current: revisions.get(Version::revision_of(&known.cluster.status.current_version)).copied(),
+            next: revisions.get(Version::revision_of(&known.cluster.status.next_version)).copied(),
             hold: holds.get(id),
             running: jobs.get(id).and_then(|job| job.update.as_ref()),
             failure: known.failure.as_ref(),

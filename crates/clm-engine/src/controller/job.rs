@@ -14,8 +14,10 @@ use tracing::Instrument;
 
 use super::{Controller, Parts};
 use crate::board::{Ending, Happening, Phase};
-use crate::provision::Request;
+use crate::provision::{Report, Request};
 use crate::{Halt, Task};
+
+const RELEASE_RETRY: std::time::Duration = std::time::Duration::from_secs(60);
 
 pub struct Job {
     pub task: Arc<Task>,
@@ -44,6 +46,13 @@ impl Job {
         }
     }
 
+    pub fn wind_down(&mut self) {
+        if let Some(update) = self.update.as_mut().filter(|update| update.wound_down.is_none()) {
+            update.wound_down = Some(self.task.clock.now());
+            self.task.wind_down.cancel();
+        }
+    }
+
     pub fn preempt(&mut self, decision: &Decision) {
         self.preempted |= !self.task.cancel.is_cancelled();
         self.stop(&format!("preempted by {}", decision.desired.as_ref().map(Version::to_string).unwrap_or_default()));
@@ -61,7 +70,7 @@ impl Controller {
         F: Future<Output = Result<Vec<String>, Halt>> + Send + 'static,
     {
         let mut task = Task::new(self.parts.clock, shutdown.child_token(), self.parts.observer.clone());
-        task.span = tracing::info_span!("update", cluster = %id);
+        (task.span, task.fence) = (tracing::info_span!("update", cluster = %id), self.parts.fence.clone());
         let task = Arc::new(task);
         let work =
             AssertUnwindSafe(work(self.parts.clone(), task.clone())).catch_unwind().instrument(task.span.clone());
@@ -71,18 +80,14 @@ impl Controller {
         self.running.spawn(async move { Done { id, result: work.await.unwrap_or(Err(crashed)) } });
     }
 
+    /// Attempts at one version share what is known of the cluster's health before the first.
     fn request(&mut self, id: &ClusterId, version: &Version) -> Option<Request> {
-        let account = self.fleet.account(&self.fleet.clusters.get(id)?.cluster);
+        let request = self.fleet.request(&self.parts, id, version)?;
         let known = self.fleet.clusters.get_mut(id)?;
         known.health.take_if(|(earlier, _)| earlier != version);
-        let health = known.health.get_or_insert_with(|| (version.clone(), Arc::default())).1.clone();
-        let may_remove_pools = known.may_remove_pools(&self.parts);
         Some(Request {
-            cluster: known.cluster.clone(),
-            account,
-            revision: version.revision.clone(),
-            may_remove_pools,
-            health,
+            health: known.health.get_or_insert_with(|| (version.clone(), Arc::default())).1.clone(),
+            ..request
         })
     }
 
@@ -92,8 +97,11 @@ impl Controller {
         else {
             return;
         };
-        let (running, action) =
-            (Running { version: version.clone(), last_step: self.parts.clock.now() }, decision.action);
+        self.fleet.revisions.insert(version.revision.clone(), decision.revision.clone());
+        let (running, action) = (
+            Running { version: version.clone(), last_step: self.parts.clock.now(), wound_down: None },
+            decision.action,
+        );
         self.spawn(id, Some(running), shutdown, async move |parts, task| {
             update(&parts, &task, &request, &version, action).await
         });
@@ -106,7 +114,11 @@ impl Controller {
             && known.cluster.status.is_unfinished()
             && known.fault.is_none()
             && known.cluster.is_on_aws();
-        if !is_due || self.parts.config.dry_run || !self.fleet.is_fetched(known) {
+        if !is_due
+            || known.release_at > Some(self.parts.clock.now())
+            || self.parts.config.dry_run
+            || !self.fleet.is_fetched(known)
+        {
             return;
         }
         let Some(request) = self.request(id, &Version::parse(&known.cluster.status.next_version)) else { return };
@@ -117,12 +129,17 @@ impl Controller {
 
     pub(super) fn finish(&mut self, Done { id, result }: Done) {
         let (Some(job), parts) = (self.jobs.remove(&id), self.parts.clone()) else { return };
-        let head = self.fleet.clusters.get(&id).and_then(|known| self.fleet.head(known).ok().cloned());
+        let head = self
+            .fleet
+            .clusters
+            .get(&id)
+            .and_then(|known| self.fleet.head(known).ok().map(|head| head.revision.clone()));
         let Some(known) = self.fleet.clusters.get_mut(&id) else { return };
         let (_span, now) = (job.task.span.enter(), parts.clock.now());
         known.reread(&parts);
         let Some(Running { version, .. }) = job.update else {
-            known.released = result != Err(Halt::Cancelled);
+            (known.released, known.release_at) =
+                (result.is_ok(), matches!(result, Err(Halt::Failed(_))).then(|| time::after(now, RELEASE_RETRY)));
             match result {
                 Ok(_) => tracing::info!("released the marks of the unfinished update"),
                 Err(Halt::Failed(why)) => tracing::error!("cannot release the marks of the unfinished update: {why}"),
@@ -140,7 +157,12 @@ impl Controller {
                 return;
             }
             Ok(kept) if kept.is_empty() => {
-                tracing::info!("updated to {version} in {}", time::show(took));
+                let done = if known.cluster.lifecycle() == Some(Lifecycle::Decommissioned) {
+                    "decommissioned".to_owned()
+                } else {
+                    format!("updated to {version}")
+                };
+                tracing::info!("{done} in {}", time::show(took));
                 known.health = None;
                 Ending::Succeeded
             }
@@ -152,10 +174,14 @@ impl Controller {
             Err(Halt::Failed(why)) => {
                 let pause = backoff(parts.config.first_retry, parts.config.longest_retry, attempts, fastrand::f64());
                 tracing::error!("the update failed, and is tried again in {}: {why}", time::show(pause));
-                known.failure = Some(Failure { version, attempts, retry_at: time::after(now, pause) });
+                known.failure = Some(Failure { version, at: now, attempts, retry_at: time::after(now, pause) });
                 Ending::Failed
             }
             Err(Halt::Cancelled) if job.preempted => Ending::Preempted,
+            Err(Halt::Cancelled) if job.task.wind_down.is_cancelled() => {
+                tracing::info!("the update is paused until the next window");
+                Ending::Paused
+            }
             Err(Halt::Cancelled) => Ending::Stopped,
         };
         job.task.enter(Phase::Release);
@@ -171,24 +197,33 @@ async fn update(
     action: Action,
 ) -> Result<Vec<String>, Halt> {
     let (id, mut record) = (&request.cluster.id, Record { status: request.cluster.status.clone(), lifecycle: None });
+    let (provisioner, is_leaving) = (&parts.provisioner, action == Action::Decommission);
     if parts.config.dry_run {
-        tracing::info!("dry run: {version} {}", parts.provisioner.preview(task, request).await?);
+        match is_leaving {
+            true => tracing::info!("dry run: would delete {}", provisioner.inventory(task, request).await?.join(", ")),
+            false => tracing::info!("dry run: {version} {}", provisioner.preview(task, request).await?),
+        }
         return Ok(Vec::new());
     }
-    let result = if action == Action::Decommission {
-        Err(Halt::Failed("this clm cannot decommission a cluster; nothing was changed".to_owned()))
+    let result = if is_leaving {
+        tracing::info!("decommissioning");
+        provisioner.decommission(task, request).await.map(|()| Report::default())
     } else {
         tracing::info!("updating to {version}");
         record.status.begin(version);
         task.write("record the start of the update", || parts.records.write(id, &record)).await?;
-        parts.provisioner.provision(task, request).await
+        provisioner.provision(task, request).await
     };
+    let transition =
+        |from: Lifecycle, to: Lifecycle| Transition { from: from.as_str().to_owned(), to: to.as_str().to_owned() };
     match &result {
+        Ok(_) if is_leaving => {
+            record.status.decommission();
+            record.lifecycle = Some(transition(Lifecycle::DecommissionRequested, Lifecycle::Decommissioned));
+        }
         Ok(report) if report.kept_pools.is_empty() => {
             record.status.succeed();
-            let ready =
-                Transition { from: Lifecycle::Requested.as_str().to_owned(), to: Lifecycle::Ready.as_str().to_owned() };
-            record.lifecycle = (action == Action::Create).then_some(ready);
+            record.lifecycle = (action == Action::Create).then(|| transition(Lifecycle::Requested, Lifecycle::Ready));
         }
         Ok(_) => record.status.problems.clear(),
         Err(Halt::Failed(why)) => record.status.fail(why),

@@ -1,5 +1,8 @@
 //! The daemon: polls, asks the fleet planner what to do, and starts and stops the work.
 
+mod checks;
+mod config;
+mod desk;
 mod fleet;
 mod job;
 mod polls;
@@ -9,20 +12,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::cluster::{Cluster, ClusterId};
-use clm_core::fleet::{self as planner, Decision, Limits, Step};
-use clm_core::waiting::Reason;
+use clm_core::cluster::ClusterId;
+use clm_core::fleet::{self as planner, Decision, Limits, Orders, Peer, Plan, Probe, Step, Verdict, View};
+use clm_core::policy::Policy;
+use clm_core::version::Version;
+use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
-use regex::Regex;
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use crate::board::{Board, Observer, Snapshot};
-use crate::provision::Provisioner;
-use crate::{Clock, Records};
+use crate::board::Snapshot;
+use crate::ports::{Error, Result};
+pub use config::{Config, Filter, Parts};
+pub use desk::{Desk, Handle, Refusal};
 use fleet::Fleet;
 use job::{Done, Job};
+use polls::News;
 pub use polls::Trigger;
 
 /// How soon to try again when the state cannot be saved.
@@ -30,97 +36,61 @@ const SAVE_RETRY: Duration = Duration::from_secs(5);
 /// Polls in a row that must agree before a cluster or a pool counts as gone from the registry.
 pub const GRACE_POLLS: u32 = 3;
 
-/// Which of the registry's clusters are this process's business.
-#[derive(Debug, Clone, Default)]
-pub struct Filter {
-    pub include: Option<Regex>,
-    pub exclude: Option<Regex>,
-    /// Empty means all.
-    pub providers: Vec<String>,
-}
-
-impl Filter {
-    pub fn admits(&self, cluster: &Cluster) -> bool {
-        let matches = |pattern: &Regex| pattern.is_match(&cluster.infrastructure_account);
-        let provider = self.providers.is_empty() || self.providers.contains(&cluster.provider);
-        provider && self.include.as_ref().is_none_or(matches) && !self.exclude.as_ref().is_some_and(matches)
-    }
-}
-
-#[derive(Debug, Clone)]
-pub struct Config {
-    pub interval: Duration,
-    pub workers: usize,
-    pub filter: Filter,
-    pub dry_run: bool,
-    pub first_retry: Duration,
-    pub longest_retry: Duration,
-    pub stuck_after: Duration,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        let minutes = |count: u64| Duration::from_secs(count * 60);
-        let (first_retry, longest_retry) = (Duration::from_secs(30), minutes(30));
-        Self {
-            interval: minutes(10),
-            workers: 1,
-            filter: Filter::default(),
-            dry_run: false,
-            first_retry,
-            longest_retry,
-            stuck_after: minutes(10),
-        }
-    }
-}
-
-/// What the controller and its jobs work with.
-pub struct Parts {
-    pub config: Config,
-    pub clock: Clock,
-    pub records: Records,
-    pub provisioner: Provisioner,
-    pub observer: Arc<dyn Observer>,
-}
-
-/// A running controller, from outside.
-#[derive(Clone)]
-pub struct Handle {
-    pub board: Board,
-    pub trigger: Trigger,
-}
-
 pub struct Controller {
     parts: Arc<Parts>,
+    desk: Desk,
+    /// The last one that could be read.
+    policy: Policy,
     fleet: Fleet,
     jobs: BTreeMap<ClusterId, Job>,
     running: JoinSet<Done>,
+    probing: Vec<(Probe, AbortHandle)>,
+    checks: JoinSet<Verdict>,
+    verdicts: Vec<Verdict>,
+    notices: JoinSet<()>,
     problems: BTreeMap<&'static str, String>,
     last_polls: BTreeMap<&'static str, Timestamp>,
-    board: watch::Sender<Arc<Snapshot>>,
-    trigger: Trigger,
+    is_ready: bool,
 }
 
 impl Controller {
-    pub fn new(parts: Parts) -> Self {
-        let (fleet, jobs, running, problems, last_polls, board, trigger) = Default::default();
-        Self { parts: Arc::new(parts), fleet, jobs, running, problems, last_polls, board, trigger }
+    /// Fails if the policy cannot be read, since there is no good one to go on with.
+    pub async fn new(parts: Parts, desk: Desk) -> Result<Self> {
+        let policy = match &parts.policy {
+            Some(source) => source.policy().await?,
+            None => Policy::default(),
+        };
+        let (fleet, jobs, running, probing, checks, verdicts, notices, problems, last_polls) = Default::default();
+        Ok(Self {
+            parts: Arc::new(parts),
+            desk,
+            policy,
+            fleet,
+            jobs,
+            running,
+            probing,
+            checks,
+            verdicts,
+            notices,
+            problems,
+            last_polls,
+            is_ready: false,
+        })
     }
 
-    pub fn handle(&self) -> Handle {
-        Handle { board: self.board.subscribe(), trigger: self.trigger.clone() }
-    }
-
-    /// On `shutdown`, work stops where it is and its marks stay, for the next process to carry on from.
+    /// On `shutdown`, work stops where it is and its marks stay, for the next process to carry on from. Dropping the
+    /// future does the same, without letting requests finish.
     pub async fn run(mut self, shutdown: CancellationToken) {
-        let (sender, mut news) = mpsc::channel(4);
-        let mut polls = polls::start(&self.parts, &self.trigger, sender);
-        loop {
+        let ((sender, mut news), mut petitions) = (mpsc::channel(4), self.desk.petitions.clone().lock_owned().await);
+        let mut polls = polls::start(&self.parts, &self.desk.handle().trigger, sender);
+        while self.parts.fence.is_open() {
             let wake_at = self.steer(&shutdown).await;
             tokio::select! {
                 biased;
                 () = shutdown.cancelled() => break,
+                Some(petition) = petitions.recv() => self.hear(petition).await,
                 Some(Ok(done)) = self.running.join_next() => self.finish(done),
+                Some(verdict) = self.checks.join_next() => verdict.into_iter().for_each(|verdict| self.accept(verdict)),
                 Some(news) = news.recv() => self.learn(news),
                 () = self.parts.clock.sleep_until(wake_at) => {}
             }
@@ -128,8 +98,23 @@ impl Controller {
                 self.finish(done);
             }
         }
-        polls.shutdown().await;
-        self.running.join_all().await;
+        tokio::join!(polls.shutdown(), self.checks.shutdown(), self.running.join_all());
+    }
+
+    /// What it would do at the time of its clock. It reads everything once, and starts and stores nothing.
+    pub async fn schedule(mut self) -> Result<Arc<Snapshot>> {
+        let parts = self.parts.clone();
+        let (listed, wanted) = polls::registry(&parts).await;
+        let refreshed = parts.provisioner.sources.refresh().await.err();
+        let (heads, _) = polls::Channels::default().resolve(&parts, wanted.unwrap_or_default(), refreshed).await;
+        for news in [listed, heads, polls::peers(parts.records.journal.store().peers().await)] {
+            if let (_, Some(error)) = self.absorb(news) {
+                return Err(error);
+            }
+        }
+        let (ids, plan) = self.plan();
+        self.publish(&ids, &plan.decisions, plan.reports);
+        Ok(self.desk.board.borrow().clone())
     }
 
     fn set_problem(&mut self, part: &'static str, problem: Option<String>) {
@@ -140,36 +125,116 @@ impl Controller {
         match problem {
             problem if problem == before => {}
             Some(problem) => tracing::error!("{problem}"),
-            None => tracing::info!("the {part} can be used again"),
+            None => tracing::info!("the problem with the {part} is over"),
         }
     }
 
-    fn learn(&mut self, news: polls::News) {
-        let now = self.parts.clock.now();
-        let (part, error) = match news {
-            polls::News::Registry(Ok(listed)) => {
-                self.fleet.relist(&self.parts, listed);
-                ("registry", None)
+    fn learn(&mut self, news: News) {
+        let (part, error) = self.absorb(news);
+        self.set_problem(part, error.map(|error| error.message));
+    }
+
+    /// Gives the part that the news is of, and what is wrong with it.
+    fn absorb(&mut self, news: News) -> (&'static str, Option<Error>) {
+        let (part, result) = match news {
+            News::Registry(listed) => {
+                self.fleet.is_stale = listed.is_err();
+                (
+                    "registry",
+                    listed
+                        .map(|listed| self.fleet.relist(&self.parts, listed))
+                        .map_err(|error| error.during("cannot read the registry")),
+                )
             }
-            polls::News::Registry(Err(error)) => {
-                self.fleet.is_stale = true;
-                ("registry", Some(error.during("cannot read the registry")))
-            }
-            polls::News::Heads { heads, error } => {
+            News::Policy(policy) => (
+                "policy",
+                policy
+                    .map(|policy| self.policy = policy)
+                    .map_err(|error| error.during("the last good rollout policy stays in force")),
+            ),
+            News::Peers(peers) => ("peers", peers.map(|peers| self.fleet.peers = peers)),
+            News::Heads { heads, revisions, error } => {
                 self.fleet.heads.extend(heads);
-                ("channel", error)
+                self.fleet.revisions.retain(|id, _| {
+                    self.jobs
+                        .values()
+                        .any(|job| job.update.as_ref().is_some_and(|update| update.version.revision == *id))
+                        || self
+                            .fleet
+                            .clusters
+                            .values()
+                            .any(|known| Version::revision_of(&known.cluster.status.current_version) == id)
+                });
+                self.fleet.revisions.extend(revisions);
+                ("channel", error.map_or(Ok(()), Err))
             }
         };
-        self.last_polls.extend(error.is_none().then_some((part, now)));
-        self.set_problem(part, error.map(|error| error.message));
+        self.last_polls.extend(result.is_ok().then_some((part, self.parts.clock.now())));
+        (part, result.err())
+    }
+
+    fn orders(&self) -> Orders {
+        Orders::merged(
+            self.parts
+                .records
+                .journal
+                .state()
+                .orders
+                .iter()
+                .chain(self.fleet.peers.iter().flat_map(|peer| &peer.state.orders)),
+        )
+    }
+
+    /// The state may have held a halt.
+    fn lost_state(&self) -> Option<Wait> {
+        let Parts { records: crate::Records { journal, .. }, config, .. } = self.parts.as_ref();
+        let is_lost = !self.policy.implicit && journal.is_blank() && !config.init_state && self.fleet.has_versions();
+        let advice = "although the fleet has versions; restore it, or start once with --init-state if it held no halt";
+        is_lost.then(|| Wait::new(Reason::State, format!("there is no state in {}, {advice}", journal.store().place())))
+    }
+
+    fn with_view<T>(&self, now: Timestamp, use_it: impl FnOnce(&View) -> T) -> T {
+        let (config, state) = (&self.parts.config, self.parts.records.journal.state());
+        let unheard = self.problems.get("peers").cloned();
+        let holds = self.fleet.holds(
+            &self.parts,
+            self.lost_state().or(unheard.map(|why| Wait::new(Reason::State, why))).as_ref(),
+            now,
+        );
+        use_it(&View {
+            policy: &self.policy,
+            members: &self.fleet.members(&self.jobs, &holds, &state.lanes),
+            foreigners: &self.fleet.foreigners(),
+            peers: &self
+                .fleet
+                .peers
+                .iter()
+                .map(|peer| Peer { lanes: &peer.state.lanes, leads: peer.leads })
+                .collect::<Vec<_>>(),
+            lanes: &state.lanes,
+            orders: &self.orders(),
+            verdicts: &self.verdicts,
+            limits: Limits {
+                workers: config.workers,
+                stuck_after: config.stuck_after,
+                vacancy_grace: config.interval * GRACE_POLLS,
+            },
+        })
+    }
+
+    /// With the id of each member.
+    fn plan(&self) -> (Vec<ClusterId>, Plan) {
+        let now = self.parts.clock.now();
+        self.with_view(now, |view| {
+            (view.members.iter().map(|member| member.cluster.id.clone()).collect(), planner::plan(view, now))
+        })
     }
 
     /// Plans, stores the plan's promotions, and acts. Gives the time by which to do so again.
     async fn steer(&mut self, shutdown: &CancellationToken) -> Option<Timestamp> {
-        let parts = self.parts.clone();
-        let (now, config) = (parts.clock.now(), &parts.config);
-        if !self.fleet.is_listed() {
-            self.publish(&[], &[]);
+        // Until the other controllers are heard, their clusters could be taken for nobody's.
+        if !self.fleet.is_listed() || !self.last_polls.contains_key("peers") {
+            self.publish(&[], &[], Vec::new());
             return None;
         }
         for (id, job) in &mut self.jobs {
@@ -178,23 +243,32 @@ impl Controller {
             }
             job.refresh();
         }
-        let limits = Limits {
-            workers: config.workers,
-            stuck_after: config.stuck_after,
-            vacancy_grace: config.interval * GRACE_POLLS,
+        let ((ids, mut plan), parts, orders) = (self.plan(), self.parts.clone(), self.orders());
+        let save = parts.records.journal.change(|state| {
+            (state.lanes, state.scope) = (std::mem::take(&mut plan.lanes), parts.config.filter.scope());
+            plan.orders.iter().for_each(|order| orders.append(&mut state.orders, order.clone()));
+        });
+        let fault = match self.lost_state() {
+            Some(wait) => Some(wait.detail),
+            // An empty first listing must not pass a lost state off as a new one.
+            None if self.fleet.clusters.is_empty() && parts.records.journal.is_blank() => None,
+            None => save.await.err().map(|error| error.message),
         };
-        let holds = self.fleet.holds(&parts, now);
-        let members = self.fleet.members(&self.jobs, &holds);
-        let plan = planner::plan(&members, &parts.records.journal.state().lanes, &limits, now);
-        let ids: Vec<ClusterId> = members.iter().map(|member| member.cluster.id.clone()).collect();
-
-        let saved = parts.records.journal.change(|state| state.lanes = plan.lanes).await;
-        self.set_problem("state store", saved.as_ref().err().map(ToString::to_string));
-        for decision in &plan.decisions {
-            self.act(&ids[decision.member], decision, saved.is_ok(), shutdown);
+        let (is_saved, is_overtaken) = (fault.is_none(), !plan.orders.is_empty());
+        self.set_problem("state store", fault);
+        if is_saved {
+            plan.orders.iter().for_each(|order| self.tell_of(order));
+            plan.notices.into_iter().for_each(|notice| self.tell(notice));
+            self.start_checks(plan.probes);
         }
-        self.publish(&ids, &plan.decisions);
-        plan.wake_at.into_iter().chain(saved.is_err().then(|| parts.clock.after(SAVE_RETRY))).min()
+        // A plan that halts a revision was made without that halt, so the next one decides what starts.
+        for decision in &plan.decisions {
+            self.act(&ids[decision.member], decision, is_saved && !is_overtaken, shutdown);
+        }
+        self.publish(&ids, &plan.decisions, plan.reports);
+        let again =
+            if is_saved { is_overtaken.then(|| parts.clock.now()) } else { Some(parts.clock.after(SAVE_RETRY)) };
+        plan.wake_at.into_iter().chain(again).min()
     }
 
     fn act(&mut self, id: &ClusterId, decision: &Decision, may_start: bool, shutdown: &CancellationToken) {
@@ -203,6 +277,7 @@ impl Controller {
             // The update that follows inherits whatever is not yet released.
             (Step::Start, Some(release)) => release.stop("an update is due"),
             (Step::Preempt, Some(job)) => job.preempt(decision),
+            (Step::WindDown, Some(job)) => job.wind_down(),
             (Step::Stop(wait), Some(job)) if job.update.is_some() => job.stop(&wait.detail),
             (Step::Stop(wait) | Step::Wait(wait), None)
                 if !matches!(wait.reason, Reason::Worker | Reason::Registry) =>

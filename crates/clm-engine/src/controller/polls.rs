@@ -1,35 +1,58 @@
-//! Polls the registry and the config sources, each on its own, so that an outage of one does not delay the other.
+//! Polls the registry, the config sources and the other controllers, each on its own, so that an outage of one does
+//! not delay the others.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use clm_core::fleet::Head;
+use clm_core::policy::Policy;
 use clm_core::registry::Listing;
-use clm_core::version::Revision;
+use clm_core::state::State;
+use clm_core::version::{Revision, Version};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::Parts;
-use crate::ports::{Error, Kind, Result};
+use super::{Filter, Parts};
+use crate::ports::{Error, Kind, PeerState, Result};
 use crate::records::Moment;
 
 /// After a failed poll, the next one comes no later than this.
 const RETRY: Duration = Duration::from_secs(30);
+/// A halt in another controller must be heard of soon, however long the interval is.
+const PEER_POLL: Duration = Duration::from_secs(5);
 
-pub type Heads = BTreeMap<String, std::result::Result<Revision, String>>;
+pub type Heads = BTreeMap<String, std::result::Result<Head, String>>;
 
 pub struct Listed {
     pub listing: Listing,
     pub moment: Moment,
 }
 
+#[derive(Debug)]
+pub struct PeerView {
+    pub state: State,
+    pub filter: Filter,
+    pub leads: bool,
+}
+
 pub enum News {
     Registry(Result<Listed>),
+    Policy(Result<Policy>),
     /// A track that is left out keeps its last head.
     Heads {
         heads: Heads,
+        revisions: BTreeMap<String, Option<Revision>>,
         error: Option<Error>,
     },
+    Peers(Result<Vec<PeerView>>),
+}
+
+/// What the config sources are asked for.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Wanted {
+    tracks: BTreeSet<String>,
+    revisions: BTreeSet<String>,
 }
 
 /// Asks for a poll now.
@@ -42,11 +65,44 @@ impl Trigger {
     }
 }
 
-pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<News>) -> JoinSet<()> {
-    let (tracks, wanted) = watch::channel(BTreeSet::new());
-    let mut polls = JoinSet::new();
-    polls.spawn(registry(parts.clone(), trigger.0.subscribe(), tracks, news.clone()));
-    polls.spawn(sources(parts.clone(), trigger.0.subscribe(), wanted, news));
+pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<News>) -> JoinSet<Option<()>> {
+    let ((want, mut wanted), mut polls) = (watch::channel(Wanted::default()), JoinSet::new());
+    let own = || (parts.clone(), trigger.0.subscribe(), news.clone());
+
+    let (parts, mut trigger, news) = own();
+    polls.spawn(async move {
+        loop {
+            let (listed, next) = registry(&parts).await;
+            if let Some(source) = &parts.policy {
+                news.send(News::Policy(source.policy().await)).await.ok()?;
+            }
+            want.send_if_modified(|before| next.clone().is_some_and(|next| std::mem::replace(before, next) != *before));
+            news.send(listed).await.ok()?;
+            rest(&parts, &mut trigger, next.is_none()).await;
+        }
+    });
+    let (parts, mut trigger, news) = own();
+    polls.spawn(async move {
+        let mut channels = Channels::default();
+        loop {
+            let error = parts.provisioner.sources.refresh().await.err();
+            let asked = wanted.borrow_and_update().clone();
+            let (heads, failed) = channels.resolve(&parts, asked, error).await;
+            news.send(heads).await.ok()?;
+            tokio::select! { biased; () = rest(&parts, &mut trigger, failed) => {} Ok(()) = wanted.changed() => {} }
+        }
+    });
+    let (parts, _, news) = own();
+    polls.spawn(async move {
+        let mut last = None;
+        loop {
+            let found = parts.records.journal.store().peers().await;
+            if last.replace(found.clone()).as_ref() != Some(&found) {
+                news.send(peers(found)).await.ok()?;
+            }
+            tokio::time::sleep(PEER_POLL).await;
+        }
+    });
     polls
 }
 
@@ -55,50 +111,65 @@ async fn rest(parts: &Parts, trigger: &mut watch::Receiver<()>, failed: bool) {
     tokio::select! { biased; () = tokio::time::sleep(pause) => {} Ok(()) = trigger.changed() => {} }
 }
 
-async fn registry(
-    parts: Arc<Parts>,
-    mut trigger: watch::Receiver<()>,
-    tracks: watch::Sender<BTreeSet<String>>,
-    news: mpsc::Sender<News>,
-) {
-    loop {
-        let listed = parts.records.list().await.map(|(listing, moment)| Listed { listing, moment });
-        if let Ok(Listed { listing, .. }) = &listed {
-            let ours = listing.entries.iter().filter(|entry| parts.config.filter.admits(&entry.cluster));
-            let wanted = ours.filter_map(|entry| parts.provisioner.sources.track(&entry.cluster).ok()).collect();
-            tracks.send_if_modified(|before| std::mem::replace(before, wanted) != *before);
+pub async fn registry(parts: &Parts) -> (News, Option<Wanted>) {
+    let listed = parts.records.list().await.map(|(listing, moment)| Listed { listing, moment });
+    let wanted = listed.as_ref().ok().map(|Listed { listing, moment }| {
+        let mut wanted = Wanted::default();
+        for cluster in
+            listing.entries.iter().map(|entry| &entry.cluster).filter(|cluster| parts.config.filter.admits(cluster))
+        {
+            let status =
+                parts.records.newer(&cluster.id, *moment).map_or(cluster.status.clone(), |record| record.status);
+            let ids =
+                [status.current_version, status.next_version].map(|version| Version::revision_of(&version).to_owned());
+            wanted.revisions.extend(ids.into_iter().filter(|id| !id.is_empty()));
+            wanted.tracks.extend(parts.provisioner.sources.track(cluster));
         }
-        let failed = listed.is_err();
-        if news.send(News::Registry(listed)).await.is_err() {
-            return;
-        }
-        rest(&parts, &mut trigger, failed).await;
-    }
+        wanted
+    });
+    (News::Registry(listed), wanted)
 }
 
-async fn sources(
-    parts: Arc<Parts>,
-    mut trigger: watch::Receiver<()>,
-    mut tracks: watch::Receiver<BTreeSet<String>>,
-    news: mpsc::Sender<News>,
-) {
-    let (sources, mut ever_fresh) = (&parts.provisioner.sources, false);
-    loop {
-        let mut error = sources.refresh().await.err();
-        ever_fresh |= error.is_none();
+pub fn peers(found: Result<Vec<PeerState>>) -> News {
+    let read = |PeerState { name, leads, bytes }| {
+        let view =
+            State::decode(&bytes).and_then(|state| Ok(PeerView { filter: Filter::of(&state.scope)?, state, leads }));
+        view.map_err(|fault| Error::permanent(format!("{name}: {fault}")))
+    };
+    News::Peers(
+        found
+            .and_then(|found| found.into_iter().map(read).collect())
+            .map_err(|error| error.during("cannot read the state of the other controllers")),
+    )
+}
+
+#[derive(Default)]
+pub struct Channels {
+    ever_fresh: bool,
+    revisions: BTreeMap<String, Option<Revision>>,
+}
+
+impl Channels {
+    /// `error` is that of the refresh. Also says whether anything failed.
+    pub async fn resolve(&mut self, parts: &Parts, wanted: Wanted, mut error: Option<Error>) -> (News, bool) {
+        let (sources, mut heads) = (&parts.provisioner.sources, Heads::new());
+        self.ever_fresh |= error.is_none();
         // A mirror from an earlier run may be behind the clusters, and would take them backwards.
-        let wanted = Some(tracks.borrow_and_update().clone()).filter(|_| ever_fresh).unwrap_or_default();
-        let mut heads = Heads::new();
-        for track in wanted {
-            match sources.resolve(&track).await {
+        let Wanted { tracks, revisions } = if self.ever_fresh { wanted } else { Wanted::default() };
+        for track in tracks {
+            match sources.head(&track).await {
                 Err(passing) if passing.kind != Kind::Permanent => error = error.or(Some(passing)),
                 head => drop(heads.insert(track, head.map_err(|error| error.message))),
             }
         }
-        let failed = error.is_some();
-        if news.send(News::Heads { heads, error }).await.is_err() {
-            return;
+        self.revisions.retain(|id, _| revisions.contains(id));
+        for id in revisions.iter().filter(|id| !self.revisions.contains_key(*id)).collect::<Vec<_>>() {
+            match sources.resolve(id).await {
+                Err(passing) if passing.kind != Kind::Permanent => error = error.or(Some(passing)),
+                found => drop(self.revisions.insert(id.clone(), found.ok().filter(|found| found.id == *id))),
+            }
         }
-        tokio::select! { biased; () = rest(&parts, &mut trigger, failed) => {} Ok(()) = tracks.changed() => {} }
+        let failed = error.is_some();
+        (News::Heads { heads, revisions: self.revisions.clone(), error }, failed)
     }
 }

@@ -3,28 +3,35 @@
 use std::sync::Arc;
 
 use clm_core::cluster::{ClusterId, Lifecycle};
-use clm_core::fleet::{Action, Decision, Step};
+use clm_core::fleet::{Action, Decision, LaneReport, Step};
 use clm_core::waiting::Reason;
 
 use super::Controller;
 use crate::board::{ClusterView, Snapshot, Standing};
 
 impl Controller {
-    pub(super) fn publish(&mut self, ids: &[ClusterId], decisions: &[Decision]) {
+    pub(super) fn publish(&mut self, ids: &[ClusterId], decisions: &[Decision], stages: Vec<LaneReport>) {
         let clusters = decisions.iter().filter_map(|decision| self.view(&ids[decision.member], decision)).collect();
         let fetched = self.fleet.clusters.values().all(|known| self.fleet.is_fetched(known));
-        let ready = self.board.borrow().ready || self.last_polls.len() == 2 && fetched;
-        let (last_polls, problems) = (self.last_polls.clone(), self.problems.clone());
-        self.board.send_replace(Arc::new(Snapshot {
-            ready,
+        self.is_ready |= fetched && ["registry", "channel"].iter().all(|part| self.last_polls.contains_key(part));
+        let (mut last_polls, problems, orders) = (self.last_polls.clone(), self.problems.clone(), self.orders().0);
+        // They report only changes.
+        last_polls.remove("peers");
+        let snapshot = Snapshot {
+            ready: self.is_ready,
+            standby: false,
             workers: self.parts.config.workers,
+            stages,
+            orders,
             last_polls,
             problems,
             clusters,
-        }));
+        };
+        self.desk.board.send_replace(Arc::new(snapshot));
     }
 
     fn view(&mut self, id: &ClusterId, decision: &Decision) -> Option<ClusterView> {
+        let is_fetched = self.fleet.is_fetched(self.fleet.clusters.get(id)?);
         let known = self
             .fleet
             .clusters
@@ -41,6 +48,8 @@ impl Controller {
                 status.begin(&update.version);
                 Standing::Updating
             }
+            (None, Some(Reason::Halt)) if known.failure.is_some() => Standing::Failed,
+            (None, Some(Reason::Invalid)) if !is_fetched => Standing::Waiting,
             (None, Some(Reason::Backoff | Reason::Invalid)) => Standing::Failed,
             (None, _) if decision.action == Action::None => Standing::UpToDate,
             (None, _) => Standing::Waiting,

@@ -19,8 +19,8 @@ pub trait Provider: Send + Sync {
     async fn open(&self, cluster: &Cluster) -> Result<Arc<dyn Cloud>>;
 }
 
-pub trait Cloud: Stacks + Groups + Discovery + Storage {}
-impl<T: Stacks + Groups + Discovery + Storage> Cloud for T {}
+pub trait Cloud: Stacks + Groups + Compute + Discovery + Storage {}
+impl<T: Stacks + Groups + Compute + Discovery + Storage> Cloud for T {}
 
 #[derive(Clone, Copy)]
 pub enum Template<'a> {
@@ -82,6 +82,33 @@ pub trait Groups: Send + Sync {
     async fn change(&self, group: &str, change: &GroupChange) -> Result<()>;
     /// The zones that are not simply available, each with its state.
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Machine {
+    pub id: String,
+    pub zone: String,
+    pub image: String,
+    pub launched: jiff::Timestamp,
+    pub tags: Strings,
+}
+
+/// What a cluster makes outside any stack.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loose {
+    Volume,
+    Interface,
+}
+
+#[async_trait]
+pub trait Compute: Send + Sync {
+    /// The instances that have all these tags, and are not ending.
+    async fn machines(&self, tags: &Strings) -> Result<Vec<Machine>>;
+    async fn user_data(&self, instance: &str) -> Result<Vec<u8>>;
+    async fn terminate(&self, instance: &str) -> Result<()>;
+    /// Their ids, each with whether it is attached to nothing.
+    async fn loose(&self, kind: Loose, tags: &Strings) -> Result<Vec<(String, bool)>>;
+    async fn discard(&self, kind: Loose, id: &str) -> Result<()>;
 }
 
 pub struct ManagedControlPlane {

@@ -131,6 +131,9 @@ pub trait Objects: Send + Sync {
     async fn lack(&self, manifest: &Manifest) -> Result<Option<String>>;
     /// `None` if the cluster does not know the kind.
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>>;
-    async fn annotate(&self, object: &Object, annotations: &clm_core::Strings) -> Result<()>;
+    /// The objects of `Kind.group` that match, in all namespaces. `None` if the cluster does not know the kind.
+    async fn list(&self, kind: &str, selector: &str) -> Result<Option<Vec<serde_json::Value>>>;
+    /// A JSON merge patch.
+    async fn patch(&self, object: &Object, patch: &serde_json::Value) -> Result<()>;
     async fn delete(&self, object: &Object, how: &Deletion) -> Result<()>;
 }

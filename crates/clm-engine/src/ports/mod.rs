@@ -8,7 +8,9 @@ mod cluster;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use clm_core::cluster::ClusterId;
+use clm_core::cluster::{Cluster, ClusterId};
+use clm_core::fleet::Notice;
+use clm_core::policy::{Check, Policy};
 use clm_core::registry::Listing;
 use clm_core::state::Record;
 use clm_core::version::Revision;
@@ -91,6 +93,8 @@ pub trait ConfigSource: Send + Sync {
     async fn resolve(&self, channel: &str) -> Result<Revision>;
     /// Any revision that was ever resolved can be loaded, also after its branch has been rewritten.
     async fn load(&self, revision: &str) -> Result<Arc<Tree>>;
+    /// The commits up to this one that each set a milestone not seen before, oldest first.
+    async fn milestones(&self, revision: &str) -> Result<Vec<Revision>>;
 }
 
 #[async_trait]
@@ -100,4 +104,33 @@ pub trait StateStore: Send + Sync {
     async fn load(&self) -> Result<Option<Vec<u8>>>;
     /// Atomic. It fails with a conflict if someone else has saved since this process last loaded or saved.
     async fn save(&self, bytes: &[u8]) -> Result<()>;
+
+    /// The states of the fleet's other controllers.
+    async fn peers(&self) -> Result<Vec<PeerState>> {
+        Ok(Vec::new())
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct PeerState {
+    pub name: String,
+    /// Its name sorts before ours.
+    pub leads: bool,
+    pub bytes: Vec<u8>,
+}
+
+#[async_trait]
+pub trait PolicySource: Send + Sync {
+    async fn policy(&self) -> Result<Policy>;
+}
+
+#[async_trait]
+pub trait Gates: Send + Sync {
+    /// Any error means that the gate has not passed.
+    async fn check(&self, gate: &Check, clusters: &[Arc<Cluster>], revision: &str) -> Result<()>;
+}
+
+#[async_trait]
+pub trait Notifier: Send + Sync {
+    async fn notify(&self, notice: &Notice) -> Result<()>;
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clm_core::Strings;
 use clm_core::cluster::{Cluster, NodePool, Platform};
 use clm_core::settings::{DrainSettings, RollSettings, Strategy};
-use clm_render::{Channel, Facts, Fault, Findings, Input, Rendering, Rules, defaults, render, share_with_pools};
+use clm_render::{Channel, Facts, Fault, Input, Rendering, Rules, defaults, render, share_with_pools};
 
 use super::{Options, Request};
 
@@ -50,8 +50,19 @@ impl Blueprint {
     }
 
     /// Adds the channel's defaults to the cluster's items.
-    pub fn settle_items(&mut self) -> Findings {
-        let (mut items, mut findings) = defaults(&self.channel, &self.listed, &self.account, &self.facts);
+    pub fn settle_items(&mut self) -> Rendering {
+        let (mut items, mut rendering) = defaults(&self.channel, &self.listed, &self.account, &self.facts);
+        let findings = &mut rendering.findings;
+        // The fleet is planned from the registry alone, before any channel is rendered.
+        if items.get("maintenance_window").is_some_and(|window| !window.is_empty()) {
+            let message = "maintenance_window has no effect as a default; set it in the registry, or windows in the rollout policy".to_owned();
+            findings.faults.push(Fault { file: "cluster/config-defaults.yaml".to_owned(), line: None, message });
+        }
+        if items.contains_key("cluster_update_block") {
+            findings
+                .warnings
+                .push("cluster/config-defaults.yaml: cluster_update_block has no effect as a default".to_owned());
+        }
         items.extend(self.listed.config_items.clone());
         self.cluster.config_items = items;
         for (_, tree) in &self.channel.0 {
@@ -68,7 +79,7 @@ impl Blueprint {
                 Err(error) => findings.faults.push(fault(Some(error.line), error.message)),
             }
         }
-        findings
+        rendering
     }
 
     /// For when EKS cannot be asked: what the registry says of the control plane, or else stand-ins.

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use clm_core::list_briefly;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_core::waiting::Reason;
-use clm_core::{Strings, list_briefly};
 use clm_render::{Component, Rendering};
 use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
 
 use super::Site;
 use crate::ports::{ClusterApi, Difference, Served};
@@ -76,7 +77,7 @@ pub async fn apply(task: &Task, api: &dyn ClusterApi, components: &[Component]) 
     Ok(())
 }
 
-async fn await_definition(
+pub async fn await_definition(
     task: &Task,
     api: &dyn ClusterApi,
     definition: &Manifest,
@@ -123,11 +124,8 @@ pub async fn delete(task: &Task, api: &dyn ClusterApi, deletions: &[Deletion]) -
             if deletion.kind == "Namespace" {
                 // Zalando's admission controller lets a namespace go only with these.
                 let today = task.clock.now().strftime("%F").to_string();
-                let consent = Strings::from([
-                    ("zalando.org/delete-date".into(), today),
-                    ("zalando.org/delete-namespace".into(), object.name.clone()),
-                ]);
-                task.write(&what, || api.annotate(&object, &consent)).await?;
+                let consent = json!({"metadata": {"annotations": {"zalando.org/delete-date": today, "zalando.org/delete-namespace": object.name}}});
+                task.write(&what, || api.patch(&object, &consent)).await?;
             }
             task.write(&what, || api.delete(&object, deletion)).await?;
             task.did(format_args!("deleted {name}"));
@@ -161,6 +159,10 @@ impl Site<'_> {
                 "the manifests are not checked beforehand, since the API server is not ready: {error}"
             ));
             return Ok(());
+        }
+        let deletions = rendering.deletions.pre_apply.iter().chain(&rendering.deletions.post_apply);
+        for deletion in deletions.filter(|deletion| deletion.name.is_empty() || deletion.namespace.is_empty()) {
+            task.read(format!("find what {} deletes", deletion.origin), || api.find(deletion)).await?;
         }
         let (objects, mut seen) = (in_order(task, &rendering.components), BTreeSet::new());
         let kinds = objects.iter().filter(|object| seen.insert((object.api_version(), object.kind())));

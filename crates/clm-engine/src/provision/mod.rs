@@ -1,6 +1,9 @@
 //! Brings one cluster to one revision. Every step can be repeated, and changes nothing if it has been done.
 
 mod blueprint;
+mod decommission;
+mod health;
+mod karpenter;
 mod manifests;
 mod pools;
 mod preview;
@@ -37,6 +40,7 @@ pub struct Options {
     /// Leave old nodes as they are.
     pub apply_only: bool,
     pub manage_etcd: bool,
+    pub remove_volumes: bool,
     pub bucket: Option<String>,
     /// The name of the node that this process runs on.
     pub own_node: Option<String>,
@@ -78,7 +82,8 @@ pub(crate) struct Site<'a> {
     connector: &'a dyn Connector,
     blueprint: Blueprint,
     api: tokio::sync::OnceCell<Arc<dyn ClusterApi>>,
-    rolling: tokio::sync::Mutex<()>,
+    /// Held while a pool is fitted to its new stack, and true once one has been.
+    rolling: tokio::sync::Mutex<bool>,
 }
 
 impl Provisioner {
@@ -122,6 +127,15 @@ impl Provisioner {
         site.decrypt_items().await.map(|()| *blueprint = site.blueprint)
     }
 
+    /// Fails unless the nodes are Ready and the channel's workloads have rolled out.
+    pub async fn check_health(&self, task: &Task, request: &Request) -> Result<(), Halt> {
+        let work = async {
+            let (site, rendering) = self.prepare(task, request).await?;
+            site.check_health(&rendering).await
+        };
+        work.await.map_err(|halt| masked(task, halt))
+    }
+
     pub async fn preview(&self, task: &Task, request: &Request) -> Result<Preview, Halt> {
         let work = async {
             let (site, rendering) = self.prepare(task, request).await?;
@@ -137,6 +151,17 @@ impl Provisioner {
             site.provision(rendering).await
         };
         work.await.map_err(|halt| masked(task, halt))
+    }
+
+    /// What [`Self::decommission`] would delete.
+    pub async fn inventory(&self, task: &Task, request: &Request) -> Result<Vec<String>, Halt> {
+        self.site(task, request, Blueprint::new(Default::default(), request, &self.options)).await?.inventory().await
+    }
+
+    /// No template is rendered, and no default applies.
+    pub async fn decommission(&self, task: &Task, request: &Request) -> Result<(), Halt> {
+        task.enter(Phase::Removal);
+        self.site(task, request, Blueprint::new(Default::default(), request, &self.options)).await?.decommission().await
     }
 
     /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
@@ -199,6 +224,8 @@ impl Site<'_> {
         }
         let (masters, workers): (Vec<&PoolSpec>, Vec<&PoolSpec>) =
             rendering.pools.iter().partition(|spec| spec.pool.is_master());
+        let (karpenter, workers): (Vec<&PoolSpec>, Vec<&PoolSpec>) =
+            workers.into_iter().partition(|spec| spec.pool.is_karpenter());
         let replaces = !self.is_new() && !self.options.apply_only;
 
         task.enter(Phase::ControlPlane);
@@ -211,6 +238,8 @@ impl Site<'_> {
         let workers = self.apply_pools(&workers).await?;
         if replaces {
             self.roll(workers.clone()).await?;
+        } else if *self.rolling.lock().await && self.options.apply_only {
+            self.release().await?;
         }
 
         task.checkpoint()?;
@@ -224,6 +253,10 @@ impl Site<'_> {
             return Ok(Report::default());
         }
 
+        if !karpenter.is_empty() {
+            task.enter(Phase::Workers);
+            self.apply_karpenter(&karpenter, &rendering.components, replaces).await?;
+        }
         // Nodes become Ready only once the network add-on is in.
         if self.is_new() && !self.options.apply_only {
             task.enter(Phase::Workers);
@@ -235,7 +268,7 @@ impl Site<'_> {
         task.enter(Phase::Removal);
         let kept_pools = self.remove_pools().await?;
         if !self.options.apply_only {
-            crate::roll::sweep(task, api.as_ref(), &Default::default()).await?;
+            self.sweep(Default::default()).await?;
         }
         let mut items = self.blueprint.control_plane_items.clone();
         items.retain(|key, value| key.starts_with("eks_") && self.request.cluster.item(key) != Some(value));

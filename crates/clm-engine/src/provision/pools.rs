@@ -10,16 +10,19 @@ use clm_render::{Machines, PoolSpec};
 use futures::future::join_all;
 
 use super::Site;
+use super::karpenter::KARPENTER_LABEL;
 use super::stacks::POOL_TAG;
 use crate::Halt;
+use crate::ports::Groups;
 use crate::roll::{self, PoolOrder, Scene};
+use clm_core::marks::{self, Role};
 
 fn limits(outline: &Outline) -> BTreeMap<String, u32> {
     outline.groups.iter().filter_map(|(id, group)| Some((id.clone(), group.max_size?))).collect()
 }
 
 /// All the results, or all the failures in one.
-fn gather<T>(results: Vec<Result<T, Halt>>) -> Result<Vec<T>, Halt> {
+pub fn gather<T>(results: Vec<Result<T, Halt>>) -> Result<Vec<T>, Halt> {
     let failures: Vec<&str> = results
         .iter()
         .filter_map(|result| if let Err(Halt::Failed(why)) = result { Some(why.as_str()) } else { None })
@@ -54,9 +57,7 @@ impl Site<'_> {
 
     async fn apply_pool(&self, spec: &PoolSpec) -> Result<PoolOrder, Halt> {
         let Machines::Stack { stack: wanted, .. } = &spec.machines else {
-            return Err(
-                format!("node pool {} is a Karpenter pool, which this clm cannot manage", spec.pool.name).into()
-            );
+            return Err(format!("node pool {} has no stack", spec.pool.name).into());
         };
         self.upload(spec.files.as_ref()).await?;
         let stack = self.apply_stack(wanted, Purpose::General, Some(spec)).await?;
@@ -68,20 +69,24 @@ impl Site<'_> {
         Ok(order)
     }
 
-    pub(super) async fn roll(&self, mut pools: Vec<PoolOrder>) -> Result<(), Halt> {
+    pub(super) async fn roll(&self, pools: Vec<PoolOrder>) -> Result<(), Halt> {
+        if pools.is_empty() { Ok(()) } else { self.roll_groups(self.cloud()?, pools).await }
+    }
+
+    pub(super) async fn roll_groups(&self, cloud: &dyn Groups, mut pools: Vec<PoolOrder>) -> Result<(), Halt> {
         pools.retain(|pool| !pool.groups.is_empty());
         if pools.is_empty() {
             return Ok(());
         }
         self.task.checkpoint()?;
         let (api, own_node) = (self.ready_api().await?, self.options.own_node.as_deref());
-        roll::run(Scene { task: self.task, cloud: self.cloud()?, api, health: &self.request.health, own_node }, pools)
-            .await
+        roll::run(Scene { task: self.task, cloud, api, health: &self.request.health, own_node }, pools).await
     }
 
     /// Stacks are applied side by side, but only one roll at a time can keep to the cluster's limits.
     pub(super) async fn roll_alone(&self, pool: PoolOrder) -> Result<(), Halt> {
-        let _turn = self.rolling.lock().await;
+        let mut turn = self.rolling.lock().await;
+        *turn = true;
         self.roll(vec![pool]).await
     }
 
@@ -116,9 +121,9 @@ impl Site<'_> {
 
     /// Gives the names of the pools that have to wait.
     pub(super) async fn remove_pools(&self) -> Result<Vec<String>, Halt> {
-        let stacks = self.unlisted_pools().await?;
+        let (stacks, karpenter) = (self.unlisted_pools().await?, self.unlisted_karpenter_pools().await?);
         if !self.request.may_remove_pools {
-            return Ok(stacks.iter().filter_map(|stack| stack.tags.get(POOL_TAG).cloned()).collect());
+            return Ok(stacks.iter().filter_map(|stack| stack.tags.get(POOL_TAG).cloned()).chain(karpenter).collect());
         }
         let (mut orders, mut settled) = (Vec::new(), Vec::new());
         for stack in stacks {
@@ -141,7 +146,8 @@ impl Site<'_> {
             ));
         }
         self.roll(orders).await?;
-        gather(join_all(settled.iter().map(|stack| self.delete_stack(stack))).await).map(|_| Vec::new())
+        gather(join_all(settled.iter().map(|stack| self.delete_stack(stack))).await)?;
+        self.remove_karpenter_pools(&karpenter).await.map(|()| Vec::new())
     }
 
     pub(super) async fn release(&self) -> Result<(), Halt> {
@@ -161,6 +167,30 @@ impl Site<'_> {
             return Ok(());
         }
         self.roll(orders).await?;
-        roll::sweep(self.task, self.api().await?.as_ref(), &living).await
+        self.sweep(living).await
+    }
+
+    /// Takes the marks off the Nodes that no roll has seen to. One that is being drained stays cordoned, since its
+    /// machine is about to end, unless that is among the `living`.
+    pub(super) async fn sweep(&self, mut living: BTreeSet<String>) -> Result<(), Halt> {
+        let (task, api) = (self.task, self.api().await?);
+        let nodes = task.read("list the nodes", || api.nodes("")).await?;
+        if nodes.iter().any(|node| marks::is_draining(node) && node.labels.contains_key(KARPENTER_LABEL)) {
+            living.extend(self.living_karpenter_machines().await?);
+        }
+        let patch = |node: &clm_core::node::Node| {
+            marks::assign(node, Role::Free, task.clock.now())
+                .filter(|_| !marks::is_draining(node) || living.contains(node.machine_id()))
+        };
+        if nodes.iter().all(|node| patch(node).is_none()) {
+            return Ok(());
+        }
+        let free = || async {
+            for patch in api.nodes("").await?.iter().filter_map(patch).collect::<Vec<_>>() {
+                api.patch_node(&patch).await?;
+            }
+            Ok(())
+        };
+        task.write("release the nodes", free).await
     }
 }

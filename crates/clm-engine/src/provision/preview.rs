@@ -44,7 +44,13 @@ impl Site<'_> {
                 changes.extend(self.preview_stack(stack, Some(pool)).await?);
             }
         }
-        let objects = manifests::in_order(task, &rendering.components);
+        let components: Vec<_> = rendering
+            .components
+            .iter()
+            .cloned()
+            .chain(rendering.pools.iter().filter_map(super::karpenter::component))
+            .collect();
+        let objects = manifests::in_order(task, &components);
         if self.is_new() && self.cloud.is_some() {
             changes.push(format!("apply {} objects", objects.len()));
             return Ok(Preview { changes });
@@ -69,6 +75,8 @@ impl Site<'_> {
                 let found = task.read("read a stack", || cloud.stack(&deletion.stack_name)).await?;
                 changes.extend(found.map(|stack| format!("delete stack {}", stack.name)));
             }
+            changes
+                .extend(self.unlisted_karpenter_pools().await?.iter().map(|name| format!("remove node pool {name}")));
             let unlisted = self.unlisted_pools().await?;
             changes.extend(
                 unlisted.iter().filter_map(|stack| Some(format!("remove node pool {}", stack.tags.get(POOL_TAG)?))),

@@ -102,7 +102,8 @@ impl Site<'_> {
         }
     }
 
-    /// Refuses changes that would lose machines, and drains groups down to their new maximum.
+    /// Refuses changes that would lose machines, drains groups down to their new maximum, and keeps AZRebalance
+    /// from acting on new zones.
     async fn make_safe(
         &self,
         stack: &Stack,
@@ -113,13 +114,15 @@ impl Site<'_> {
     ) -> Result<(), Halt> {
         let touches_groups = changes.iter().any(|change| change.resource_type == GROUP_TYPE);
         let groups = if touches_groups { self.groups_of(stack).await? } else { Vec::new() };
-        let (mut hazards, mut limits) = (Vec::new(), std::collections::BTreeMap::new());
+        let (mut hazards, mut limits, mut moves) = (Vec::new(), std::collections::BTreeMap::new(), false);
         for change in changes {
             let group = groups.iter().find(|group| group.logical_id == change.logical_id);
             // A group that the answer left out is not known to be empty.
             let populated = group.is_none_or(|group| group.desired > 0 || !group.instances.is_empty());
             hazards.extend(change.hazard(&spec.outline, purpose, populated));
             let Some((group, outline)) = group.zip(spec.outline.groups.get(&change.logical_id)) else { continue };
+            moves |= populated
+                && change.properties.iter().any(|name| name == "VPCZoneIdentifier" || name == "AvailabilityZones");
             let resizes = change.properties.iter().any(|name| name == "MaxSize");
             match outline.max_size.or(group.ledger.max.map(|moved| moved.from).filter(|_| !resizes)) {
                 Some(limit) if limit < group.max && pool.is_some() => {
@@ -143,7 +146,7 @@ impl Site<'_> {
                 list_briefly(hazards)
             ));
         }
-        match pool.filter(|_| !limits.is_empty()) {
+        match pool.filter(|_| moves || !limits.is_empty()) {
             Some(pool) => {
                 let order = self.order(stack, Some(&pool.pool), Goal::Fit, limits).await?;
                 self.roll_alone(order).await

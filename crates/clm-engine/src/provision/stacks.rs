@@ -16,7 +16,7 @@ use crate::ports::{StackStep, Submission, Template};
 /// An EKS upgrade alone can take most of an hour.
 pub const STACK_TIMEOUT: Duration = Duration::from_secs(90 * 60);
 pub const POOL_TAG: &str = "kubernetes.io/node-pool";
-const MAIN_TAG: &str = "cluster-lifecycle-controller.zalando.org/main-stack";
+pub const MAIN_TAG: &str = "cluster-lifecycle-controller.zalando.org/main-stack";
 
 /// Makes the repetition of one request harmless.
 pub fn new_token() -> String {
@@ -24,7 +24,7 @@ pub fn new_token() -> String {
 }
 
 /// A stack that has the right name may still be someone else's.
-fn check_owner(stack: &Stack, wanted: &Strings) -> Result<(), String> {
+pub fn check_owner(stack: &Stack, wanted: &Strings) -> Result<(), String> {
     let proofs = || wanted.iter().filter(|(key, _)| key.starts_with("kubernetes.io/cluster/"));
     match proofs().next() {
         Some((key, value)) if proofs().all(|(key, value)| stack.tags.get(key) != Some(value)) => Err(format!(
@@ -175,11 +175,12 @@ impl Site<'_> {
         Ok(groups.into_iter().map(|group| Group { logical_id: logical(&group), ..group }).collect())
     }
 
-    /// The operator has put this revision's id, or the start of it, in the config item.
+    /// The operator has put this revision's id, or with one source the start of it, in the config item.
     pub(super) fn allows_hazards(&self) -> bool {
         const SHORTEST_ID: usize = 7;
         let revision = &self.request.revision;
-        let names = |id: &str| id.len() >= SHORTEST_ID && revision.starts_with(id);
+        let names =
+            |id: &str| id == revision || id.len() >= SHORTEST_ID && revision.starts_with(id) && !revision.contains(';');
         self.request.cluster.item("allow_destructive_changes").is_some_and(|id| names(id.trim()))
     }
 
@@ -200,6 +201,11 @@ impl Site<'_> {
                 &format!("its group {} has instances", group.name),
             ));
         }
+        self.destroy_stack(stack).await
+    }
+
+    /// With whatever runs in it.
+    pub(super) async fn destroy_stack(&self, stack: &Stack) -> Result<(), Halt> {
         if stack.protected {
             self.stack_step(stack, "unprotect", StackStep::Protect(false)).await?;
         }

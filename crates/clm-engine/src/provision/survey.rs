@@ -23,7 +23,7 @@ fn heavy<T>(work: impl FnOnce() -> T) -> T {
 impl Site<'_> {
     pub(super) async fn survey(&mut self) -> Result<(), Halt> {
         loop {
-            let findings = heavy(|| self.blueprint.settle_items());
+            let findings = heavy(|| self.blueprint.settle_items()).findings;
             if self.is_final(&findings).await? {
                 break;
             }

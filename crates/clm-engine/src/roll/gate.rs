@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use clm_core::drain::Report;
@@ -26,9 +27,14 @@ const SAMPLED_NODES: usize = 3;
 
 /// The cluster's health before the update. It outlasts an attempt, so that a retry does not take damage for normal.
 #[derive(Debug, Default)]
-pub struct Memory(Mutex<Option<Baseline>>);
+pub struct Memory(Mutex<Option<Baseline>>, AtomicBool);
 
 impl Memory {
+    /// Whether a machine has been matched to a Node, now or earlier in the update.
+    pub(super) fn nodes_match(&self, now: bool) -> bool {
+        self.1.fetch_or(now, Ordering::Relaxed) || now
+    }
+
     pub(super) fn note(&self, drains: &[Report]) {
         if let Some(baseline) = &mut *lock(&self.0) {
             baseline.note_disturbed(drains.iter().flat_map(|drain| drain.disturbed.iter().cloned()));

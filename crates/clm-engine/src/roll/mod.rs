@@ -3,12 +3,11 @@
 mod gate;
 mod pool;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::drain::{Order, Report};
-use clm_core::marks::{self, Role};
 use clm_core::node::{Node, NodePatch};
 use clm_core::pool::{Goal, GroupChange, Outcome, Plan};
 use clm_core::waiting::{Reason, Wait};
@@ -19,7 +18,7 @@ pub use gate::Memory as HealthMemory;
 pub use pool::PoolOrder;
 
 use crate::mirror::Mirror;
-use crate::ports::{self, Cloud, ClusterApi};
+use crate::ports::{self, ClusterApi, Groups};
 use crate::task::Trouble;
 use crate::{Halt, Task, evictor};
 use gate::Gate;
@@ -33,7 +32,7 @@ const REPEAT_PAUSE: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct Scene<'a> {
     pub task: &'a Task,
-    pub cloud: &'a dyn Cloud,
+    pub cloud: &'a dyn Groups,
     pub api: &'a Arc<dyn ClusterApi>,
     pub health: &'a HealthMemory,
     /// The node that this process runs on, if it is in this cluster.
@@ -69,21 +68,6 @@ pub async fn run(scene: Scene<'_>, pools: Vec<PoolOrder>) -> Result<(), Halt> {
         last_changes: Vec::new(),
     };
     tokio::join!(roll.steer(), evictor::run(scene.api, scene.task, ordered, reporter)).0
-}
-
-/// Takes the marks off Nodes whose instance is in no group any more, or whose roll was never taken up again. One that
-/// is being drained stays cordoned, since its machine is about to end, unless that is among the `living`.
-pub async fn sweep(task: &Task, api: &dyn ClusterApi, living: &BTreeSet<String>) -> Result<(), Halt> {
-    task.write("release nodes", async || {
-        for node in api.nodes("").await? {
-            let patch = marks::assign(&node, Role::Free, task.clock.now());
-            if let Some(patch) = patch.filter(|_| !marks::is_draining(&node) || living.contains(node.machine_id())) {
-                api.patch_node(&patch).await?;
-            }
-        }
-        Ok(())
-    })
-    .await
 }
 
 impl Roll<'_> {
@@ -187,12 +171,21 @@ impl Roll<'_> {
         let drains = self.reports.borrow_and_update().clone();
         self.scene.health.note(&drains);
 
+        let mut machines = self.pools.iter().flat_map(|pool| &pool.groups).flat_map(|group| &group.instances);
+        let nodes_match =
+            self.scene.health.nodes_match(machines.any(|machine| nodes.contains_key(machine.id.as_str())));
         let closing = task
             .wind_down
             .is_cancelled()
             .then(|| Wait::new(Reason::Window, "the window has closed, and drains are finishing"));
-        let mut around =
-            Surroundings { nodes: &nodes, drains: &drains, own_node, hold: closing.as_ref(), now: task.clock.now() };
+        let mut around = Surroundings {
+            nodes: &nodes,
+            nodes_match,
+            drains: &drains,
+            own_node,
+            hold: closing.as_ref(),
+            now: task.clock.now(),
+        };
         let mut trial = self.pools.clone();
         let plans = pool::plan_all(&mut trial, &around);
         let hold = self.gate.judge(self.scene, &self.pools, &plans, all).await?;

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 use crate::Task;
 use crate::board::Happening;
-use crate::ports::{Cloud, Error, Kind, Result};
+use crate::ports::{Error, Groups, Kind, Result};
 
 /// Groups cannot be watched. They are read often just after a change, and then less and less.
 const SHORTEST_POLL: Duration = Duration::from_millis(200);
@@ -53,6 +53,7 @@ pub struct Pool {
 
 pub struct Surroundings<'a> {
     pub nodes: &'a BTreeMap<&'a str, &'a Node>,
+    pub nodes_match: bool,
     pub drains: &'a [Report],
     pub own_node: Option<&'a str>,
     pub hold: Option<&'a Wait>,
@@ -61,7 +62,7 @@ pub struct Surroundings<'a> {
 
 /// The pools share one allowance of drains. Those that had to go without come first.
 pub fn plan_all(pools: &mut [Pool], around: &Surroundings) -> Vec<Plan> {
-    let Surroundings { nodes, drains, own_node, hold, now } = *around;
+    let Surroundings { nodes, nodes_match, drains, own_node, hold, now } = *around;
     let machines = pools.iter().flat_map(|pool| &pool.groups).flat_map(|group| &group.instances);
     let mut in_use = machines
         .filter(|instance| nodes.get(instance.id.as_str()).is_some_and(|node| marks::is_draining(node)))
@@ -82,6 +83,7 @@ pub fn plan_all(pools: &mut [Pool], around: &Surroundings) -> Vec<Plan> {
             groups,
             limits,
             nodes,
+            nodes_match,
             drains,
             own_node,
             others_busy,
@@ -132,7 +134,7 @@ impl Pool {
         std::mem::replace(&mut self.confirmed, true)
     }
 
-    pub async fn refresh(&mut self, cloud: &dyn Cloud, now: Timestamp) -> Result<()> {
+    pub async fn refresh(&mut self, cloud: &dyn Groups, now: Timestamp) -> Result<()> {
         if now < self.next_read {
             return Ok(());
         }
@@ -186,7 +188,7 @@ impl Pool {
     /// Stops at the first error. What was done up to then is found out by reading.
     pub async fn carry_out(
         &mut self,
-        cloud: &dyn Cloud,
+        cloud: &dyn Groups,
         task: &Task,
         changes: &[(String, Vec<GroupChange>)],
     ) -> Result<()> {

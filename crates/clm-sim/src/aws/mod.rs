@@ -53,6 +53,8 @@ pub struct Faults {
     pub rollbacks_fail: bool,
     pub zones_without_capacity: BTreeSet<String>,
     pub impaired_zones: BTreeSet<String>,
+    /// A launch takes this long to show in its group, and lands even if launches are suspended meanwhile.
+    pub launch_delay: Duration,
     /// This many of the next instances never join.
     pub duds: u32,
 }
@@ -70,6 +72,8 @@ pub struct Account {
     /// The data of each version, the first at 0.
     pub launch_templates: BTreeMap<String, Vec<Value>>,
     pub buckets: BTreeMap<String, BTreeMap<String, Vec<u8>>>,
+    /// Volumes that are attached to nothing, with their tags.
+    pub volumes: BTreeMap<String, Strings>,
     /// The instances that have ended, for whoever runs their nodes to collect.
     pub ended: Vec<Ended>,
     tokens: BTreeSet<String>,

@@ -25,6 +25,8 @@ pub struct Group {
     pub suspended: BTreeSet<String>,
     pub instances: Vec<Instance>,
     pub launch_failure: Option<String>,
+    /// When each launch that is under way lands.
+    pub launching: Vec<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -240,7 +242,12 @@ impl Account {
         let mut groups = std::mem::take(&mut self.groups);
         for group in groups.values_mut() {
             let launches = !group.suspended.contains("Launch");
-            while launches && (group.instances.len() as u32) < group.desired && self.launch(group) {}
+            while launches && ((group.instances.len() + group.launching.len()) as u32) < group.desired {
+                group.launching.push(time::after(self.now, self.faults.launch_delay));
+            }
+            for _ in 0..group.launching.extract_if(.., |due| alarm.reached(*due)).count() {
+                self.launch(group);
+            }
             while group.instances.len() as u32 > group.desired {
                 self.scale_in(group, "a scale-in");
             }

@@ -2,8 +2,12 @@
 #![allow(clippy::unwrap_used)]
 
 mod daemon;
+mod decommissioning;
 mod draining;
 mod faults;
+mod karpenter;
+mod promotion;
 mod rolling;
 mod stacks;
 mod support;
+mod windows;

@@ -365,3 +365,71 @@ async fn the_clc_strategy_only_marks_and_has_a_deadline() {
     assert_eq!((rig.images().len(), rig.times("evict").len()), (2, 0));
     rig.assert_clean();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_that_is_under_way_when_a_roll_is_stopped_costs_no_old_node() {
+    let rig = Rig::workers(3, 3, &[]).await;
+    rig.world.edit(|state| state.aws.faults.launch_delay = std::time::Duration::from_secs(30));
+    rig.image("ami-v2");
+    rig.until_state(|state| state.aws.groups.values().any(|group| !group.launching.is_empty())).await;
+    rig.set_item("test", "cluster_update_block", "");
+    rig.daemon.handle.trigger.pull();
+    pass(10).await;
+    assert_eq!((rig.images(), rig.sizes()), (vec!["ami-v1".to_owned(); 3], vec![(3, 3, 3)]));
+    rig.assert_clean();
+    rig.fleet.edit("test", |cluster| cluster.config_items.clear());
+    rig.roll("ami-v3").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_zone_is_filled_by_drains_and_not_by_azrebalance() {
+    let rig = Rig::workers(6, 6, &[]).await;
+    rig.reach(&rig.fleet.repository.set(&[THREE_ZONES])).await;
+    let in_first =
+        rig.world.look(|state| state.aws.instances().filter(|(_, instance)| instance.zone.ends_with('a')).count());
+    assert_eq!((in_first, rig.sizes()), (2, vec![(6, 6, 6)]));
+    rig.assert_clean();
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_surge_a_second_bad_image_costs_no_second_node() {
+    let rig = Rig::workers(4, 4, &[("max_surge", "0"), ("max_unavailable", "1")]).await;
+    for image in ["ami-broken-1", "ami-broken-2", "ami-broken-3"] {
+        rig.image(image);
+        pass(6).await;
+    }
+    pass(120).await;
+    assert_eq!(rig.images().iter().filter(|image| *image == "ami-v1").count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shrink_terminates_nothing_if_no_machine_can_be_matched_to_a_node() {
+    let rig = Rig::workers(3, 3, &[]).await;
+    pass(60).await;
+    rig.world.edit(|state| state.kube.nodes.values_mut().for_each(|node| node.provider_id.clear()));
+    rig.fleet.edit("test", |cluster| cluster.node_pools = vec![pool("workers", 1, 1, &[])]);
+    assert!(rig.failure("test").await.contains("has not joined"));
+    assert_eq!(rig.images().len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_that_fails_is_tried_again() {
+    let rig = Rig::workers(3, 3, &[]).await;
+    rig.image("ami-v2");
+    rig.until_state(|state| cordoned(state) == 1).await;
+    rig.world.edit(|state| state.chaos.api_down = true);
+    rig.set_item("test", "cluster_update_block", "");
+    pass(60).await;
+    rig.world.edit(|state| state.chaos.api_down = false);
+    rig.until_state(|state| cordoned(state) == 0).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_whose_machines_never_joined_can_be_removed() {
+    let rig = Rig::workers(1, 1, &[]).await;
+    rig.fleet.edit("test", |cluster| cluster.node_pools.push(pool("bad", 2, 2, &[("node_image", "ami-broken")])));
+    rig.failure("test").await;
+    rig.fleet.edit("test", |cluster| cluster.node_pools.truncate(1));
+    rig.reach(&rig.first).await;
+    assert_eq!(rig.images(), ["ami-v1"]);
+}

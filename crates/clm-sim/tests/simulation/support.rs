@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::cluster::{Cluster, NodePool};
+use clm_core::fleet::{Command, Order, Request};
+use clm_core::version::Version;
 use clm_core::waiting::Reason;
 use clm_engine::Clock;
 use clm_engine::board::{ClusterView, Standing};
 use clm_engine::controller::Config;
+use clm_engine::controller::Refusal;
 use clm_engine::provision::Options;
 use clm_sim::kube::App;
 use clm_sim::{Daemon, Fleet, State, World, sample};
@@ -87,6 +90,33 @@ impl Rig {
     pub async fn restart(&mut self) {
         self.daemon.kill().await;
         self.daemon = self.fleet.start(self.config.clone(), self.options.clone(), Arc::new(())).await.unwrap();
+    }
+
+    /// Starts afresh under a policy. What the clusters have counts as proved once its soaks are over.
+    pub async fn adopt(&mut self, policy: &str) {
+        *clm_engine::lock(&self.fleet.policy) = Some(policy.to_owned());
+        self.restart().await;
+        pass(1).await;
+    }
+
+    /// A commit that changes a manifest, and replaces no node.
+    pub fn release(&self, name: &str) -> String {
+        self.fleet.repository.set(&[("release", name)])
+    }
+
+    pub fn revision(&self, id: &str) -> String {
+        Version::revision_of(&self.view(id).status.current_version).to_owned()
+    }
+
+    pub async fn order(&self, command: Command, revision: &str, stage: Option<&str>) -> Result<Order, Refusal> {
+        let (revision, stage) = (Some(revision.to_owned()).filter(|it| !it.is_empty()), stage.map(str::to_owned));
+        self.daemon
+            .handle
+            .order(
+                command,
+                Request { revision, stage, by: "ops".into(), reason: "a test".into(), ..Request::default() },
+            )
+            .await
     }
 
     pub fn now(&self) -> Timestamp {

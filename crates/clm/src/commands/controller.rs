@@ -1,16 +1,23 @@
 //! `clm controller`.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clm_engine::controller::{Config, Controller, Parts};
+use clm_engine::board::Observer;
+use clm_engine::controller::{Controller, Desk};
 use clm_engine::ports::StateStore;
-use clm_engine::{Clock, Journal, Records};
-use clm_sources::{MemoryStore, StateFile};
+use clm_engine::{Clock, Fence};
+use clm_kube::Lease;
+use clm_sources::ReadOnly;
 use clm_web::{Metrics, Web};
+use tokio_util::sync::CancellationToken;
 
 use crate::flags::{Daemon, Inputs, Updates};
 use crate::wiring::Wiring;
+
+/// Between a term that could not begin and the next attempt, which leaves the other replicas their chance.
+const RETRY: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,36 +29,96 @@ pub struct Args {
     updates: Updates,
 }
 
+struct Process {
+    daemon: Daemon,
+    wiring: Wiring,
+    dry_run: bool,
+    store: Arc<dyn StateStore>,
+    observer: Arc<dyn Observer>,
+    desk: Desk,
+    shutdown: CancellationToken,
+}
+
 pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
-    let (shutdown, state_dir) = (super::on_signal()?, inputs.state_dir(&daemon));
-    let Wiring { registry, filter, processes, provisioner } = inputs.wire(Some(&updates), Some(&state_dir))?;
-    if let Some(path) = inputs.registry_file()? {
-        std::fs::File::open(path).with_context(|| format!("cannot read the registry {}", path.display()))?;
+    let (shutdown, state_dir, dry_run) = (super::on_signal()?, inputs.state_dir(&daemon), updates.dry_run);
+    let wiring = inputs.wire(Some(&updates), Some(&state_dir))?;
+    let files = [
+        inputs.registry_file()?,
+        daemon.api_token_file.as_deref(),
+        daemon.webhook_secret_file.as_deref(),
+        daemon.notify_url_file.as_deref(),
+    ];
+    for path in files.into_iter().flatten() {
+        std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     }
-    if daemon.state_dir.is_none() && inputs.workdir.is_none() {
+    if let Some(source) = daemon.policy() {
+        source.policy().await?;
+    }
+    if daemon.state_dir.is_none() && inputs.workdir.is_none() && daemon.lease.is_none() {
         tracing::warn!("the state is kept in {}, which may not outlast a reboot; set --state-dir", state_dir.display());
     }
-    let store: Arc<dyn StateStore> = match updates.dry_run {
-        true => Arc::new(MemoryStore(Mutex::new(StateFile::for_reading(&state_dir).load().await?))),
-        false => Arc::new(StateFile::for_writing(&state_dir)?),
-    };
-    let records = Records::new(registry, Arc::new(Journal::open(store).await?));
-    let config = Config {
-        interval: daemon.interval,
-        workers: daemon.concurrent_updates.into(),
-        filter,
-        dry_run: updates.dry_run,
-        first_retry: daemon.retry_interval,
-        longest_retry: daemon.max_retry_interval,
-        stuck_after: daemon.stuck_after,
-    };
-    let (clock, metrics, listener) = (Clock::System, Arc::new(Metrics::new()?), super::listen(&daemon.listen).await?);
-    let controller = Controller::new(Parts { config, clock, records, provisioner, observer: metrics.clone() });
+    let (store, lease) = daemon.state(&state_dir, !dry_run).await?;
+    let (metrics, desk, listener) = (Arc::new(Metrics::new()?), Desk::default(), super::listen(&daemon.listen).await?);
     tracing::info!("listening on http://{}", listener.local_addr()?);
-    let web = tokio::spawn(
-        Web { controller: controller.handle(), metrics, processes: Some(processes), clock }.serve(listener),
-    );
-    controller.run(shutdown).await;
-    web.abort();
-    Ok(())
+    let (token_file, webhook_secret_file) = (daemon.api_token_file.clone(), daemon.webhook_secret_file.clone());
+    let web = Web {
+        controller: desk.handle(),
+        metrics: metrics.clone(),
+        processes: Some(wiring.processes.clone()),
+        clock: Clock::System,
+        token_file,
+        webhook_secret_file,
+    };
+    let store = if dry_run { Arc::new(ReadOnly(store)) } else { store };
+    let process = Process { daemon, wiring, dry_run, store, observer: metrics, desk, shutdown };
+    tokio::spawn(web.serve(listener));
+    match lease.filter(|_| !dry_run) {
+        Some(lease) => process.take_turns(lease).await,
+        None => process.act(Fence::default()).await,
+    }
+}
+
+impl Process {
+    async fn act(&self, fence: Fence) -> Result<()> {
+        let mut parts = self.daemon.parts(&self.wiring, self.store.clone(), Clock::System).await?;
+        (parts.config.dry_run, parts.observer, parts.fence) = (self.dry_run, self.observer.clone(), fence);
+        Controller::new(parts, self.desk.clone()).await?.run(self.shutdown.clone()).await;
+        Ok(())
+    }
+
+    /// Each term starts from the stored state, and remembers nothing of the one before.
+    async fn take_turns(&self, mut lease: Lease) -> Result<()> {
+        let mut last_problem = None;
+        self.desk.stand_by(None).await;
+        while !self.shutdown.is_cancelled() {
+            let fence = Fence::default();
+            let problem = match lease.try_acquire(&fence).await {
+                Ok(true) => self.lead(&mut lease, &fence).await.err().map(|error| format!("{error:#}")),
+                other => other.err().map(|error| error.message),
+            };
+            if std::mem::replace(&mut last_problem, problem) != last_problem {
+                last_problem.iter().for_each(|problem| tracing::error!("{problem}"));
+            }
+            self.desk.stand_by(last_problem.clone()).await;
+        }
+        Ok(())
+    }
+
+    async fn lead(&self, lease: &mut Lease, fence: &Fence) -> Result<()> {
+        tracing::info!("this replica is the leader");
+        let result = tokio::select! {
+            biased;
+            () = lease.keep(fence) => {
+                tracing::warn!("the Lease could not be renewed, so all work has stopped");
+                return Ok(());
+            }
+            result = self.act(fence.clone()) => result,
+        };
+        lease.release().await?;
+        if let Err(error) = &result {
+            self.desk.stand_by(Some(format!("{error:#}"))).await;
+            self.shutdown.run_until_cancelled(tokio::time::sleep(RETRY)).await;
+        }
+        result
+    }
 }

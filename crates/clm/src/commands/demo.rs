@@ -28,7 +28,17 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = super::listen(&args.listen).await?;
     let address = listener.local_addr()?;
     let demo = Demo::start(clock, metrics.clone()).await.map_err(|fault| anyhow!(fault))?;
-    tokio::spawn(Web { controller: demo.daemon.handle.clone(), metrics, processes: None, clock }.serve(listener));
+    tokio::spawn(
+        Web {
+            controller: demo.daemon.handle.clone(),
+            metrics,
+            processes: None,
+            clock,
+            token_file: None,
+            webhook_secret_file: None,
+        }
+        .serve(listener),
+    );
     output::print(format_args!("Status: http://{address}/  Metrics: http://{address}/metrics"));
     tokio::select! {
         played = demo.play(|line| output::print(format_args!("\n== {line}"))) => played.map_err(|fault| anyhow!(fault))?,

@@ -1,13 +1,17 @@
 //! One module for each command.
 
 pub mod controller;
+pub mod decommission;
 pub mod demo;
 pub mod drain;
 pub mod facts;
 pub mod offline;
 pub mod provision;
+pub mod remote;
+pub mod schedule;
 
 use anyhow::{Context, Result};
+use clm_core::fleet::Command as Verb;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -18,7 +22,15 @@ pub async fn run(command: Command) -> Result<()> {
     match command {
         Command::Controller(args) => controller::run(args).await,
         Command::Provision(args) => provision::run(args).await,
+        Command::Decommission(args) => decommission::run(args).await,
         Command::Drain(args) => drain::run(args).await,
+        Command::Schedule(args) => schedule::run(args).await,
+        Command::Status(server) => remote::status(server).await,
+        Command::Approve(args) => remote::order(Verb::Approve, args).await,
+        Command::Halt(args) => remote::order(Verb::Halt, args).await,
+        Command::Resume(args) => remote::order(Verb::Resume, args).await,
+        Command::Rollback(args) => remote::order(Verb::Rollback, args).await,
+        Command::Override(args) => remote::overrule(args).await,
         Command::Render(args) => offline::render(args).await,
         Command::Validate(args) => offline::validate(args).await,
         Command::Facts(args) => facts::run(args).await,

@@ -4,10 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use clm_core::calendar;
 use clm_core::registry::Entry;
+use clm_engine::ports::PolicySource;
 use clm_engine::provision::Blueprint;
 use clm_engine::{Clock, Task};
 use clm_render::{FactsFile, Findings, KMS_PREFIX, Rendering};
+use clm_sources::PolicyFile;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -52,6 +55,8 @@ pub struct ValidateArgs {
     /// A cluster's id or alias; repeatable [default: all]
     #[arg(long, value_name = "ID")]
     cluster: Vec<String>,
+    #[arg(long, value_name = "FILE")]
+    rollout_policy: Option<PathBuf>,
     #[command(flatten)]
     offline: Offline,
 }
@@ -76,8 +81,8 @@ async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: b
         Blueprint::new(provisioner.sources.load(&request.revision).await?, &request, &provisioner.options);
     blueprint.facts = facts.for_cluster(entry.cluster.id.as_str());
     let early = blueprint.settle_items();
-    if !early.faults.is_empty() {
-        return Ok(Rendering { findings: early, ..Rendering::default() });
+    if !early.findings.faults.is_empty() {
+        return Ok(early);
     }
     let mut secrets =
         blueprint.cluster.config_items.values_mut().filter(|value| value.starts_with(KMS_PREFIX)).peekable();
@@ -97,7 +102,8 @@ async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: b
     warnings.extend(
         unchecked.map(|fault| format!("{} is left out, since it needs a key and secrets are masked", fault.file)),
     );
-    warnings.extend(early.warnings);
+    warnings.extend(early.findings.warnings);
+    rendering.outputs.extend(early.outputs);
     Ok(rendering)
 }
 
@@ -152,8 +158,31 @@ pub async fn validate(args: ValidateArgs) -> Result<()> {
     let entries = survey.select(&args.cluster)?;
     let mut found: Vec<(&str, Option<&str>, String)> =
         survey.listing.warnings.iter().map(|warning| ("warning", None, warning.clone())).collect();
+    let policy = match &args.rollout_policy {
+        Some(path) => {
+            PolicyFile(path.clone()).policy().await.map_err(|error| found.push(("error", None, error.message))).ok()
+        }
+        None => None,
+    };
+    for (at, stage) in policy.iter().flat_map(|policy| policy.stages.iter().enumerate()) {
+        let is_used = survey
+            .listing
+            .entries
+            .iter()
+            .any(|entry| policy.as_ref().and_then(|policy| policy.stage_of(&entry.cluster)) == Some(at));
+        found.extend((!is_used).then(|| {
+            ("warning", None, format!("stage {} matches no cluster, and so blocks the stages after it", stage.name))
+        }));
+    }
     for entry in &entries {
         let id = Some(entry.cluster.id.as_str());
+        let is_stray = policy.as_ref().is_some_and(|policy| policy.stage_of(&entry.cluster).is_none());
+        found
+            .extend(is_stray.then(|| {
+                ("error", id, "no stage of the rollout policy matches it, so it is never updated".to_owned())
+            }));
+        let window = entry.cluster.item("maintenance_window").and_then(|item| calendar::windows(item).err());
+        found.extend(window.map(|fault| ("error", id, fault)));
         match draw(&survey, entry, &facts, false).await {
             Ok(Rendering { findings, .. }) => {
                 found.extend(findings.warnings.into_iter().map(|warning| ("warning", id, warning)));

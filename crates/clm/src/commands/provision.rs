@@ -33,6 +33,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.daemon.rollout_policy.is_none(),
+        "provision acts at once, and keeps to no --rollout-policy; use the controller"
+    );
     let stop = super::on_signal()?;
     let Some(survey) = stop.run_until_cancelled(args.inputs.wire(Some(&args.updates), None)?.survey()).await else {
         bail!("interrupted")

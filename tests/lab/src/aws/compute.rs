@@ -15,11 +15,22 @@ pub fn ec2(account: &Account, query: &Query) -> Result<Value, Refusal> {
             return invalid("The maximum number of filter values is 200");
         }
         "DescribeInstances" => {
-            let ids = query.filter("instance-id");
-            let found =
-                account.instances().map(|(_, it)| it).filter(|it| ids.is_empty() || ids.contains(&it.id.as_str()));
-            paged("reservationSet", query.page(found.map(|it| json!({"instancesSet": [{"instanceId": it.id, "launchTime": it.launched, "instanceLifecycle": it.spot.then_some("spot")}]}))))
+            let (ids, filters) = (query.filter("instance-id"), query.each("Filter.#.Name"));
+            let has_tags = |tags: &clm_core::Strings| {
+                filters.iter().all(|name| {
+                    name.strip_prefix("tag:").is_none_or(|key| {
+                        tags.get(key).is_some_and(|value| query.filter(name).contains(&value.as_str()))
+                    })
+                })
+            };
+            let found = account
+                .instances()
+                .filter(|(group, it)| has_tags(&group.tags) && (ids.is_empty() || ids.contains(&it.id.as_str())));
+            let instance = |it: &clm_sim::aws::Instance| json!({"instanceId": it.id, "launchTime": it.launched, "instanceLifecycle": it.spot.then_some("spot")});
+            paged("reservationSet", query.page(found.map(|(_, it)| json!({"instancesSet": [instance(it)]}))))
         }
+        // Nothing in the model makes one.
+        "DescribeNetworkInterfaces" => json!({"networkInterfaceSet": []}),
         "DescribeLaunchTemplateVersions" => {
             let data = account.launch_data(
                 query.get("LaunchTemplateId"),

@@ -1,0 +1,141 @@
+//! Instances outside Auto Scaling, volumes and network interfaces.
+
+use async_trait::async_trait;
+use aws_sdk_ec2::types::{Filter, InstanceAttributeName, NetworkInterfaceStatus, VolumeState};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clm_core::Strings;
+use clm_engine::ports::{Compute, Error, Loose, Machine, Result};
+
+use crate::account::Account;
+use crate::errors::Fault;
+
+/// No filter at all would select everything, and so would a wildcard in a cluster's name.
+fn by_tags(tags: &Strings) -> Result<Option<Vec<Filter>>> {
+    if tags.is_empty()
+        || tags.iter().any(|(key, value)| value.is_empty() || [key, value].iter().any(|text| text.contains(['*', '?'])))
+    {
+        return Err(Error::permanent("a tag to select by is empty, or has * or ?"));
+    }
+    Ok(Some(
+        tags.iter().map(|(key, value)| Filter::builder().name(format!("tag:{key}")).values(value).build()).collect(),
+    ))
+}
+
+fn unless_gone<T, E: Fault>(result: std::result::Result<T, E>) -> Result<()> {
+    let gone = ["InvalidInstanceID.NotFound", "InvalidVolume.NotFound", "InvalidNetworkInterfaceID.NotFound"];
+    result
+        .map(drop)
+        .or_else(|error| if gone.iter().any(|code| error.is(code)) { Ok(()) } else { Err(error.into_error()) })
+}
+
+#[async_trait]
+impl Compute for Account {
+    async fn machines(&self, tags: &Strings) -> Result<Vec<Machine>> {
+        let alive = Filter::builder()
+            .name("instance-state-name")
+            .set_values(Some(["pending", "running", "stopping", "stopped"].map(String::from).into()))
+            .build();
+        let pages = self
+            .clients
+            .ec2
+            .describe_instances()
+            .set_filters(by_tags(tags)?)
+            .filters(alive)
+            .into_paginator()
+            .items()
+            .send();
+        let machine = |it: &aws_sdk_ec2::types::Instance| {
+            Some(Machine {
+                id: it.instance_id()?.to_owned(),
+                zone: it.placement().and_then(|place| place.availability_zone()).unwrap_or_default().to_owned(),
+                image: it.image_id().unwrap_or_default().to_owned(),
+                launched: jiff::Timestamp::from_second(it.launch_time()?.secs()).ok()?,
+                tags: it
+                    .tags()
+                    .iter()
+                    .filter_map(|tag| Some((tag.key()?.to_owned(), tag.value().unwrap_or_default().to_owned())))
+                    .collect(),
+            })
+        };
+        Ok(pages
+            .try_collect()
+            .await
+            .map_err(Fault::into_error)?
+            .iter()
+            .flat_map(|reservation| reservation.instances())
+            .filter_map(machine)
+            .collect())
+    }
+
+    async fn user_data(&self, instance: &str) -> Result<Vec<u8>> {
+        if let Some(known) = clm_engine::lock(&self.launches.user_data).get(instance) {
+            return Ok(known.clone());
+        }
+        let found = self
+            .clients
+            .ec2
+            .describe_instance_attribute()
+            .instance_id(instance)
+            .attribute(InstanceAttributeName::UserData)
+            .send()
+            .await;
+        let encoded = found.map_err(Fault::into_error)?.user_data.and_then(|data| data.value).unwrap_or_default();
+        let bytes = BASE64_STANDARD
+            .decode(encoded)
+            .map_err(|_| Error::transient(format!("the user data of {instance} is not in base64")))?;
+        crate::launch::remember(&self.launches.user_data, [(instance.to_owned(), bytes.clone())]);
+        Ok(bytes)
+    }
+
+    async fn terminate(&self, instance: &str) -> Result<()> {
+        unless_gone(aws_sdk_ec2::Client::new(&self.writing).terminate_instances().instance_ids(instance).send().await)
+    }
+
+    async fn loose(&self, kind: Loose, tags: &Strings) -> Result<Vec<(String, bool)>> {
+        Ok(match kind {
+            Loose::Volume => {
+                let all = self
+                    .clients
+                    .ec2
+                    .describe_volumes()
+                    .set_filters(by_tags(tags)?)
+                    .into_paginator()
+                    .items()
+                    .send()
+                    .try_collect()
+                    .await
+                    .map_err(Fault::into_error)?;
+                let present = all
+                    .into_iter()
+                    .filter(|it| !matches!(it.state(), Some(VolumeState::Deleting | VolumeState::Deleted)));
+                present.filter_map(|it| Some((it.volume_id?, it.state == Some(VolumeState::Available)))).collect()
+            }
+            Loose::Interface => {
+                let all = self
+                    .clients
+                    .ec2
+                    .describe_network_interfaces()
+                    .set_filters(by_tags(tags)?)
+                    .into_paginator()
+                    .items()
+                    .send()
+                    .try_collect()
+                    .await
+                    .map_err(Fault::into_error)?;
+                all.into_iter()
+                    .filter_map(|it| {
+                        Some((it.network_interface_id?, it.status == Some(NetworkInterfaceStatus::Available)))
+                    })
+                    .collect()
+            }
+        })
+    }
+
+    async fn discard(&self, kind: Loose, id: &str) -> Result<()> {
+        let client = aws_sdk_ec2::Client::new(&self.writing);
+        match kind {
+            Loose::Volume => unless_gone(client.delete_volume().volume_id(id).send().await),
+            Loose::Interface => unless_gone(client.delete_network_interface().network_interface_id(id).send().await),
+        }
+    }
+}

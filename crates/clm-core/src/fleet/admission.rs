@@ -1,0 +1,296 @@
+//! Chooses a lane's target.
+
+use super::lane::remember;
+use super::milestones::Route;
+use super::turn::Turn;
+use super::{Head, Member, Plan, Verb};
+use crate::time::Alarm;
+use crate::version::{Revision, Version};
+use crate::waiting::{Reason, Wait};
+
+/// On a busy branch, "newest wins" would never finish anything. So a healthy candidate gives way this often, and
+/// the one after that is seen through.
+const MOST_SUPERSEDED: u32 = 2;
+
+/// Who vouches for a lane's revisions.
+enum Source<'a> {
+    /// It is the first stage.
+    Nobody,
+    /// The stage before, on the same track.
+    Commits(&'a Turn<'a>),
+    /// The stage before, on other tracks, where only the content can be the same.
+    Trees(Vec<&'a Turn<'a>>),
+}
+
+impl Source<'_> {
+    fn has_proved(&self, revision: &Revision) -> bool {
+        match self {
+            Self::Nobody => true,
+            Self::Commits(turn) => turn.proofs().any(|proof| proof.id == revision.id),
+            Self::Trees(turns) => turns.iter().flat_map(|turn| turn.proofs()).any(|proof| proof.tree == revision.tree),
+        }
+    }
+
+    /// The lane that has this content, or will come to it.
+    fn trying(&self, revision: &Revision) -> Option<&Turn<'_>> {
+        let has = |turn: &&&Turn| {
+            turn.parts()
+                .flatten()
+                .filter_map(|lane| lane.target.as_ref())
+                .chain(turn.head.map(|head| &head.revision))
+                .any(|it| it.tree == revision.tree)
+        };
+        match self {
+            Self::Nobody => None,
+            Self::Commits(turn) => Some(turn),
+            Self::Trees(turns) => turns.iter().find(has).copied(),
+        }
+    }
+}
+
+impl<'a> Turn<'a> {
+    fn source<'b>(&self, upstream: &'b [Turn<'b>]) -> Source<'b> {
+        let gating = || upstream.iter().filter(|turn| turn.gates());
+        let is_first = self.view.policy.stages[0].name == self.stage.name;
+        match gating().find(|turn| turn.track == self.track) {
+            Some(turn) => Source::Commits(turn),
+            None if is_first || self.view.policy.implicit => Source::Nobody,
+            None => Source::Trees(gating().collect()),
+        }
+    }
+
+    /// Why a later stage waits for this lane.
+    pub fn awaited(&self) -> Wait {
+        let unheard = self
+            .shards
+            .iter()
+            .any(Option::is_none)
+            .then_some("another controller has clusters in it, and has not reported on them");
+        let detail = match (unheard, &self.proving) {
+            (Some(unheard), _) => unheard.to_owned(),
+            (None, Some(wait)) => wait.detail.clone(),
+            (None, None) if !self.lagging.is_empty() => {
+                format!("{} must be updated first", crate::list_briefly(&self.lagging))
+            }
+            (None, None) => {
+                self.admitting.as_ref().map_or("it has not proved the revision", |wait| &wait.detail).to_owned()
+            }
+        };
+        let until = self.proving.as_ref().filter(|wait| wait.reason == Reason::Soak).and_then(|wait| wait.until);
+        Wait { until, ..Wait::new(Reason::Stage, format!("stage {}: {detail}", self.stage.name)) }
+    }
+
+    pub fn admit(&mut self, upstream: &[Turn], plan: &mut Plan, alarm: &mut Alarm) {
+        let (orders, source) = (self.view.orders, self.source(upstream));
+        if let Some(pin) = orders.pin(self.track, &self.stage.name) {
+            self.admitting = Some(Wait::new(Reason::Halt, "the stage is rolled back, and stays so until `clm resume`"));
+            return self.lane.aim(pin);
+        }
+        let Some(head) = self.head else { return };
+        if matches!(source, Source::Trees(_)) {
+            remember(&mut self.lane.heads, head.revision.clone(), |_, _| false);
+        }
+        let offered = match &source {
+            Source::Nobody => Some(&head.revision),
+            Source::Commits(turn) => turn.proofs().next().filter(|proof| !self.lane.outrun.contains(&proof.id)),
+            // Nothing older than the target, which may be an approved fix.
+            Source::Trees(_) => {
+                self.lane.heads.iter().rev().find(|it| source.has_proved(it) || Some(*it) == self.lane.target.as_ref())
+            }
+        };
+        let offered = offered.cloned();
+        let has_upstream = matches!(&source, Source::Trees(turns) if !turns.is_empty());
+        let is_foreign = |revision: &Revision| has_upstream && source.trying(revision).is_none();
+        // An approval of an earlier milestone is for a cluster that lags.
+        let is_ahead =
+            |revision: &Revision| self.lane.proven().is_none_or(|proven| head.route(proven, revision) != Route::Back);
+        let order = orders
+            .admissions(self.track, &self.stage.name, alarm.now)
+            .take_while(|order| Some(order.at) > self.lane.obeyed)
+            .find(|order| {
+                orders.halt(&order.revision).is_none()
+                    && (order.verb != Verb::Approve
+                        || is_ahead(&order.revision)
+                            && (source.has_proved(&order.revision) || is_foreign(&order.revision)))
+            });
+        let leader = self.shards.iter().flatten().find(|(_, leads)| *leads).and_then(|(lane, _)| lane.target.as_ref());
+
+        let outcome = match (leader, order, &offered) {
+            (Some(theirs), ..) => Ok(theirs.clone()),
+            (_, Some(order), _) => self.on_the_way(&order.revision, head, &source, order.verb != Verb::Approve),
+            (.., Some(offered)) if Some(offered) != self.lane.target.as_ref() => {
+                self.consider(offered, head, &source, alarm)
+            }
+            _ => Err(None),
+        };
+        let obstacle = outcome.map(|next| self.lane.aim(&next)).err().flatten();
+        if let Some(order) = order.filter(|order| self.lane.target.as_ref() == Some(&order.revision)) {
+            (self.lane.obeyed, self.lane.superseded) = (Some(order.at), MOST_SUPERSEDED);
+            self.lane.outrun = match &source {
+                Source::Commits(turn) if !source.has_proved(&order.revision) => {
+                    let theirs = turn.parts().flatten().flat_map(|lane| lane.target.iter().chain(lane.proven()));
+                    theirs.filter(|it| **it != order.revision).map(|it| it.id.clone()).collect()
+                }
+                _ => Vec::new(),
+            };
+        }
+        let newest = Some(&head.revision).filter(|newest| Some(*newest) != self.lane.target.as_ref());
+        self.admitting = obstacle.or_else(|| {
+            newest.map(|newest| match source.trying(newest) {
+                _ if source.has_proved(newest) => {
+                    Wait::new(Reason::Candidate, "the revision before it is being seen through")
+                }
+                Some(turn) => turn.awaited(),
+                None if has_upstream => Wait::new(
+                    Reason::Approval,
+                    format!("no earlier stage has run the content of {newest}; `clm approve {newest}` admits it"),
+                ),
+                None => {
+                    Wait::new(Reason::Stage, "the stage before matches no cluster that counts, and so blocks this one")
+                }
+            })
+        });
+
+        let wanted = if self.stage.needs_approval {
+            offered.as_ref().filter(|it| Some(*it) != self.lane.target.as_ref()).or(newest)
+        } else {
+            newest
+        };
+        if let Some((wait, wanted)) = self
+            .admitting
+            .as_ref()
+            .zip(wanted)
+            .filter(|(wait, it)| wait.reason == Reason::Approval && self.lane.asked.as_ref() != Some(&it.id))
+        {
+            plan.notices.push(self.notice(
+                "approval",
+                wanted,
+                format!("stage {} waits: {}", self.stage.name, wait.detail),
+            ));
+            self.lane.asked = Some(wanted.id.clone());
+        }
+    }
+
+    /// What to admit of a revision that nobody has ordered, or why not.
+    fn consider(
+        &mut self,
+        offered: &Revision,
+        head: &Head,
+        source: &Source,
+        alarm: &mut Alarm,
+    ) -> Result<Revision, Option<Wait>> {
+        if let Some(order) = self.view.orders.halt(offered) {
+            return Err(Some(Wait::new(Reason::Halt, order.to_string())));
+        }
+        let has_it =
+            self.lane.gates && self.members.iter().filter(|member| member.counts()).all(|member| member.has(offered));
+        if self.stage.needs_approval && !has_it {
+            return Err(Some(Wait::new(
+                Reason::Approval,
+                format!("{offered} needs `clm approve {offered} --stage {}`", self.stage.name),
+            )));
+        }
+        let next = self.on_the_way(offered, head, source, false)?;
+        let is_under_way = self.lane.target.as_ref().is_some_and(|target| self.is_under_way(target, alarm));
+        if Some(&next) == self.lane.target.as_ref() || is_under_way && self.lane.superseded >= MOST_SUPERSEDED {
+            return Err(Some(Wait::new(Reason::Candidate, "the revision before it is being seen through")));
+        }
+        self.lane.superseded = if self.is_finished() { 0 } else { self.lane.superseded + u32::from(is_under_way) };
+        Ok(next)
+    }
+
+    /// The next milestone on the way to a revision, or else the revision itself.
+    fn on_the_way(
+        &self,
+        to: &Revision,
+        head: &Head,
+        source: &Source,
+        is_overridden: bool,
+    ) -> Result<Revision, Option<Wait>> {
+        let Some(from) = self.lane.proven().or(self.earliest_base(head)) else { return Ok(to.clone()) };
+        let stop = match head.route(from, to) {
+            Route::Direct => return Ok(to.clone()),
+            Route::Back if is_overridden => return Ok(to.clone()),
+            Route::Back => {
+                return Err(Some(Wait::new(
+                    Reason::Milestone,
+                    format!("{to} would go back across the milestone {}", from.milestone),
+                )));
+            }
+            Route::Via(stop) => stop,
+        };
+        // A milestone's own commit may be bad. A later one with the same milestone then stands in for it.
+        let is_alike = |it: &&Revision| it.milestone == stop.milestone && self.view.orders.halt(it).is_none();
+        let tried = self.lane.target.as_ref().filter(|target| target.milestone == stop.milestone);
+        let proofs: Vec<&Revision> =
+            if let Source::Commits(turn) = source { turn.proofs().collect() } else { Vec::new() };
+        let untried = [stop]
+            .into_iter()
+            .chain(proofs.into_iter().rev())
+            .chain(&self.lane.heads)
+            .filter(|it| tried.is_none() && (is_overridden || source.has_proved(it)));
+        let next = tried
+            .filter(|tried| !self.is_failing(tried))
+            .into_iter()
+            .chain(untried)
+            .chain([to])
+            .chain(tried)
+            .find(is_alike);
+        next.cloned().ok_or_else(|| {
+            Some(Wait::new(
+                Reason::Milestone,
+                format!("no good revision of the milestone {} is known to stop at; approve one", stop.milestone),
+            ))
+        })
+    }
+
+    /// Before its first proof, a lane stands where the cluster that is furthest behind does.
+    fn earliest_base(&self, head: &Head) -> Option<&'a Revision> {
+        let currents = self.members.iter().filter(|member| member.counts()).filter_map(|member| member.current);
+        currents.reduce(
+            |earliest, other| if matches!(head.route(other, earliest), Route::Via(_)) { other } else { earliest },
+        )
+    }
+
+    fn is_finished(&self) -> bool {
+        let Some(target) = &self.lane.target else { return true };
+        let is_ours_done = if self.lane.gates {
+            self.lane.is_proved()
+        } else {
+            self.members.iter().filter(|member| member.takes_updates()).all(|member| member.is_at(target))
+        };
+        is_ours_done && self.shards.iter().flatten().all(|(lane, _)| lane.proofs.contains(target))
+    }
+
+    fn is_failing(&self, target: &Revision) -> bool {
+        let has_failed = |member: &Member| {
+            member.takes_updates()
+                && (member.head.is_err() || member.failure.is_some_and(|it| it.version.revision == target.id))
+        };
+        let tolerated = if self.view.policy.implicit { 0 } else { self.budget() };
+        let has_setbacks =
+            self.parts().flatten().any(|lane| lane.target.as_ref() == Some(target) && lane.trial.setbacks > 0);
+        self.view.orders.halt(target).is_some()
+            || has_setbacks
+            || self.members.iter().filter(|member| has_failed(member)).count() > tolerated
+    }
+
+    /// Begun, not finished, and neither failing nor stuck.
+    fn is_under_way(&self, target: &Revision, alarm: &mut Alarm) -> bool {
+        let members = || self.members.iter().filter(|member| member.takes_updates());
+        let begun = members().any(|Member { cluster, running, .. }| {
+            running.is_some()
+                || [&cluster.status.next_version, &cluster.status.current_version]
+                    .iter()
+                    .any(|version| Version::revision_of(version) == target.id)
+        });
+        let mut last_moves = members()
+            .filter_map(|member| member.running)
+            .map(|running| running.last_step)
+            .chain(self.parts().flatten().filter_map(|lane| lane.trial.ill_since));
+        begun
+            && !self.is_finished()
+            && !self.is_failing(target)
+            && !last_moves.any(|at| alarm.elapsed(at, self.view.limits.stuck_after))
+    }
+}

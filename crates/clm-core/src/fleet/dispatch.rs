@@ -1,0 +1,326 @@
+//! Decides each cluster's next step, and the order in which clusters are served.
+
+use std::collections::BTreeMap;
+
+use super::milestones::Route;
+use super::turn::Turn;
+use super::{Action, Decision, Member, Step, Verb, View};
+use crate::calendar::{self, Freeze, Gate};
+use crate::cluster::Lifecycle;
+use crate::time::Alarm;
+use crate::version::{Revision, Version};
+use crate::waiting::{Reason, Wait};
+
+/// Lower goes first: an interrupted update, since it holds cordons and spare machines; the earlier stage; the cluster
+/// that is furthest behind.
+type Rank = (bool, usize, Option<usize>);
+
+pub struct Queue<'a> {
+    view: &'a View<'a>,
+    decisions: Vec<(Rank, Decision)>,
+    /// Clusters share few calendars: by stage, by their own item, and by whether windows hold at all.
+    calendars: BTreeMap<(usize, Option<&'a str>, bool), Result<Gate, String>>,
+}
+
+fn action(member: &Member) -> Action {
+    match member.cluster.lifecycle() {
+        Some(Lifecycle::Decommissioned) => Action::None,
+        Some(Lifecycle::DecommissionRequested) => Action::Decommission,
+        Some(Lifecycle::Requested) => Action::Create,
+        _ => Action::Update,
+    }
+}
+
+impl<'a> Queue<'a> {
+    pub fn new(view: &'a View<'a>) -> Self {
+        Self { view, decisions: Vec::new(), calendars: BTreeMap::new() }
+    }
+
+    /// A cluster that no stage matches.
+    pub fn add_stray(&mut self, at: usize) {
+        let member = &self.view.members[at];
+        let head = member.head.ok().map(|head| &head.revision);
+        let action = if head.is_some_and(|head| member.is_at(head)) && action(member) == Action::Update {
+            Action::None
+        } else {
+            action(member)
+        };
+        let step = Step::Stop(Wait::new(
+            Reason::Unmatched,
+            "no stage of the rollout policy matches it, so it is never updated",
+        ));
+        let decision = Decision {
+            member: at,
+            stage: String::new(),
+            desired: head.map(|head| member.version(head)),
+            revision: head.cloned(),
+            action,
+            step,
+        };
+        self.decisions.push(((true, usize::MAX, None), decision));
+    }
+
+    pub fn add_lane(&mut self, turn: &Turn, stage: usize, upstream: &[Turn], alarm: &mut Alarm) {
+        let upstream = upstream.iter().find(|other| other.track == turn.track && other.lane.gates);
+        let fails_at_target = |member: &Member| {
+            turn.lane
+                .target
+                .as_ref()
+                .zip(member.failure)
+                .is_some_and(|(target, it)| it.version == member.version(target) && !member.is_at(target))
+        };
+        let failing = turn
+            .members
+            .iter()
+            .filter(|member| fails_at_target(member) && member.takes_updates() && action(member) == Action::Update)
+            .count();
+        for &at in &turn.positions {
+            let member = &self.view.members[at];
+            let (revision, action, mut step) = self.decide(member, turn, stage, upstream, alarm);
+            if step == Step::Start
+                && member.failure.is_none()
+                && !self.view.policy.implicit
+                && !turn.pinned
+                && failing > turn.budget()
+                && action != Action::Decommission
+            {
+                step = Step::Wait(Wait::new(
+                    Reason::Halt,
+                    format!("{failing} of the stage's clusters are failing, which is over its failure budget"),
+                ));
+            }
+            let current = Version::revision_of(&member.cluster.status.current_version);
+            let rank = (
+                !member.cluster.status.is_unfinished() || member.failure.is_some(),
+                stage,
+                turn.lane.history.iter().position(|id| id == current),
+            );
+            self.decisions.push((
+                rank,
+                Decision {
+                    member: at,
+                    stage: turn.stage.name.clone(),
+                    desired: revision.as_ref().map(|it| member.version(it)),
+                    revision,
+                    action,
+                    step,
+                },
+            ));
+        }
+    }
+
+    /// Where a cluster goes next, if anywhere.
+    fn target<'b>(member: &Member<'b>, turn: &'b Turn, alarm: &Alarm) -> Result<Option<&'b Revision>, Wait> {
+        let Ok(head) = member.head else { return Ok(turn.lane.target.as_ref()) };
+        let orders = turn.view.orders;
+        let mut admissions = orders.admissions(turn.track, &turn.stage.name, alarm.now);
+        let Some(target) = &turn.lane.target else {
+            // While nothing is proved, a cluster stays on the revision that it has, and a new one can be approved.
+            let is_new = member.cluster.status.current_version.is_empty();
+            return Ok(if is_new { admissions.next().map(|order| &order.revision) } else { member.current });
+        };
+        let is_overridden = admissions.any(|order| order.verb != Verb::Approve && order.revision == *target);
+        if let Some(reached) = member
+            .next
+            .into_iter()
+            .chain(member.current)
+            .find(|it| head.route(it, target) == Route::Back)
+            .filter(|_| !is_overridden)
+        {
+            return Err(Wait::new(
+                Reason::Milestone,
+                format!("{target} would go back across the milestone {}", reached.milestone),
+            ));
+        }
+        Ok(Some(match member.current.map(|current| head.route(current, target)) {
+            Some(Route::Via(stop)) if !is_overridden => {
+                let proved = turn
+                    .lane
+                    .proofs
+                    .iter()
+                    .find(|proof| proof.milestone == stop.milestone && orders.halt(proof).is_none());
+                let approved = orders.admissions(turn.track, &turn.stage.name, alarm.now).map(|order| &order.revision);
+                let is_first = turn.view.policy.stages[0].name == turn.stage.name
+                    || turn.view.policy.implicit && !turn.has_upstream;
+                let others = [target]
+                    .into_iter()
+                    .chain(approved)
+                    .chain(is_first.then_some(stop))
+                    .find(|it| it.milestone == stop.milestone);
+                let unproved = || {
+                    Wait::new(
+                        Reason::Milestone,
+                        format!(
+                            "it must stop at {stop} for the milestone {}, which its stage has not proved; approve that",
+                            stop.milestone
+                        ),
+                    )
+                };
+                proved.or(others).ok_or_else(unproved)?
+            }
+            _ => target,
+        }))
+    }
+
+    fn decide(
+        &mut self,
+        member: &Member<'a>,
+        turn: &Turn,
+        stage: usize,
+        upstream: Option<&Turn>,
+        alarm: &mut Alarm,
+    ) -> (Option<Revision>, Action, Step) {
+        let (Member { cluster, running, .. }, action) = (*member, action(member));
+        if action == Action::None {
+            return (
+                None,
+                action,
+                running
+                    .map_or(Step::Idle, |_| Step::Stop(Wait::new(Reason::Registry, "the cluster is decommissioned"))),
+            );
+        }
+        let (head, target) = (member.head.ok().map(|head| &head.revision), Self::target(member, turn, alarm));
+        let (refusal, target) = (target.clone().err(), target.ok().flatten());
+        // Without a target, a cluster that has the newest revision needs nothing.
+        let target = target.or(head.filter(|head| action == Action::Decommission || member.is_at(head)));
+        let pending = target.filter(|target| action == Action::Decommission || !member.is_at(target));
+        let newer = head.filter(|head| Some(*head) != target);
+        let desired = pending.or(newer).or(target).cloned();
+        let calendar = self.calendar(member, turn, stage, pending, alarm);
+        let halt = pending
+            .and_then(|target| self.view.orders.halt(target))
+            .filter(|_| !turn.pinned && action != Action::Decommission);
+
+        let step = match (member.head, calendar, pending, running) {
+            _ if cluster.is_blocked() => {
+                Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set"))
+            }
+            _ if let Some(order) = halt => Step::Stop(Wait::new(Reason::Halt, order.to_string())),
+            (_, Ok(Some(wait)), _, Some(_)) if wait.reason == Reason::Freeze => Step::Stop(wait),
+            (Ok(_), _, Some(target), Some(running)) if running.version != member.version(target) => Step::Preempt,
+            (Ok(_), _, None, Some(_)) => Step::Stop(
+                refusal
+                    .or(turn.admitting.clone())
+                    .unwrap_or(Wait::new(Reason::Stage, "its stage has admitted nothing")),
+            ),
+            (_, Ok(Some(wait)), _, Some(running))
+                if running.wound_down.is_some_and(|since| alarm.elapsed(since, turn.stage.window_overrun)) =>
+            {
+                Step::Stop(wait)
+            }
+            (_, Ok(Some(_)) | Err(_), _, Some(_)) => Step::WindDown,
+            (.., Some(_)) => Step::Continue,
+            (Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
+            (_, Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
+            (_, Ok(shut), Some(target), None) => {
+                shut.or_else(|| obstacle(member, target, upstream, alarm)).map_or(Step::Start, Step::Wait)
+            }
+            _ if newer.is_none() && refusal.is_none() => Step::Idle,
+            _ => Step::Wait(
+                refusal
+                    .or(turn.admitting.clone())
+                    .unwrap_or(Wait::new(Reason::Stage, "its stage has admitted nothing")),
+            ),
+        };
+        (
+            desired,
+            if pending.or(newer).is_some() || matches!(&step, Step::Wait(wait) if wait.reason == Reason::Milestone) {
+                action
+            } else {
+                Action::None
+            },
+            step,
+        )
+    }
+
+    /// Why the calendar allows no work now. A window that cannot be read is an error, also with nothing to do.
+    fn calendar(
+        &mut self,
+        member: &Member<'a>,
+        turn: &Turn,
+        stage: usize,
+        target: Option<&Revision>,
+        alarm: &mut Alarm,
+    ) -> Result<Option<Wait>, String> {
+        let (item, has_windows, now) =
+            (member.cluster.item("maintenance_window"), action(member) == Action::Update, alarm.now);
+        let gate = self.calendars.entry((stage, item, has_windows)).or_insert_with(|| {
+            let own = item.map(calendar::windows).transpose()?;
+            let freezes: Vec<&Freeze> = turn
+                .view
+                .policy
+                .freezes
+                .iter()
+                .filter(|it| it.stages.is_empty() || it.stages.contains(&turn.stage.name))
+                .collect();
+            Ok(calendar::consult(
+                if has_windows { own.as_ref().unwrap_or(&turn.stage.windows) } else { &[] },
+                &freezes,
+                now,
+            ))
+        });
+        let gate = gate.clone()?;
+        let Some(target) = target else { return Ok(None) };
+        let (change, wait) = match (self.view.orders.overridden(target, &turn.stage.name, now), gate) {
+            (Some(until), _) => (Some(until), None),
+            (None, Gate::Open(until)) => (until, None),
+            (None, Gate::Shut(wait)) => (wait.until, Some(wait)),
+        };
+        // A freeze that begins during a wind-down must stop it.
+        let freezes = self.view.policy.freezes.iter().flat_map(|freeze| [freeze.from, freeze.until]);
+        change.into_iter().chain(freezes).for_each(|moment| _ = alarm.reached(moment));
+        Ok(wait)
+    }
+
+    /// Applies the limits of the stages and of the workers.
+    pub fn finish(mut self) -> Vec<Decision> {
+        let View { members, policy, limits, .. } = *self.view;
+        self.decisions.sort_by_key(|(rank, decision)| {
+            (*rank, members[decision.member].cluster.name(), &members[decision.member].cluster.id)
+        });
+        let (mut sizes, mut busy) = (BTreeMap::<usize, u32>::new(), BTreeMap::<usize, u32>::new());
+        for ((_, stage, _), decision) in &self.decisions {
+            *sizes.entry(*stage).or_default() += u32::from(action(&members[decision.member]) != Action::None);
+            *busy.entry(*stage).or_default() += u32::from(members[decision.member].running.is_some());
+        }
+        let mut free = limits.workers.saturating_sub(busy.values().sum::<u32>() as usize);
+        for ((_, at, _), decision) in self.decisions.iter_mut().filter(|(_, decision)| decision.step == Step::Start) {
+            let (stage, busy) = (&policy.stages[*at], busy.entry(*at).or_default());
+            match stage.max_concurrent.map(|amount| amount.rounded_down(sizes[at]).max(1)) {
+                Some(most) if *busy >= most => {
+                    decision.step = Step::Wait(Wait::new(
+                        Reason::Concurrency,
+                        format!("stage {} updates {most} at a time", stage.name),
+                    ))
+                }
+                _ if free == 0 => {
+                    decision.step =
+                        Step::Wait(Wait::new(Reason::Worker, format!("all {} workers are busy", limits.workers)))
+                }
+                _ => (*busy, free) = (*busy + 1, free - 1),
+            }
+        }
+        self.decisions.into_iter().map(|(_, decision)| decision).collect()
+    }
+}
+
+fn obstacle(member: &Member, to: &Revision, upstream: Option<&Turn>, alarm: &mut Alarm) -> Option<Wait> {
+    if let Some(hold) = member.hold {
+        return Some(hold.clone());
+    }
+    // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
+    let editing = upstream.filter(|upstream| {
+        !upstream.pinned
+            && upstream.lane.is_proved()
+            && upstream.lane.target.as_ref() == Some(to)
+            && !upstream.lagging.is_empty()
+    });
+    if let Some(upstream) =
+        editing.filter(|_| action(member) != Action::Decommission && !member.cluster.status.is_unfinished())
+    {
+        return Some(upstream.awaited());
+    }
+    let failure =
+        member.failure.filter(|failure| failure.version == member.version(to) && !alarm.reached(failure.retry_at))?;
+    Some(Wait::new(Reason::Backoff, format!("attempt {} failed", failure.attempts)).until(failure.retry_at))
+}

@@ -1,0 +1,163 @@
+//! Takes a lane's target through its failure budget, its soak and its gates.
+
+use super::lane::{Trial, remember};
+use super::turn::Turn;
+use super::{Member, Order, Plan, Probe, Verb, Verdict};
+use crate::list_briefly;
+use crate::time::{self, Alarm};
+use crate::version::{Revision, Version};
+use crate::waiting::{Reason, Wait};
+
+impl Turn<'_> {
+    pub fn budget(&self) -> usize {
+        self.stage.failure_budget.rounded_down(self.members.iter().filter(|member| member.counts()).count() as u32)
+            as usize
+    }
+
+    pub fn prove(&mut self, plan: &mut Plan, alarm: &mut Alarm) {
+        let implicit = self.view.policy.implicit;
+        let Some(target) = self.lane.target.clone() else { return };
+        if self.members.iter().any(|member| Version::revision_of(&member.cluster.status.current_version) == target.id)
+            && !implicit
+        {
+            remember(&mut self.lane.history, target.id.clone(), |_, _| false);
+        }
+        let halt = self.view.orders.halt(&target).filter(|_| !self.pinned);
+        let is_spent = !implicit && self.count_failures(&target);
+        let is_excused = |member: &Member| !is_spent && self.lane.trial.failed.contains(&member.cluster.id);
+        let counted: Vec<&Member> =
+            self.members.iter().filter(|member| member.counts() && !is_excused(member)).collect();
+        self.lagging =
+            counted.iter().filter(|member| !member.is_at(&target)).map(|member| member.cluster.name()).collect();
+        let runners = counted
+            .iter()
+            .all(|member| member.has(&target))
+            .then(|| counted.iter().map(|member| member.cluster.id.clone()).collect::<Vec<_>>());
+        if !self.lane.gates && implicit {
+            // The next stage now follows the head. An old proof, once the lane gates again, would take it backwards.
+            self.lane.proofs.clear();
+        }
+        if is_spent && halt.is_none() && !self.pinned {
+            self.halt(&target, plan, alarm);
+        }
+
+        let awaited = || Wait::new(Reason::Stage, format!("{} must be updated first", list_briefly(&self.lagging)));
+        self.proving = match runners.filter(|runners| !runners.is_empty()) {
+            _ if halt.is_some() => halt.map(|order| Wait::new(Reason::Halt, order.to_string())),
+            _ if self.pinned => Some(Wait::new(Reason::Halt, "it is rolled back, and stays so until `clm resume`")),
+            _ if self.lane.is_proved() => None,
+            None if !self.lane.gates => {
+                Some(Wait::new(Reason::Stage, "none of its clusters counts: they are blocked, new or leaving"))
+            }
+            None if self.lagging.is_empty() => Some(Wait::new(Reason::Stage, "no cluster has run the revision")),
+            None => Some(awaited()),
+            Some(clusters) => {
+                let (editing, probe) = (
+                    Some(awaited()).filter(|_| !self.lagging.is_empty()),
+                    Probe {
+                        track: self.track.to_owned(),
+                        stage: self.stage.name.clone(),
+                        revision: target.clone(),
+                        clusters,
+                        last: false,
+                    },
+                );
+                self.proving = self.soak(probe, plan, alarm).or(editing);
+                if self.proving.is_none() {
+                    self.lane.add_proof(target.clone());
+                    let is_last = self.view.policy.stages.last().is_some_and(|last| last.name == self.stage.name);
+                    plan.notices.extend(is_last.then(|| {
+                        self.notice(
+                            "finished",
+                            &target,
+                            format!("{target} has been rolled out through stage {}", self.stage.name),
+                        )
+                    }));
+                }
+                return;
+            }
+        };
+        self.lane.trial.soak_since.take_if(|_| self.proving.is_some());
+    }
+
+    /// True if the budget is spent. A cluster that had the revision already fails for its own reasons, and is not counted.
+    fn count_failures(&mut self, target: &Revision) -> bool {
+        let resumed = self.view.orders.resumed(target);
+        if self.lane.trial.resumed != resumed {
+            self.lane.trial = Trial { resumed, ..Trial::default() };
+        }
+        let is_pending = |member: &&Member| {
+            member.counts() && Version::revision_of(&member.cluster.status.current_version) != target.id
+        };
+        let has_failed = |member: &&Member| {
+            self.lane.trial.failed.contains(&member.cluster.id)
+                || member
+                    .failure
+                    .is_some_and(|failure| failure.version.revision == target.id && Some(failure.at) > resumed)
+        };
+        self.lane.trial.failed =
+            self.members.iter().filter(is_pending).filter(has_failed).map(|member| member.cluster.id.clone()).collect();
+        self.lane.trial.failed.len() > self.budget()
+    }
+
+    fn halt(&self, target: &Revision, plan: &mut Plan, alarm: &Alarm) {
+        let back = self.fallback(target).filter(|_| self.stage.auto_rollback);
+        let (failed, stage) = (list_briefly(&self.lane.trial.failed), &self.stage.name);
+        plan.orders.push(Order {
+            verb: back.map_or(Verb::Halt, |to| Verb::Rollback { to: to.clone() }),
+            revision: target.clone(),
+            stage: back.map(|_| stage.clone()),
+            tracks: vec![self.track.to_owned()],
+            by: "clm".to_owned(),
+            reason: format!("it failed on {failed}, which spends the failure budget of stage {stage}"),
+            at: self.view.orders.next_moment(alarm.now),
+        });
+    }
+
+    fn fallback(&self, from: &Revision) -> Option<&Revision> {
+        super::request::fallback(&self.lane, from, self.view.orders).ok()
+    }
+
+    /// What is still to be waited for. The soak begins with a check that passes, and a failed one starts it again.
+    fn soak(&mut self, probe: Probe, plan: &mut Plan, alarm: &mut Alarm) -> Option<Wait> {
+        let (stage, trial) = (self.stage, &mut self.lane.trial);
+        let is_ours = |verdict: &&Verdict| {
+            Probe { last: false, clusters: probe.clusters.clone(), ..verdict.probe.clone() } == probe
+        };
+        // One from long ago is about an earlier time that the clusters had this revision.
+        let verdict = self
+            .view
+            .verdicts
+            .iter()
+            .find(is_ours)
+            .filter(|verdict| time::between(verdict.finished, alarm.now) < stage.gate_interval * 2);
+        match verdict {
+            _ if !stage.has_checks() => _ = trial.soak_since.get_or_insert(alarm.now),
+            Some(Verdict { fault: Some(_), started, .. }) => {
+                trial.setbacks += u32::from(trial.soak_since.take().is_some());
+                trial.ill_since.get_or_insert(*started);
+            }
+            Some(Verdict { finished, .. }) => {
+                (trial.ill_since, trial.soak_since) = (None, trial.soak_since.or(Some(*finished)))
+            }
+            None => {}
+        }
+        let end = trial.soak_since.map(|since| time::after(since, stage.soak));
+        let last = end.is_some_and(|end| alarm.reached(end));
+        let has_passed = verdict.is_some_and(|verdict| {
+            verdict.probe.last && verdict.fault.is_none() && end.is_some_and(|end| verdict.started >= end)
+        });
+        if last && (has_passed || !stage.has_checks()) {
+            return None;
+        }
+        let next = verdict.filter(|_| !last).map(|verdict| time::after(verdict.finished, stage.gate_interval));
+        if stage.has_checks() && next.is_none_or(|next| alarm.reached(next)) {
+            plan.probes.push(Probe { last, ..probe });
+        }
+        Some(match (verdict.and_then(|verdict| verdict.fault.as_ref()), end) {
+            (Some(fault), _) => Wait { until: next, ..Wait::new(Reason::Gate, format!("a check fails: {fault}")) },
+            (None, Some(end)) if !last => Wait::new(Reason::Soak, format!("it soaks until {end:.0}")).until(end),
+            _ => Wait::new(Reason::Gate, "its checks are running"),
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! Runs the lanes' checks, and sends notices.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clm_core::fleet::{Notice, Order, Probe, Verb, Verdict};
+use clm_core::policy::{Check, Stage};
+use clm_core::version::Version;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio_util::sync::CancellationToken;
+
+use super::{Controller, Parts};
+use crate::provision::Request;
+use crate::{Halt, Task};
+
+const CLUSTERS_AT_ONCE: usize = 8;
+/// For one cluster's own health. One that takes longer to answer is not well.
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(120);
+
+async fn health(parts: &Parts, request: &Request) -> Result<(), String> {
+    let mut task = Task::new(parts.clock, CancellationToken::new(), Arc::new(()));
+    task.is_quiet = true;
+    let result = tokio::time::timeout(HEALTH_TIMEOUT, parts.provisioner.check_health(&task, request)).await;
+    result
+        .unwrap_or(Err(Halt::Failed("it does not answer".to_owned())))
+        .map_err(|why| format!("cluster {}: {why}", request.cluster.id))
+}
+
+/// An autoscaler makes pods and nodes come and go, so only a fault that a second look finds too is one.
+async fn lasting_health(parts: &Parts, stage: &Stage, request: &Request) -> Result<(), String> {
+    if health(parts, request).await.is_ok() {
+        return Ok(());
+    }
+    tokio::time::sleep(stage.gate_interval).await;
+    health(parts, request).await
+}
+
+async fn examine(parts: &Parts, stage: &Stage, probe: &Probe, requests: &[Request]) -> Result<(), String> {
+    let checks: Vec<_> =
+        requests.iter().filter(|_| stage.checks_health).map(|request| lasting_health(parts, stage, request)).collect();
+    stream::iter(checks).buffered(CLUSTERS_AT_ONCE).try_collect::<()>().await?;
+    let clusters: Vec<_> = requests.iter().map(|request| request.cluster.clone()).collect();
+    for gate in stage.gates.iter().filter(|gate| probe.last || !matches!(gate, Check::Command { .. })) {
+        parts.gates.check(gate, &clusters, &probe.revision.id).await.map_err(|error| error.message)?;
+    }
+    Ok(())
+}
+
+impl Controller {
+    /// Starts the checks that are due, and ends those whose revision or clusters are no longer the lane's.
+    pub(super) fn start_checks(&mut self, probes: Vec<Probe>) {
+        self.probing.retain(|(running, handle)| {
+            probes.iter().any(|probe| Probe { last: running.last, ..probe.clone() } == *running) || {
+                handle.abort();
+                false
+            }
+        });
+        for probe in probes.into_iter().filter(|_| !self.parts.config.dry_run).collect::<Vec<_>>() {
+            let is_running = self
+                .probing
+                .iter()
+                .any(|(running, _)| (&running.track, &running.stage) == (&probe.track, &probe.stage));
+            let Some(stage) = self.policy.stages.iter().find(|stage| stage.name == probe.stage && !is_running).cloned()
+            else {
+                continue;
+            };
+            let version = Version { revision: probe.revision.id.clone(), ..Version::default() };
+            let requests: Vec<Request> =
+                probe.clusters.iter().filter_map(|id| self.fleet.request(&self.parts, id, &version)).collect();
+            let (parts, asked) = (self.parts.clone(), probe.clone());
+            let handle = self.checks.spawn(async move {
+                let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &probe, &requests).await.err());
+                Verdict { probe, started, finished: parts.clock.now(), fault }
+            });
+            self.probing.push((asked, handle));
+        }
+    }
+
+    pub(super) fn accept(&mut self, verdict: Verdict) {
+        let is_same_lane = |probe: &Probe| (&probe.track, &probe.stage) == (&verdict.probe.track, &verdict.probe.stage);
+        self.probing.retain(|(probe, _)| !is_same_lane(probe));
+        let before = self.verdicts.extract_if(.., |earlier| is_same_lane(&earlier.probe)).last();
+        if let Some(fault) =
+            verdict.fault.as_ref().filter(|_| before.is_none_or(|before| before.fault != verdict.fault))
+        {
+            tracing::warn!(
+                stage = verdict.probe.stage,
+                "a check of {} fails, so its soak starts afresh: {fault}",
+                verdict.probe.revision
+            );
+        }
+        self.verdicts.push(verdict);
+    }
+
+    pub(super) fn tell_of(&mut self, order: &Order) {
+        let event = match order.verb {
+            Verb::Halt => "halt",
+            Verb::Rollback { .. } => "rollback",
+            Verb::Override { .. } => "override",
+            Verb::Approve | Verb::Resume => return tracing::info!("{order}"),
+        };
+        self.tell(Notice {
+            event,
+            revision: order.revision.id.clone(),
+            stage: order.stage.clone(),
+            text: order.to_string(),
+        });
+    }
+
+    pub(super) fn tell(&mut self, notice: Notice) {
+        tracing::info!("{}", notice.text);
+        while self.notices.try_join_next().is_some() {}
+        let Some(notifier) = self.parts.notifier.clone().filter(|_| !self.parts.config.dry_run) else { return };
+        let task = Task::new(self.parts.clock, CancellationToken::new(), Arc::new(()));
+        self.notices.spawn(async move {
+            if let Err(error) = task.write("send a notice", || notifier.notify(&notice)).await {
+                tracing::error!("{error}");
+            }
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! Leader election with a Lease.
+//!
+//! No two clocks are compared. A standby takes over once it has itself seen the Lease unchanged for its duration, and
+//! the leader stops well before that, counting from when it sent its last renewal that succeeded.
+
+use std::time::Duration;
+
+use clm_engine::Fence;
+use clm_engine::ports::{Error, Kind, Result};
+use http::Method;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::session::{Session, escape};
+
+const DURATION: Duration = Duration::from_secs(15);
+/// The rest of the duration is for requests that are under way to land.
+const TERM: Duration = Duration::from_secs(10);
+const RENEWAL: Duration = Duration::from_secs(2);
+const LOOK: Duration = Duration::from_millis(500);
+const REQUEST: Duration = Duration::from_secs(3);
+
+pub struct Lease {
+    session: Session,
+    collection: String,
+    name: String,
+    identity: String,
+    /// The version last seen, and since when.
+    seen: Option<(Value, Instant)>,
+    term_ends: Instant,
+}
+
+impl Lease {
+    pub fn new(session: Session, namespace: &str, name: &str, identity: String) -> Self {
+        let collection = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", escape(namespace));
+        Self { session, collection, name: name.to_owned(), identity, seen: None, term_ends: Instant::now() }
+    }
+
+    async fn read(&self) -> Result<Option<Value>> {
+        self.session.get(&format!("{}/{}", self.collection, escape(&self.name))).await?.found()
+    }
+
+    /// The version in `lease` makes it fail if anyone has written since.
+    async fn write(&self, lease: Option<Value>, holder: &str) -> Result<()> {
+        let (method, path) = if lease.is_some() {
+            (Method::PUT, format!("{}/{}", self.collection, escape(&self.name)))
+        } else {
+            (Method::POST, self.collection.clone())
+        };
+        let (mut lease, now) = (
+            lease.unwrap_or(json!({"metadata": {"name": self.name}})),
+            json!(format!("{:.6}", jiff::Timestamp::now())),
+        );
+        let spec = &mut lease["spec"];
+        if spec["holderIdentity"] != holder && !holder.is_empty() {
+            (spec["acquireTime"], spec["leaseTransitions"]) =
+                (now.clone(), json!(spec["leaseTransitions"].as_i64().map_or(0, |count| count + 1)));
+        }
+        (spec["holderIdentity"], spec["renewTime"], spec["leaseDurationSeconds"]) =
+            (json!(holder), now, json!(DURATION.as_secs()));
+        self.session.send(method, &path, Some(("application/json", &lease))).await?.ok()
+    }
+
+    /// True if the Lease is ours for another term.
+    async fn claim(&mut self, fence: &Fence) -> Result<bool> {
+        let lease = self.read().await?;
+        let (found, now) = (lease.clone().unwrap_or_default(), Instant::now());
+        let (holder, version) =
+            (found["spec"]["holderIdentity"].as_str().unwrap_or_default(), &found["metadata"]["resourceVersion"]);
+        // A Lease that vanishes under its holder is waited out like one that is not renewed.
+        let was_deleted = lease.is_none() && self.seen.is_some() && now >= self.term_ends;
+        self.seen.take_if(|(seen, _)| seen != version);
+        let duration = found["spec"]["leaseDurationSeconds"].as_u64().map_or(DURATION, Duration::from_secs);
+        let has_expired = now.duration_since(self.seen.get_or_insert((version.clone(), now)).1) >= duration;
+        if !has_expired && (was_deleted || !holder.is_empty() && holder != self.identity) {
+            return Ok(false);
+        }
+        match self.write(lease, &self.identity).await {
+            Err(error) if error.kind == Kind::Conflict => Ok(false),
+            written => written.map(|()| {
+                self.term_ends = now + TERM;
+                fence.open_until(self.term_ends);
+                true
+            }),
+        }
+    }
+
+    /// Makes one attempt, and pauses after one that fails.
+    pub async fn try_acquire(&mut self, fence: &Fence) -> Result<bool> {
+        let result = timeout(REQUEST, self.claim(fence))
+            .await
+            .unwrap_or(Err(Error::transient("the API server does not answer")));
+        if result != Ok(true) {
+            sleep(LOOK).await;
+        }
+        result.map_err(|error| error.during(format_args!("cannot use the Lease {}", self.name)))
+    }
+
+    /// Renews the Lease, and returns once it can no longer be counted on.
+    pub async fn keep(&mut self, fence: &Fence) {
+        let mut pause = RENEWAL;
+        while let Ok(renewed) = timeout_at(self.term_ends, async {
+            sleep(pause).await;
+            self.try_acquire(fence).await
+        })
+        .await
+        {
+            pause = match renewed {
+                Ok(true) => RENEWAL,
+                Ok(false) => break,
+                Err(_) => Duration::ZERO,
+            };
+        }
+        fence.open_until(Instant::now());
+    }
+
+    /// Lets a standby take over at once. If this fails, it does so when the Lease has expired.
+    pub async fn release(&self) -> Result<()> {
+        let give_up = async {
+            match self.read().await?.filter(|lease| lease["spec"]["holderIdentity"] == *self.identity) {
+                Some(ours) => self.write(Some(ours), "").await,
+                None => Ok(()),
+            }
+        };
+        timeout(REQUEST, give_up).await.unwrap_or(Err(Error::transient("the API server does not answer")))
+    }
+}

@@ -1,0 +1,153 @@
+//! The controller's state in a ConfigMap beside its Lease.
+
+use std::io::{Read, Write};
+use std::sync::Mutex;
+
+use async_trait::async_trait;
+use clm_engine::lock;
+use clm_engine::ports::{Error, Kind, PeerState, Result, StateStore};
+use flate2::Compression;
+use http::Method;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde_json::json;
+
+use crate::session::{Session, escape};
+
+/// Controllers whose states have the same value here are of one fleet.
+const FLEET_LABEL: &str = "clm/fleet";
+/// A ConfigMap holds 1 MiB, and a state shrinks to about a tenth.
+const KEY: &str = "state.json.gz";
+const MOST_PACKED: usize = 1_000_000;
+const MOST_UNPACKED: u64 = 256 << 20;
+
+pub struct ConfigMapStore {
+    session: Session,
+    namespace: String,
+    name: String,
+    fleet: String,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    version: Option<String>,
+    /// The content at that version, and the writes since whose answer was lost.
+    written: Vec<Vec<u8>>,
+}
+
+fn packed(map: &ConfigMap) -> Option<&[u8]> {
+    Some(&map.binary_data.as_ref()?.get(KEY)?.0)
+}
+
+fn unpack(map: &ConfigMap) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read =
+        flate2::read::GzDecoder::new(packed(map).unwrap_or_default()).take(MOST_UNPACKED).read_to_end(&mut bytes);
+    read.map(|_| bytes).map_err(|_| {
+        Error::permanent(format!(
+            "ConfigMap {} has no readable {KEY}",
+            map.metadata.name.as_deref().unwrap_or_default()
+        ))
+    })
+}
+
+impl ConfigMapStore {
+    pub fn new(session: Session, namespace: &str, name: &str, fleet: &str) -> Self {
+        Self {
+            session,
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            fleet: fleet.to_owned(),
+            known: Mutex::default(),
+        }
+    }
+
+    fn collection(&self) -> String {
+        format!("/api/v1/namespaces/{}/configmaps", escape(&self.namespace))
+    }
+
+    async fn read(&self) -> Result<Option<ConfigMap>> {
+        self.session.get(&format!("{}/{}", self.collection(), escape(&self.name))).await?.found()
+    }
+
+    async fn write(&self, packed: &[u8]) -> Result<()> {
+        let version = lock(&self.known).version.clone();
+        let (method, path) = if version.is_some() {
+            (Method::PUT, format!("{}/{}", self.collection(), escape(&self.name)))
+        } else {
+            (Method::POST, self.collection())
+        };
+        let body = json!({"metadata": {"name": self.name, "resourceVersion": version, "labels": {FLEET_LABEL: self.fleet}}, "binaryData": {KEY: ByteString(packed.to_vec())}});
+        let reply = self.session.send(method, &path, Some(("application/json", &body))).await;
+        let saved = reply.and_then(|reply| {
+            reply.found::<ConfigMap>()?.ok_or(Error::new(Kind::Conflict, "it is gone, or its namespace is"))
+        });
+        let mut known = lock(&self.known);
+        match &saved {
+            Ok(map) => {
+                *known = Known { version: map.metadata.resource_version.clone(), written: vec![packed.to_vec()] }
+            }
+            Err(error) if error.kind == Kind::Unknown && known.written.iter().all(|other| other != packed) => {
+                known.written.push(packed.to_vec())
+            }
+            Err(_) => {}
+        }
+        saved.map(drop)
+    }
+}
+
+#[async_trait]
+impl StateStore for ConfigMapStore {
+    fn place(&self) -> String {
+        format!("ConfigMap {}/{}", self.namespace, self.name)
+    }
+
+    async fn load(&self) -> Result<Option<Vec<u8>>> {
+        let map = self.read().await?;
+        let (version, written) = (
+            map.as_ref().and_then(|map| map.metadata.resource_version.clone()),
+            map.iter().filter_map(packed).map(<[u8]>::to_vec).collect(),
+        );
+        *lock(&self.known) = Known { version, written };
+        map.as_ref().map(unpack).transpose()
+    }
+
+    /// A conflict with what we wrote ourselves, or with a label that someone added, is none. Nor is a deletion.
+    async fn save(&self, bytes: &[u8]) -> Result<()> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Compression::default());
+        let ours = encoder.write_all(bytes).and_then(|()| encoder.finish()).map_err(Error::permanent)?;
+        if ours.len() > MOST_PACKED {
+            return Err(Error::permanent(
+                "it has outgrown a ConfigMap; split the fleet among controllers, or use a REST registry",
+            ));
+        }
+        match self.write(&ours).await {
+            Err(conflict) if conflict.kind == Kind::Conflict => {
+                let found = self.read().await?;
+                if found
+                    .as_ref()
+                    .is_some_and(|map| lock(&self.known).written.iter().all(|ours| Some(&ours[..]) != packed(map)))
+                {
+                    return Err(Error::new(
+                        Kind::Conflict,
+                        "someone else has changed it; restart the controller to go on from their version",
+                    ));
+                }
+                lock(&self.known).version = found.and_then(|map| map.metadata.resource_version);
+                self.write(&ours).await
+            }
+            result => result,
+        }
+    }
+
+    async fn peers(&self) -> Result<Vec<PeerState>> {
+        let maps: Vec<ConfigMap> = self
+            .session
+            .pages(&self.collection(), &[("labelSelector", &format!("{FLEET_LABEL}={}", self.fleet))])
+            .await?;
+        let others =
+            maps.iter().filter_map(|map| Some((map.metadata.name.clone().filter(|name| *name != self.name)?, map)));
+        others.map(|(name, map)| Ok(PeerState { leads: name < self.name, bytes: unpack(map)?, name })).collect()
+    }
+}

@@ -1,0 +1,167 @@
+//! The gates that ask something outside the cluster: Prometheus, an HTTP address, or a command.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use clm_core::cluster::Cluster;
+use clm_core::policy::Check;
+use clm_engine::Processes;
+use clm_engine::ports::{Error, Gates, Kind, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const AT_ONCE: usize = 8;
+const MOST_BYTES: usize = 16 << 20;
+
+pub struct Checker {
+    processes: Processes,
+    /// One fewer than the process limit, so that a long test suite cannot keep git from fetching.
+    turns: Semaphore,
+}
+
+fn variables<'a>(cluster: &'a Cluster, revision: &'a str) -> [(&'static str, &'a str); 6] {
+    let Cluster { id, alias, local_id, region, api_server_url, .. } = cluster;
+    [
+        ("cluster", id.as_str()),
+        ("alias", alias),
+        ("local_id", local_id),
+        ("region", region),
+        ("api_server_url", api_server_url),
+        ("revision", revision),
+    ]
+}
+
+/// Replaces each `${name}`, in one pass.
+fn fill(text: &str, variables: &[(&str, &str)], quote: fn(&str) -> String) -> Result<String> {
+    let mut pieces = text.split("${");
+    let head = pieces.next().unwrap_or_default().to_owned();
+    pieces.try_fold(head, |filled, piece| {
+        let (name, rest) = piece.split_once('}').unwrap_or((piece, ""));
+        let (_, value) = variables
+            .iter()
+            .find(|(known, _)| *known == name)
+            .ok_or_else(|| Error::permanent(format!("there is no variable ${{{name}}}")))?;
+        let is_base = filled.is_empty() && name == "api_server_url";
+        Ok(format!("{filled}{}{rest}", if is_base { (*value).to_owned() } else { quote(value) }))
+    })
+}
+
+fn in_url(value: &str) -> String {
+    form_urlencoded::byte_serialize(value.as_bytes()).collect()
+}
+
+fn in_query(value: &str) -> String {
+    value.escape_default().to_string()
+}
+
+/// An address can hold a password, so errors leave it out. A redirect could lead to a login page that answers 200.
+async fn get(url: &str, query: &[(&str, &str)]) -> Result<(reqwest::StatusCode, Vec<u8>)> {
+    let exchange = async {
+        let client = reqwest::Client::builder().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none()).build()?;
+        let (mut response, mut body) = (client.get(url).query(query).send().await?, Vec::new());
+        while let Some(chunk) = response.chunk().await?.filter(|_| body.len() <= MOST_BYTES) {
+            body.extend(chunk);
+        }
+        Ok((response.status(), body))
+    };
+    exchange.await.map_err(|error: reqwest::Error| Error::chain(Kind::Transient, &error.without_url()))
+}
+
+/// Every sample must be within the bounds. Without bounds, it must not be 0, so that both `a < b` and `a < bool b` work.
+async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>) -> Result<()> {
+    let (status, body) = get(&format!("{}/api/v1/query", url.trim_end_matches('/')), &[("query", query)]).await?;
+    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let (kind, result) = (answer["data"]["resultType"].as_str(), &answer["data"]["result"]);
+    let samples: Vec<&Value> = match kind.filter(|_| status.is_success()) {
+        Some("scalar") => vec![&result[1]],
+        Some("vector") => result.as_array().into_iter().flatten().map(|series| &series["value"][1]).collect(),
+        Some(kind) => return Err(Error::permanent(format!("it gives a {kind}, and must give a vector or a scalar"))),
+        None => {
+            return Err(Error::transient(format!(
+                "Prometheus answers {status} {:.200}",
+                answer["error"].as_str().unwrap_or_default()
+            )));
+        }
+    };
+    let passes = |value: f64| {
+        !value.is_nan()
+            && (min.or(max).is_some() || value != 0.0)
+            && min.is_none_or(|min| value >= min)
+            && max.is_none_or(|max| value <= max)
+    };
+    match samples.iter().find(|sample| !sample.as_str().and_then(|text| text.parse().ok()).is_some_and(passes)) {
+        _ if samples.is_empty() => Err(Error::transient("it gives no data")),
+        Some(sample) => Err(Error::transient(format!("it gives {}", sample.as_str().unwrap_or("no number")))),
+        None => Ok(()),
+    }
+}
+
+impl Checker {
+    pub fn new(processes: Processes) -> Self {
+        Self { turns: Semaphore::new(processes.limit().saturating_sub(1).max(1)), processes }
+    }
+
+    async fn command(&self, words: &[String], timeout: Duration, variables: &[(&str, &str)]) -> Result<()> {
+        let (program, arguments) = words.split_first().ok_or(Error::permanent("it is empty"))?;
+        let mut command = tokio::process::Command::new(program);
+        // Registry text reaches it only through the environment, where no shell takes it for a word.
+        command
+            .args(arguments)
+            .envs(variables.iter().map(|(name, value)| (format!("CLM_{}", name.to_uppercase()), value)));
+        let _turn = self.turns.acquire().await;
+        let finished = self.processes.with_timeout(timeout).run(&mut command, b"").await?;
+        let last_words = finished.stderr.lines().last().map(|line| format!(": {line:.200}")).unwrap_or_default();
+        if finished.status.success() {
+            Ok(())
+        } else {
+            Err(Error::transient(format!("it ended with {}{last_words}", finished.status)))
+        }
+    }
+
+    async fn ask(&self, gate: &Check, cluster: &Cluster, revision: &str) -> Result<()> {
+        let result = match gate {
+            Check::Prometheus { url, query, min, max } => prometheus(url, query, *min, *max)
+                .await
+                .map_err(|error| error.during(format_args!("the query {query}"))),
+            Check::Http { url } => {
+                let status = get(url, &[]).await.map(|(status, _)| status);
+                status
+                    .and_then(|status| {
+                        if status.is_success() { Ok(()) } else { Err(Error::transient(format!("it answers {status}"))) }
+                    })
+                    .map_err(|error| error.during("the HTTP check"))
+            }
+            Check::Command { words, timeout } => self
+                .command(words, *timeout, &variables(cluster, revision))
+                .await
+                .map_err(|error| error.during("the command")),
+        };
+        result.map_err(|error| error.during(format_args!("cluster {}", cluster.id)))
+    }
+}
+
+#[async_trait]
+impl Gates for Checker {
+    /// A request that comes out the same for several clusters is made once. A command runs for each.
+    async fn check(&self, gate: &Check, clusters: &[Arc<Cluster>], revision: &str) -> Result<()> {
+        let mut distinct = BTreeMap::new();
+        for cluster in clusters {
+            let variables = variables(cluster, revision);
+            let (key, filled) = match gate {
+                Check::Prometheus { url, query, min, max } => {
+                    let (url, query) = (fill(url, &variables, in_url)?, fill(query, &variables, in_query)?);
+                    (format!("{url} {query}"), Check::Prometheus { url, query, min: *min, max: *max })
+                }
+                Check::Http { url } => fill(url, &variables, in_url).map(|url| (url.clone(), Check::Http { url }))?,
+                Check::Command { .. } => (cluster.id.to_string(), gate.clone()),
+            };
+            distinct.entry(key).or_insert((filled, cluster));
+        }
+        let asks: Vec<_> = distinct.values().map(|(gate, cluster)| self.ask(gate, cluster, revision)).collect();
+        stream::iter(asks).buffered(AT_ONCE).try_collect().await
+    }
+}

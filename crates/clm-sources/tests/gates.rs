@@ -1,0 +1,66 @@
+//! The gates, against a real Prometheus and real commands.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clm_core::cluster::Cluster;
+use clm_core::policy::Check;
+use clm_engine::Processes;
+use clm_engine::ports::Gates;
+use clm_lab::programs::{free_port, serve};
+use clm_sources::Checker;
+
+async fn check(gate: Check, id: &str) -> Result<(), String> {
+    let checker = Checker::new(Processes::new(1, Duration::from_secs(60)));
+    checker
+        .check(&gate, &[Arc::new(Cluster { id: id.into(), ..Cluster::default() })], "abc")
+        .await
+        .map_err(|error| error.message)
+}
+
+#[tokio::test]
+async fn a_query_passes_only_with_data_within_its_bounds() {
+    let (folder, address) = (tempfile::tempdir().unwrap(), format!("127.0.0.1:{}", free_port()));
+    let scrape = format!(
+        "{{job_name: own, scrape_interval: 1s, static_configs: [{{targets: ['{address}'], labels: {{cluster: 'aws:1'}}}}]}}"
+    );
+    std::fs::write(folder.path().join("prometheus.yml"), format!("scrape_configs: [{scrape}]")).unwrap();
+    let query =
+        |query: &str, min, max| Check::Prometheus { url: format!("http://{address}"), query: query.into(), min, max };
+    let up = || query("up{cluster=\"${cluster}\"}", None, None);
+    assert!(check(up(), "aws:1").await.is_err());
+    let _prometheus = serve("prometheus", folder.path(), &format!("--web.listen-address {address}")).unwrap();
+    clm_lab::eventually("a scrape", async || Ok(check(up(), "aws:1").await.is_ok())).await.unwrap();
+
+    assert!(check(up(), "other\"} or up{a=\"").await.unwrap_err().contains("it gives no data"));
+    for (gate, fault) in [
+        (query("up - 1", None, Some(0.01)), None),
+        (query("scalar(up)", Some(1.0), None), None),
+        (query("up", None, Some(0.5)), Some("it gives 1")),
+        (query("up < bool 1", None, None), Some("it gives 0")),
+        (query("up < 1", None, None), Some("no data")),
+        (query("scalar(absent_metric)", None, Some(1.0)), Some("NaN")),
+        (query("up{", None, None), Some("400")),
+        (query("up[1m]", None, None), Some("matrix")),
+        (Check::Http { url: format!("http://{address}/-/ready") }, None),
+        (Check::Http { url: format!("http://{address}/${{revision}}") }, Some("404")),
+        (Check::Http { url: format!("http://{address}/${{clutser}}") }, Some("no variable")),
+    ] {
+        let result = check(gate.clone(), "aws:1").await;
+        assert!(
+            fault.map_or(result.is_ok(), |words| result.as_ref().is_err_and(|error| error.contains(words))),
+            "{gate:?}: {result:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_command_is_told_its_cluster_and_has_a_timeout() {
+    let command = |script: &str, seconds| Check::Command {
+        words: ["sh", "-c", script].map(String::from).into(),
+        timeout: Duration::from_secs(seconds),
+    };
+    assert_eq!(check(command("test \"$CLM_CLUSTER $CLM_REVISION\" = 'a; b abc'", 60), "a; b").await, Ok(()));
+    assert!(check(command("echo 3 tests failed >&2; exit 1", 60), "a").await.unwrap_err().ends_with("3 tests failed"));
+    assert!(check(command("sleep 600", 1), "a").await.unwrap_err().contains("did not finish"));
+}

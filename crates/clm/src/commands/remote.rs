@@ -1,0 +1,143 @@
+//! The commands that talk to a running controller.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clm_core::fleet::{Command, Order, Request};
+use clm_engine::board::label;
+use reqwest::RequestBuilder;
+use serde_json::{Value, json};
+
+use crate::cli::Format;
+use crate::output;
+
+const ORDERS_SHOWN: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Server {
+    /// The controller's address
+    #[arg(long, value_name = "URL", env = "CLM_SERVER", default_value = "http://127.0.0.1:9090")]
+    server: String,
+    #[arg(long, default_value = "text")]
+    output: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The revision's id, or at least its first 7 characters
+    revision: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    stage: Option<String>,
+    /// Why, for the record
+    #[arg(long)]
+    reason: String,
+    /// Who, for the record
+    #[arg(long, value_name = "NAME", env = "USER")]
+    by: String,
+    /// The file with the token that the controller has in --api-token-file
+    #[arg(long, value_name = "FILE", env = "CLM_API_TOKEN_FILE")]
+    api_token_file: PathBuf,
+    #[command(flatten)]
+    server: Server,
+}
+
+#[derive(clap::Args)]
+pub struct OverrideArgs {
+    /// Also admit it without proof or approval, and across a milestone
+    #[arg(long)]
+    unproven: bool,
+    /// How long the override holds [default: 24h]
+    #[arg(long = "for", value_name = "DURATION")]
+    duration: Option<String>,
+    #[command(flatten)]
+    order: Args,
+}
+
+impl Server {
+    async fn call(
+        &self,
+        path: &str,
+        request: impl FnOnce(&reqwest::Client, String) -> RequestBuilder,
+    ) -> Result<Value> {
+        let base = if self.server.contains("://") { self.server.clone() } else { format!("http://{}", self.server) };
+        let client = reqwest::Client::builder().timeout(Duration::from_secs(60)).build()?;
+        let sent = request(&client, format!("{}/api/v1/{path}", base.trim_end_matches('/'))).send().await;
+        let response =
+            sent.map_err(reqwest::Error::without_url).context("cannot reach the controller; check --server")?;
+        let status = response.status();
+        let body: Value = response.json().await.unwrap_or_default();
+        if let Some(why) = body["error"].as_str() {
+            bail!("the controller refuses: {why}");
+        }
+        anyhow::ensure!(
+            status.is_success() && !body.is_null(),
+            "--server answers {status}, and not as a controller does"
+        );
+        Ok(body)
+    }
+}
+
+pub async fn order(command: Command, args: Args) -> Result<()> {
+    send(command, args, Request::default()).await
+}
+
+pub async fn overrule(OverrideArgs { unproven, duration, order }: OverrideArgs) -> Result<()> {
+    send(Command::Override, order, Request { unproven, duration, ..Request::default() }).await
+}
+
+async fn send(
+    command: Command,
+    Args { revision, stage, reason, by, api_token_file, server }: Args,
+    rest: Request,
+) -> Result<()> {
+    let token = std::fs::read_to_string(&api_token_file)
+        .with_context(|| format!("cannot read {}", api_token_file.display()))?;
+    let request = Request { revision, stage, by, reason, ..rest };
+    let order = server
+        .call(&format!("orders/{}", label(command)), |client, url| {
+            client.post(url).bearer_auth(token.trim()).json(&request)
+        })
+        .await?;
+    match server.output {
+        Format::Json => return output::print_json(&order),
+        Format::Text => output::print(serde_json::from_value::<Order>(order)?),
+    }
+    Ok(())
+}
+
+pub async fn status(server: Server) -> Result<()> {
+    let get = |path| server.call(path, |client, url| client.get(url));
+    let (mut status, clusters) = tokio::try_join!(get("status"), get("clusters"))?;
+    if server.output == Format::Json {
+        status["clusters"] = json!(clusters);
+        return output::print_json(&status);
+    }
+    let (text, list) = (
+        |value: &Value| value.as_str().unwrap_or("-").to_owned(),
+        |value: &Value| value.as_array().cloned().unwrap_or_default(),
+    );
+    if status["standby"] == true {
+        output::print("This replica is a standby. The one that holds the Lease knows the fleet.");
+    }
+    status["problems"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(_, problem)| output::print(format_args!("problem: {}", text(problem))));
+    for lane in list(&status["stages"]) {
+        let [stage, track, target, proven] = ["stage", "track", "target", "proven"].map(|key| text(&lane[key]));
+        output::print(format_args!("stage {stage} on {track}: target {target:.12}, proven {proven:.12}"));
+        ["proving", "admitting"]
+            .iter()
+            .filter_map(|key| lane[key]["detail"].as_str())
+            .for_each(|detail| output::print(format_args!("  {detail}")));
+    }
+    output::print("");
+    list(&clusters).iter().for_each(|cluster| output::print(text(&cluster["summary"])));
+    let orders: Vec<Order> = serde_json::from_value(status["orders"].take())?;
+    orders[orders.len().saturating_sub(ORDERS_SHOWN)..]
+        .iter()
+        .for_each(|order| output::print(format_args!("{:.0} {order}", order.at)));
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! `clm schedule`.
+
+use anyhow::Result;
+use clm_core::fleet::Action;
+use clm_engine::Clock;
+use clm_engine::board::{ClusterView, label};
+use clm_engine::controller::{Controller, Desk};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::cli::Format;
+use crate::flags::{Daemon, Inputs};
+use crate::output;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A time like 2027-03-28T01:00:00Z [default: now]
+    #[arg(long, value_name = "TIME")]
+    at: Option<Timestamp>,
+    #[arg(long, default_value = "text")]
+    output: Format,
+    #[command(flatten)]
+    daemon: Daemon,
+    #[command(flatten)]
+    inputs: Inputs,
+}
+
+fn entry(cluster: &ClusterView) -> Value {
+    let wait = cluster.waiting.as_ref();
+    json!({
+        "id": cluster.id, "desired_version": cluster.desired_version, "action": cluster.action, "stage": cluster.stage,
+        "waiting_for": wait.map(|wait| wait.reason), "not_before": wait.and_then(|wait| wait.until), "detail": wait.map(|wait| &wait.detail),
+    })
+}
+
+pub async fn run(Args { at, output, daemon, inputs }: Args) -> Result<()> {
+    let (wiring, (store, _)) = (inputs.wire(None, None)?, daemon.state(&inputs.state_dir(&daemon), false).await?);
+    let mut parts = daemon.parts(&wiring, store, at.map_or(Clock::System, Clock::Fixed)).await?;
+    // The order of the list shows who gets a worker first.
+    parts.config.workers = usize::MAX;
+    let clusters = &Controller::new(parts, Desk::default()).await?.schedule().await?.clusters;
+    if output == Format::Json {
+        return output::print_json(&clusters.iter().map(entry).collect::<Vec<_>>());
+    }
+    let width = clusters.iter().map(|cluster| cluster.id.as_str().len()).max().unwrap_or_default();
+    for cluster in clusters {
+        let when = match &cluster.waiting {
+            Some(wait) => format!(
+                "waits{}: {}",
+                wait.until.map(|until| format!(" until {until:.0}")).unwrap_or_default(),
+                wait.detail
+            ),
+            None if cluster.action == Action::None => "is up to date".to_owned(),
+            None => "goes now".to_owned(),
+        };
+        let revision = cluster.desired_version.as_ref().map_or("", |version| &version.revision);
+        output::print(format_args!(
+            "{:<width$}  {:<10}  {:<6}  {revision:<12.12}  {when}",
+            cluster.id,
+            cluster.stage,
+            label(cluster.action)
+        ));
+    }
+    Ok(())
+}
