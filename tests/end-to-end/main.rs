@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod contract;
+mod credentials;
 mod drain;
 mod fleet;
 mod leadership;

@@ -159,3 +159,52 @@ async fn a_commit_that_changes_nothing_and_a_dry_run_write_nothing() {
     pass(60).await;
     assert_eq!((rig.times(""), rig.view("test").wait().unwrap().reason), (vec![], clm_core::waiting::Reason::DryRun));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_etcd_stack_goes_first_keeps_its_bucket_and_listed_stacks_are_deleted() {
+    let mut rig = Rig::workers(1, 1, &[]).await;
+    let etcd = "Resources: {Backups: {Type: AWS::S3::Bucket, Properties: {BucketName: one}}}\nOutputs: {Files: {Value: '{{ .Values.S3GeneratedFilesPath }}'}}";
+    let files = [
+        ("cluster/etcd/stack.yaml", etcd),
+        ("cluster/etcd/files.yaml", "files: [{path: /key, data: aGk=, permissions: 0400, encrypted: true}]"),
+        ("cluster/cf-manifests/extra.yaml", "Metadata: {StackName: extra}\nResources: {Key: {Type: AWS::KMS::Key}}"),
+    ];
+    rig.options.manage_etcd = true;
+    let commit = rig
+        .fleet
+        .repository
+        .commit("main", |channel| channel.extend(files.map(|(path, text)| (path.into(), text.into()))));
+    rig.restart().await;
+    rig.reach(&commit).await;
+    assert!(
+        rig.times("put test/etcd/") < rig.times("create etcd-cluster-etcd")
+            && rig.times("create etcd-cluster-etcd") < rig.times("create extra")
+    );
+    assert!(rig.world.look(|state| state.aws.outputs("etcd-cluster-etcd")["Files"].ends_with(".userdata")));
+
+    let commit = rig.fleet.repository.commit("main", |channel| {
+        channel.remove("cluster/cf-manifests/extra.yaml");
+        channel.insert(
+            "cluster/cf-manifests/cf-deletions.yaml".into(),
+            "pre_apply: [{stackName: absent}]\npost_apply: [{stackName: extra}]".into(),
+        );
+    });
+    rig.reach(&commit).await;
+    assert!(rig.world.look(|state| state.aws.stack("extra").is_err()) && rig.times("put ").len() == 1);
+    edit(&rig, "cluster/etcd/stack.yaml", "BucketName: one", "BucketName: two");
+    assert!(rig.failure("test").await.contains("it would replace Backups"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fact_that_is_missing_is_an_error_only_where_it_is_used() {
+    let rig = Rig::workers(1, 1, &[]).await;
+    rig.reach(&edit(
+        &rig,
+        SETTINGS,
+        "\ndata:",
+        "\n{{ if false }}{{ .Values.load_balancer_certificate }}{{ end }}\ndata:",
+    ))
+    .await;
+    edit(&rig, SETTINGS, "if false", "if true");
+    assert!(rig.failure("test").await.contains("no issued certificate"));
+}

@@ -2,6 +2,7 @@
 
 mod apply;
 mod drain;
+mod render;
 mod roll;
 
 use std::path::PathBuf;
@@ -20,6 +21,7 @@ enum Case {
     Pool,
     Scale,
     Apply,
+    Render,
 }
 
 #[derive(Parser)]
@@ -31,6 +33,9 @@ struct Bench {
     cases: Vec<Case>,
     #[arg(long, default_value_t = 3)]
     runs: usize,
+    /// For the case `render`: the arguments of `clm validate` for one cluster
+    #[arg(last = true)]
+    validate: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -98,6 +103,7 @@ async fn main() -> Result<()> {
             Case::Pool => roll::compare(&bench).await?,
             Case::Scale => drain::scale(&bench).await?,
             Case::Apply => apply::compare(&bench).await?,
+            Case::Render => render::time(&bench).await?,
         }
     }
     Ok(())
