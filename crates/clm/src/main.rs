@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod flags;
 mod output;
+mod survey;
 mod wiring;
 
 use std::process::ExitCode;

@@ -4,12 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clm_core::cluster::{Cluster, Lifecycle};
-use clm_core::registry::{Entry, Listing};
 use clm_core::settings::RollSettings;
 use clm_engine::controller::{Config, Filter, Parts};
 use clm_engine::ports::{ConfigSource, PolicySource, Provider, Registry, StateStore, Tokens};
-use clm_engine::provision::{Options, Provisioner, Request};
+use clm_engine::provision::{Options, Provisioner};
 use clm_engine::{Clock, Fence, Journal, Processes, Records, Sources};
 use clm_kube::{ConfigMapStore, KubeConnector, Lease, Session};
 use clm_sources::{
@@ -88,7 +86,7 @@ impl Inputs {
         struct Absent;
         #[async_trait::async_trait]
         impl Provider for Absent {
-            async fn open(&self, _: &Cluster) -> ports::Result<Arc<dyn ports::Cloud>> {
+            async fn open(&self, _: &clm_core::cluster::Cluster) -> ports::Result<Arc<dyn ports::Cloud>> {
                 Err(ports::Error::permanent("this clm was built without the cargo feature aws"))
             }
         }
@@ -196,79 +194,6 @@ impl Daemon {
             gates: Arc::new(Checker::new(wiring.processes.clone())),
             notifier: self.notify_url_file.clone().map(|path| Arc::new(Webhook(path)) as _),
             fence: Fence::default(),
-        })
-    }
-}
-
-/// The registry and the channels as they are now, for a command that acts once.
-pub struct Survey {
-    pub wiring: Wiring,
-    pub listing: Listing,
-    all: Vec<Arc<Cluster>>,
-}
-
-impl Wiring {
-    pub async fn survey(self) -> Result<Survey> {
-        let survey = self.list().await?;
-        survey.wiring.provisioner.sources.refresh().await?;
-        Ok(survey)
-    }
-
-    /// Without the channels.
-    pub async fn list(self) -> Result<Survey> {
-        let listing = self.registry.list().await.context("cannot read the registry")?;
-        Ok(Survey {
-            all: listing.entries.iter().map(|entry| Arc::new(entry.cluster.clone())).collect(),
-            wiring: self,
-            listing,
-        })
-    }
-}
-
-impl Survey {
-    /// The named clusters, or else all that pass the filter and are not decommissioned.
-    pub fn select(&self, names: &[String]) -> Result<Vec<&Entry>> {
-        let admits = |entry: &Entry| self.wiring.filter.admits(&entry.cluster);
-        if names.is_empty() {
-            return Ok(self
-                .listing
-                .entries
-                .iter()
-                .filter(|entry| admits(entry) && entry.cluster.lifecycle() != Some(Lifecycle::Decommissioned))
-                .collect());
-        }
-        let named = names.iter().map(|name| {
-            let entry = self.listing.find(name).map_err(|fault| anyhow!(fault))?;
-            ensure!(admits(entry), "--include, --exclude or --provider leaves out cluster {name}");
-            Ok(entry)
-        });
-        named.collect()
-    }
-
-    /// For no revision.
-    pub fn bare_request(&self, Entry { cluster, fault }: &Entry) -> Result<Request> {
-        fault.iter().try_for_each(|fault| Err(anyhow!("{fault}")))?;
-        let account = self
-            .all
-            .iter()
-            .filter(|other| other.infrastructure_account == cluster.infrastructure_account)
-            .cloned()
-            .collect();
-        Ok(Request {
-            cluster: Arc::new(cluster.clone()),
-            account,
-            revision: String::new(),
-            may_remove_pools: true,
-            health: Arc::default(),
-        })
-    }
-
-    /// For the head of the cluster's channel.
-    pub async fn request(&self, entry: &Entry) -> Result<Request> {
-        let (sources, request) = (&self.wiring.provisioner.sources, self.bare_request(entry)?);
-        Ok(Request {
-            revision: sources.resolve(&sources.track(&entry.cluster).map_err(|fault| anyhow!(fault))?).await?.id,
-            ..request
         })
     }
 }

@@ -8,6 +8,7 @@ mod faults;
 mod karpenter;
 mod promotion;
 mod rolling;
+mod shrinking;
 mod stacks;
 mod support;
 mod windows;

@@ -1,4 +1,4 @@
-//! Replacing, shrinking and removing pools.
+//! Replacing the nodes of pools.
 
 use clm_core::marks::{EXCLUDE_LABEL, NO_SCALE_DOWN};
 use clm_core::node::Readiness;
@@ -8,14 +8,14 @@ use clm_sim::{SPOT, State, node_name};
 
 use crate::support::{Rig, cordoned, minutes, pass, pool};
 
-const THREE_ZONES: (&str, &str) = ("zones", "eu-central-1a,eu-central-1b,eu-central-1c");
+pub const THREE_ZONES: (&str, &str) = ("zones", "eu-central-1a,eu-central-1b,eu-central-1c");
 
 fn new_nodes(state: &State) -> usize {
     state.aws.instances().filter(|(_, instance)| instance.image == "ami-v2" && instance.in_service).count()
 }
 
 /// A pod whose budget allows nothing. Gives its node.
-async fn pin(rig: &Rig) -> String {
+pub async fn pin(rig: &Rig) -> String {
     rig.world.edit(|state| {
         state.kube.apps.insert("db".into(), App::new("db", "StatefulSet", 1));
         state.kube.protect("db", 0);
@@ -295,61 +295,6 @@ async fn a_sick_zone_stops_a_roll_before_it_begins_and_in_its_course() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn lowering_the_maximum_from_twelve_to_five_drains_seven_nodes_first() {
-    let rig = Rig::workers(2, 12, &[THREE_ZONES]).await;
-    rig.world.edit(|state| state.aws.pool("workers").unwrap().desired = 12);
-    pass(3).await;
-    rig.world.edit(|state| state.kube.apps.get_mut("web").unwrap().replicas = 30);
-    pass(1).await;
-    rig.fleet.edit("test", |cluster| cluster.node_pools[0].max_size = 5);
-    rig.reach(&rig.first).await;
-    assert_eq!((rig.sizes(), rig.times("Terminate").len()), (vec![(2, 5, 5)], 7));
-    assert!(rig.times("Terminate").last() < rig.times("Execute").first());
-    rig.assert_clean();
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_pool_that_leaves_the_registry_is_kept_for_some_polls_and_then_drained() {
-    let rig = Rig::one(vec![pool("keep", 2, 2, &[]), pool("old", 4, 4, &[])]).await;
-    let leave = || rig.fleet.edit("test", |cluster| cluster.node_pools.truncate(1));
-    leave();
-    rig.until_waiting("test", Reason::PoolRemoval).await;
-    rig.fleet.edit("test", |cluster| cluster.node_pools.push(pool("old", 4, 4, &[])));
-    pass(30).await;
-    assert!(rig.times("").is_empty() && rig.daemon.is_at(&rig.first));
-
-    let start = rig.now();
-    leave();
-    rig.until_state(|state| cordoned(state) > 0).await;
-    assert!(rig.now() >= start + minutes(3));
-    assert!(
-        rig.world.look(|state| state
-            .kube
-            .nodes
-            .values()
-            .all(|node| node.taints.is_empty() == (node.labels["pool"] == "keep")))
-    );
-    rig.reach(&rig.first).await;
-    assert_eq!(
-        (rig.sizes(), rig.world.look(|state| state.aws.stack("nodepool-old-test").is_err())),
-        (vec![(2, 2, 2)], true)
-    );
-    rig.assert_clean();
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_removal_that_is_blocked_ends_at_the_deadline_and_deletes_nothing() {
-    let rig = Rig::one(vec![pool("old", 2, 2, &[])]).await;
-    pin(&rig).await;
-    rig.fleet.edit("test", |cluster| cluster.node_pools = vec![pool("new", 2, 2, &[])]);
-    rig.set_item("test", "drain_timeout", "1h");
-    assert!(rig.failure("test").await.contains("default/db-0"));
-    assert!(rig.world.look(|state| state.aws.stack("nodepool-old-test").is_ok()
-        && cordoned(state) == 0
-        && state.violations.is_empty()));
-}
-
-#[tokio::test(start_paused = true)]
 async fn the_clc_strategy_only_marks_and_has_a_deadline() {
     let rig = Rig::workers(2, 2, &[("update_strategy", "clc"), ("drain_timeout", "1h")]).await;
     rig.image("ami-v2");
@@ -403,16 +348,6 @@ async fn without_surge_a_second_bad_image_costs_no_second_node() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_shrink_terminates_nothing_if_no_machine_can_be_matched_to_a_node() {
-    let rig = Rig::workers(3, 3, &[]).await;
-    pass(60).await;
-    rig.world.edit(|state| state.kube.nodes.values_mut().for_each(|node| node.provider_id.clear()));
-    rig.fleet.edit("test", |cluster| cluster.node_pools = vec![pool("workers", 1, 1, &[])]);
-    assert!(rig.failure("test").await.contains("has not joined"));
-    assert_eq!(rig.images().len(), 3);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_release_that_fails_is_tried_again() {
     let rig = Rig::workers(3, 3, &[]).await;
     rig.image("ami-v2");
@@ -422,14 +357,4 @@ async fn a_release_that_fails_is_tried_again() {
     pass(60).await;
     rig.world.edit(|state| state.chaos.api_down = false);
     rig.until_state(|state| cordoned(state) == 0).await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_pool_whose_machines_never_joined_can_be_removed() {
-    let rig = Rig::workers(1, 1, &[]).await;
-    rig.fleet.edit("test", |cluster| cluster.node_pools.push(pool("bad", 2, 2, &[("node_image", "ami-broken")])));
-    rig.failure("test").await;
-    rig.fleet.edit("test", |cluster| cluster.node_pools.truncate(1));
-    rig.reach(&rig.first).await;
-    assert_eq!(rig.images(), ["ami-v1"]);
 }

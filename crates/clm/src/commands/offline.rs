@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::cli::Format;
 use crate::flags::Inputs;
 use crate::output;
-use crate::wiring::Survey;
+use crate::survey::Survey;
 
 /// `<secret>` in base64, so that a template can decode it as it would the real value.
 const MASKED: &str = "PHNlY3JldD4=";

@@ -14,7 +14,7 @@ use tracing::Instrument;
 use crate::cli::Format;
 use crate::flags::{Daemon, Inputs, Updates};
 use crate::output;
-use crate::wiring::Survey;
+use crate::survey::Survey;
 
 #[derive(clap::Args)]
 #[command(mut_args(|flag| if flag.get_help_heading() == Some("Controller") { flag.hide(true) } else { flag }))]

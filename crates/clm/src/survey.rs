@@ -1,0 +1,82 @@
+//! The registry and the channels as they are now, for a command that acts once.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clm_core::cluster::{Cluster, Lifecycle};
+use clm_core::registry::{Entry, Listing};
+use clm_engine::provision::Request;
+
+use crate::wiring::Wiring;
+
+pub struct Survey {
+    pub wiring: Wiring,
+    pub listing: Listing,
+    all: Vec<Arc<Cluster>>,
+}
+
+impl Wiring {
+    pub async fn survey(self) -> Result<Survey> {
+        let survey = self.list().await?;
+        survey.wiring.provisioner.sources.refresh().await?;
+        Ok(survey)
+    }
+
+    /// Without the channels.
+    pub async fn list(self) -> Result<Survey> {
+        let listing = self.registry.list().await.context("cannot read the registry")?;
+        Ok(Survey {
+            all: listing.entries.iter().map(|entry| Arc::new(entry.cluster.clone())).collect(),
+            wiring: self,
+            listing,
+        })
+    }
+}
+
+impl Survey {
+    /// The named clusters, or else all that pass the filter and are not decommissioned.
+    pub fn select(&self, names: &[String]) -> Result<Vec<&Entry>> {
+        let admits = |entry: &Entry| self.wiring.filter.admits(&entry.cluster);
+        if names.is_empty() {
+            return Ok(self
+                .listing
+                .entries
+                .iter()
+                .filter(|entry| admits(entry) && entry.cluster.lifecycle() != Some(Lifecycle::Decommissioned))
+                .collect());
+        }
+        let named = names.iter().map(|name| {
+            let entry = self.listing.find(name).map_err(|fault| anyhow!(fault))?;
+            ensure!(admits(entry), "--include, --exclude or --provider leaves out cluster {name}");
+            Ok(entry)
+        });
+        named.collect()
+    }
+
+    /// For no revision.
+    pub fn bare_request(&self, Entry { cluster, fault }: &Entry) -> Result<Request> {
+        fault.iter().try_for_each(|fault| Err(anyhow!("{fault}")))?;
+        let account = self
+            .all
+            .iter()
+            .filter(|other| other.infrastructure_account == cluster.infrastructure_account)
+            .cloned()
+            .collect();
+        Ok(Request {
+            cluster: Arc::new(cluster.clone()),
+            account,
+            revision: String::new(),
+            may_remove_pools: true,
+            health: Arc::default(),
+        })
+    }
+
+    /// For the head of the cluster's channel.
+    pub async fn request(&self, entry: &Entry) -> Result<Request> {
+        let (sources, request) = (&self.wiring.provisioner.sources, self.bare_request(entry)?);
+        Ok(Request {
+            revision: sources.resolve(&sources.track(&entry.cluster).map_err(|fault| anyhow!(fault))?).await?.id,
+            ..request
+        })
+    }
+}
