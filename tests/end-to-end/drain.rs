@@ -91,6 +91,14 @@ async fn it_names_what_blocks_frees_the_node_and_forces_only_when_told() -> Resu
     }
     assert_eq!((cluster.marks().await?, cluster.watchdog.fewest_ready("db")), (vec![], 1));
 
+    let mut process = drain(&cluster, "a").stderr(std::process::Stdio::null()).kill_on_drop(true).spawn()?;
+    eventually("the cordon", async || Ok(!cluster.marks().await?.is_empty())).await?;
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(process.id().unwrap() as i32).unwrap(),
+        rustix::process::Signal::TERM,
+    )?;
+    assert_eq!((process.wait().await?.code(), cluster.marks().await?), (Some(1), vec![]));
+
     let minimums =
         ["grace-period", "force-evict-interval", "min-pod-lifetime"].map(|name| format!("--drain-{name} 0")).join(" ");
     run(&mut drain(&cluster, &format!("a --drain-force {minimums}")), "").await?;

@@ -35,6 +35,8 @@ async fn stacks_fail_with_their_reason_recover_and_go_through_s3_when_large() ->
     );
     assert_eq!(lock(&account).buckets["cluster-lifecycle-manager-111111111111-eu-central-1"].len(), 1);
 
+    assert_eq!(run(&mut lab.clm(CLM, "provision --dry-run"), "").await?, "test: would change nothing\n");
+
     lab.repository.commit(&[("node_image", "ami-v2")]).await?;
     lock(&account).faults =
         clm_sim::aws::Faults { failing_resource: Some("Group0".into()), rollbacks_fail: true, ..Default::default() };

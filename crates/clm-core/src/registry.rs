@@ -70,30 +70,68 @@ pub fn parse_file(name: &str, bytes: &[u8]) -> Result<Listing, String> {
     }
     let located = |error: yaml::Error| format!("{name}:{}: {}", error.line, error.message);
     let text = yaml::decode(bytes).map_err(located)?;
-    let warnings: Vec<String> =
-        yaml::documents(&text).map_err(located)?.iter().flat_map(|root| unknown_keys(name, root)).collect();
+    let roots = yaml::documents(&text).map_err(located)?;
+    let records: Vec<&Node> =
+        roots.iter().filter_map(|root| root.get("clusters")).flat_map(Node::items).map(AsRef::as_ref).collect();
+    let warnings =
+        records.iter().flat_map(|record| slips(record)).map(|(line, slip)| format!("{name}:{line}: {slip}")).collect();
     // A file that is being written looks like this for a moment, and must not read as an empty fleet.
     let clusters = yaml::single::<File>(&text).map_err(located)?.clusters;
     let clusters =
         clusters.ok_or_else(|| format!("{name} has no `clusters` list; write `clusters: []` for an empty fleet"))?;
     let placed = clusters.into_iter().map(|cluster| (format!("{name}:{}", cluster.referenced.line()), cluster.value));
-    Ok(Listing { warnings, ..Listing::checked(placed) })
+    let mut listing = Listing { warnings, ..Listing::checked(placed) };
+    // Absent would mean 0, and every node of the pool would be drained and terminated.
+    for (record, pool) in records.iter().flat_map(|record| pools(record).map(move |pool| (record, pool))) {
+        let text = |node: &Node, key| node.get(key).and_then(Node::text).unwrap_or_default().to_owned();
+        if text(pool, "profile") != "worker-karpenter"
+            && pool.get("max_size").is_none_or(|size| size.to_json().is_null())
+        {
+            let fault = format!("{name}:{}: node pool {:?}: max_size is missing", pool.line, text(pool, "name"));
+            listing
+                .entries
+                .iter_mut()
+                .find(|entry| entry.cluster.id.as_str() == text(record, "id"))
+                .map(|entry| entry.fault.get_or_insert(fault));
+        }
+    }
+    Ok(listing)
 }
 
 const CLUSTER_KEYS: &str = "id alias local_id api_server_url channel environment infrastructure_account \
     lifecycle_status provider region owner account_name criticality_level created_at config_items node_pools status";
 const POOL_KEYS: &str = "name profile discount_strategy instance_types min_size max_size config_items";
 
-fn unknown_keys(name: &str, root: &Node) -> Vec<String> {
-    let clusters = root.get("clusters").map_or(&[][..], Node::items);
-    let pools = clusters.iter().filter_map(|cluster| cluster.get("node_pools")).flat_map(Node::items);
-    let records = clusters.iter().map(|cluster| (cluster, CLUSTER_KEYS)).chain(pools.map(|pool| (pool, POOL_KEYS)));
-    let keys = records.flat_map(|(record, known)| record.entries().iter().map(move |(key, _)| (key, known)));
-    keys.filter_map(|(key, known)| {
-        let text = key.text().filter(|text| !known.split(' ').any(|known| known == *text))?;
-        Some(format!("{name}:{}: the key {text:?} is ignored{}", key.line, suggestion(text, known.split(' '))))
-    })
-    .collect()
+/// The config items that keep an update from doing harm. Any other may be the channel's own.
+const GUARD_ITEMS: &str =
+    "cluster_update_block maintenance_window max_surge max_unavailable max_parallel_drains drain_timeout";
+
+fn pools(cluster: &Node) -> impl Iterator<Item = &Node> + Clone {
+    cluster.get("node_pools").into_iter().flat_map(Node::items).map(AsRef::as_ref)
+}
+
+/// Keys that are unknown, misspelt or given twice, each with its line.
+fn slips(cluster: &Node) -> Vec<(usize, String)> {
+    let records = [(cluster, CLUSTER_KEYS)].into_iter().chain(pools(cluster).map(|pool| (pool, POOL_KEYS)));
+    let items = records.clone().filter_map(|(record, _)| Some((record.get("config_items")?, GUARD_ITEMS)));
+    let mut slips = Vec::new();
+    for (map, known) in records.chain(items) {
+        let mut seen = BTreeSet::new();
+        for (key, text) in map.entries().iter().filter_map(|(key, _)| Some((key, key.text()?))) {
+            let is_known = known.split(' ').any(|known| known == text);
+            let near = known.split(' ').find(|known| strsim::damerau_levenshtein(text, known) <= 2);
+            // A key that a merge brought in is there to be overridden.
+            if map.span.contains(&key.span.start) && !seen.insert(text) {
+                slips.push((key.line, format!("the key {text:?} is given twice, and only this one counts")));
+            } else if !is_known && known != GUARD_ITEMS {
+                slips.push((key.line, format!("the key {text:?} is ignored{}", suggestion(text, known.split(' ')))));
+            } else if let Some(near) = near.filter(|_| !is_known) {
+                slips
+                    .push((key.line, format!("the config item {text:?} means nothing to clm; did you mean {near:?}?")));
+            }
+        }
+    }
+    slips
 }
 
 fn one_of<'a>(field: &str, value: &str, known: impl Iterator<Item = &'a str> + Clone) -> Result<(), String> {

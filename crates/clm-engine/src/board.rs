@@ -102,7 +102,7 @@ impl ClusterView {
 impl fmt::Display for ClusterView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let revision = Version::parse(&self.status.current_version).revision;
-        write!(f, "{:<14} {:<10} {revision:<10.10} {:<10}", self.id, self.stage, label(self.state).replace('_', " "))?;
+        write!(f, "{:<14} {:<10} {revision:<12.12} {:<10}", self.id, self.stage, label(self.state).replace('_', " "))?;
         if let Some(progress) = self.update.as_ref().map(Live::get) {
             write!(f, " {}", label(progress.phase).replace('_', " "))?;
             let (old, new) = progress

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
 use clm_core::drain::{Action, Answer, Cause, Order, Planner, Report, Stage, View, must_leave};
 use clm_core::node::Node;
@@ -18,10 +17,7 @@ use crate::Task;
 use crate::board::{Attempt, Happening};
 use crate::mirror::{self, Mirror};
 use crate::ports::{self, ClusterApi, Pods};
-
-/// A blocked pod is first logged after this long, and then each time that its wait has doubled.
-const FIRST_REMINDER: Duration = Duration::from_secs(30);
-const RAREST_REMINDER: Duration = Duration::from_secs(30 * 60);
+use crate::task::{FIRST_REMINDER, RAREST_REMINDER};
 
 struct Evictor<'a> {
     api: &'a Arc<dyn ClusterApi>,

@@ -17,6 +17,9 @@ use crate::{Clock, Fence, lock};
 
 /// How long a call that fails for a passing reason is tried again, before the update fails.
 pub const PATIENCE: Duration = Duration::from_secs(5 * 60);
+/// A wait is first logged after this long, and then each time that it has doubled.
+pub const FIRST_REMINDER: Duration = Duration::from_secs(30);
+pub const RAREST_REMINDER: Duration = Duration::from_secs(30 * 60);
 const MOST_WARNINGS: usize = 50;
 
 /// Why work ended early.
@@ -53,6 +56,7 @@ pub struct Task {
     pub is_quiet: bool,
     redactor: Mutex<Redactor>,
     phase_began: Mutex<Timestamp>,
+    reminded: Mutex<Timestamp>,
 }
 
 /// Pauses that start short, since most waits are, and grow.
@@ -76,6 +80,7 @@ impl Task {
             is_quiet: false,
             redactor: Mutex::default(),
             phase_began: Mutex::new(now),
+            reminded: Mutex::new(now),
         }
     }
 
@@ -129,7 +134,14 @@ impl Task {
     pub fn waiting(&self, wait: Wait) {
         let wait = Wait { detail: self.mask(&wait.detail), ..wait };
         let before = self.progress.with(|progress| progress.waiting.replace(wait.clone()));
-        if before.is_none_or(|before| before.reason != wait.reason) {
+        let (now, last_step) = (self.clock.now(), self.progress.with(|progress| progress.last_step));
+        let mut reminded = lock(&self.reminded);
+        let pause = time::between(last_step, *reminded).clamp(FIRST_REMINDER, RAREST_REMINDER);
+        // The evictor tells of the pods that block a drain.
+        if !self.is_quiet && wait.reason != Reason::Drain && time::between(last_step.max(*reminded), now) >= pause {
+            *reminded = now;
+            tracing::info!(reason = %wait.reason, "waiting for {}: {}", time::show(time::between(last_step, now)), wait.detail);
+        } else if before.is_none_or(|before| before.reason != wait.reason) {
             tracing::debug!(reason = %wait.reason, "waiting: {}", wait.detail);
         }
     }

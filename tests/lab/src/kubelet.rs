@@ -93,7 +93,15 @@ async fn start(client: Client, pod: &Pod) {
     let fate = pod.annotations().get(FATE).map(String::as_str);
     let ready =
         json!({"type": "Ready", "status": if fate.is_none() { "True" } else { "False" }, "lastTransitionTime": now()});
-    let status = json!({"phase": if fate == Some("finish") { "Succeeded" } else { "Running" }, "conditions": [ready]});
+    let container = |name: &str| json!({"name": name, "ready": fate.is_none(), "state": {"running": {}}, "image": "", "imageID": "", "restartCount": 0});
+    let containers: Vec<_> = pod
+        .spec
+        .iter()
+        .flat_map(|spec| &spec.containers)
+        .filter(|_| fate != Some("finish"))
+        .map(|it| container(&it.name))
+        .collect();
+    let status = json!({"phase": if fate == Some("finish") { "Succeeded" } else { "Running" }, "conditions": [ready], "containerStatuses": containers});
     let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "status": status}));
     let _ = Api::<Pod>::namespaced(client, &pod.namespace().unwrap_or_default())
         .patch_status(&pod.name_any(), &PatchParams::default(), &patch)

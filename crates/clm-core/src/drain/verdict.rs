@@ -63,6 +63,7 @@ pub fn siblings_are_settled(pod: &Pod, selected: &[Pod], rules: &ForceRules, now
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Forecast {
     pub pod: String,
+    #[serde(rename = "would_evict")]
     pub evicted: bool,
     pub blocked_by: Option<Cause>,
     pub losses: Vec<&'static str>,

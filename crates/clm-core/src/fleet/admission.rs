@@ -82,8 +82,9 @@ impl<'a> Turn<'a> {
 
     pub fn admit(&mut self, upstream: &[Turn], plan: &mut Plan, alarm: &mut Alarm) {
         let (orders, source) = (self.view.orders, self.source(upstream));
-        if let Some(pin) = orders.pin(self.track, &self.stage.name) {
-            self.admitting = Some(Wait::new(Reason::Halt, "the stage is rolled back, and stays so until `clm resume`"));
+        if let Some((order, pin)) = orders.pin(self.track, &self.stage.name) {
+            let detail = format!("the stage is rolled back, and stays so until `clm resume {}`", order.revision);
+            self.admitting = Some(Wait::new(Reason::Halt, detail));
             return self.lane.aim(pin);
         }
         let Some(head) = self.head else { return };
@@ -115,9 +116,27 @@ impl<'a> Turn<'a> {
             });
         let leader = self.shards.iter().flatten().find(|(_, leads)| *leads).and_then(|(lane, _)| lane.target.as_ref());
 
+        // A blocked cluster does not count. But people block one that is failing, and must not thereby pass the
+        // revision on.
+        let mut earlier = upstream.iter().filter(|turn| turn.track == self.track).flat_map(|turn| &turn.members);
+        let is_head = |version: &str| Version::revision_of(version) == head.revision.id;
+        let abandoned = earlier.find(|Member { cluster, running, .. }| {
+            let began = is_head(&cluster.status.next_version)
+                || running.is_some_and(|it| it.version.revision == head.revision.id);
+            matches!(source, Source::Nobody)
+                && cluster.is_blocked()
+                && began
+                && !is_head(&cluster.status.current_version)
+        });
+
         let outcome = match (leader, order, &offered) {
             (Some(theirs), ..) => Ok(theirs.clone()),
             (_, Some(order), _) => self.on_the_way(&order.revision, head, &source, order.verb != Verb::Approve),
+            _ if let Some(Member { cluster, .. }) = abandoned => {
+                let detail =
+                    format!("{} was blocked halfway to {}; unblock it, or commit again", cluster.name(), head.revision);
+                Err(Some(Wait::new(Reason::Stage, detail)))
+            }
             (.., Some(offered)) if Some(offered) != self.lane.target.as_ref() => {
                 self.consider(offered, head, &source, alarm)
             }
@@ -143,7 +162,7 @@ impl<'a> Turn<'a> {
                 Some(turn) => turn.awaited(),
                 None if has_upstream => Wait::new(
                     Reason::Approval,
-                    format!("no earlier stage has run the content of {newest}; `clm approve {newest}` admits it"),
+                    format!("no earlier stage has run the content of {newest}; `clm approve {newest} --reason WHY` admits it"),
                 ),
                 None => {
                     Wait::new(Reason::Stage, "the stage before matches no cluster that counts, and so blocks this one")
@@ -187,12 +206,15 @@ impl<'a> Turn<'a> {
         if self.stage.needs_approval && !has_it {
             return Err(Some(Wait::new(
                 Reason::Approval,
-                format!("{offered} needs `clm approve {offered} --stage {}`", self.stage.name),
+                format!("{offered} needs `clm approve {offered} --stage {} --reason WHY`", self.stage.name),
             )));
         }
         let next = self.on_the_way(offered, head, source, false)?;
         let is_under_way = self.lane.target.as_ref().is_some_and(|target| self.is_under_way(target, alarm));
-        if Some(&next) == self.lane.target.as_ref() || is_under_way && self.lane.superseded >= MOST_SUPERSEDED {
+        if Some(&next) == self.lane.target.as_ref() {
+            return Err(Some(Wait::new(Reason::Milestone, format!("the milestone {} comes first", next.milestone))));
+        }
+        if is_under_way && self.lane.superseded >= MOST_SUPERSEDED {
             return Err(Some(Wait::new(Reason::Candidate, "the revision before it is being seen through")));
         }
         self.lane.superseded = if self.is_finished() { 0 } else { self.lane.superseded + u32::from(is_under_way) };

@@ -261,7 +261,13 @@ impl<'a> Queue<'a> {
         });
         let gate = gate.clone()?;
         let Some(target) = target else { return Ok(None) };
-        let (change, wait) = match (self.view.orders.overridden(target, &turn.stage.name, now), gate) {
+        // A milestone on the way to the revision is part of getting there.
+        let leads_to = |to: &Revision| {
+            let is_stop =
+                |head: &super::Head| head.milestones.contains(target) && head.route(target, to) != Route::Back;
+            to.id == target.id || member.head.is_ok_and(is_stop)
+        };
+        let (change, wait) = match (self.view.orders.overridden(leads_to, &turn.stage.name, now), gate) {
             (Some(until), _) => (Some(until), None),
             (None, Gate::Open(until)) => (until, None),
             (None, Gate::Shut(wait)) => (wait.until, Some(wait)),
@@ -294,8 +300,10 @@ impl<'a> Queue<'a> {
                     ))
                 }
                 _ if free == 0 => {
-                    decision.step =
-                        Step::Wait(Wait::new(Reason::Worker, format!("all {} workers are busy", limits.workers)))
+                    decision.step = Step::Wait(Wait::new(
+                        Reason::Worker,
+                        format!("--concurrent-updates allows {} at a time", limits.workers),
+                    ))
                 }
                 _ => (*busy, free) = (*busy + 1, free - 1),
             }

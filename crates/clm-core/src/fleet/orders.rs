@@ -47,10 +47,15 @@ impl std::fmt::Display for Order {
             Verb::Halt => "halted",
             Verb::Resume => "resumed",
             Verb::Rollback { .. } => "rolled back",
+            Verb::Override { unproven: true, .. } => "overrode the calendar, proof and approval for",
             Verb::Override { .. } => "overrode the calendar for",
         };
         let stage = self.stage.as_ref().map(|stage| format!(" in stage {stage}")).unwrap_or_default();
-        let to = if let Verb::Rollback { to } = &self.verb { format!(" to {to}") } else { String::new() };
+        let to = match &self.verb {
+            Verb::Rollback { to } => format!(" to {to}"),
+            Verb::Override { until, .. } => format!(" until {until:.0}"),
+            _ => String::new(),
+        };
         write!(f, "{} {verb} {}{stage}{to}: {}", self.by, self.revision, self.reason)
     }
 }
@@ -98,15 +103,15 @@ impl Orders {
         })
     }
 
-    /// The revision that a rollback holds a lane at.
-    pub fn pin<'a>(&'a self, track: &'a str, stage: &'a str) -> Option<&'a Revision> {
+    /// The rollback that holds a lane, and the revision that it holds it at.
+    pub fn pin<'a>(&'a self, track: &'a str, stage: &'a str) -> Option<(&'a Order, &'a Revision)> {
         let (order, to) = self
             .for_lane(track, stage)
             .find_map(|order| if let Verb::Rollback { to } = &order.verb { Some((order, to)) } else { None })?;
         let lifts = |later: &Order| {
             later.verb == Verb::Resume && later.at > order.at && later.stage.as_ref().is_none_or(|name| name == stage)
         };
-        (!self.about(&order.revision).any(lifts)).then_some(to)
+        (!self.about(&order.revision).any(lifts)).then_some((order, to))
     }
 
     /// The orders to admit a revision, newest first.
@@ -117,12 +122,12 @@ impl Orders {
         })
     }
 
-    /// Until when the calendar does not hold for a revision.
-    pub fn overridden(&self, revision: &Revision, stage: &str, now: Timestamp) -> Option<Timestamp> {
+    /// Until when the calendar does not hold for an update that leads to an overridden revision.
+    pub fn overridden(&self, leads_to: impl Fn(&Revision) -> bool, stage: &str, now: Timestamp) -> Option<Timestamp> {
         let ours = self
             .0
             .iter()
-            .filter(|order| order.revision.id == revision.id && order.stage.as_ref().is_none_or(|name| name == stage));
+            .filter(|order| leads_to(&order.revision) && order.stage.as_ref().is_none_or(|name| name == stage));
         ours.filter_map(|order| if let Verb::Override { until, .. } = order.verb { Some(until) } else { None })
             .max()
             .filter(|until| now < *until)

@@ -44,7 +44,7 @@ impl Turn<'_> {
         let awaited = || Wait::new(Reason::Stage, format!("{} must be updated first", list_briefly(&self.lagging)));
         self.proving = match runners.filter(|runners| !runners.is_empty()) {
             _ if halt.is_some() => halt.map(|order| Wait::new(Reason::Halt, order.to_string())),
-            _ if self.pinned => Some(Wait::new(Reason::Halt, "it is rolled back, and stays so until `clm resume`")),
+            _ if self.pinned => Some(Wait::new(Reason::Halt, "it proves nothing while it is rolled back")),
             _ if self.lane.is_proved() => None,
             None if !self.lane.gates => {
                 Some(Wait::new(Reason::Stage, "none of its clusters counts: they are blocked, new or leaving"))
@@ -80,7 +80,7 @@ impl Turn<'_> {
         self.lane.trial.soak_since.take_if(|_| self.proving.is_some());
     }
 
-    /// True if the budget is spent. A cluster that had the revision already fails for its own reasons, and is not counted.
+    /// True if the budget is spent. A cluster that had the revision already fails for reasons of its own.
     fn count_failures(&mut self, target: &Revision) -> bool {
         let resumed = self.view.orders.resumed(target);
         if self.lane.trial.resumed != resumed {
@@ -156,7 +156,11 @@ impl Turn<'_> {
         }
         Some(match (verdict.and_then(|verdict| verdict.fault.as_ref()), end) {
             (Some(fault), _) => Wait { until: next, ..Wait::new(Reason::Gate, format!("a check fails: {fault}")) },
-            (None, Some(end)) if !last => Wait::new(Reason::Soak, format!("it soaks until {end:.0}")).until(end),
+            (None, Some(end)) if !last => {
+                let setbacks = Some(format!(", and failed checks have restarted that {} times", trial.setbacks))
+                    .filter(|_| trial.setbacks > 0);
+                Wait::new(Reason::Soak, format!("it soaks until {end:.0}{}", setbacks.unwrap_or_default())).until(end)
+            }
             _ => Wait::new(Reason::Gate, "its checks are running"),
         })
     }

@@ -113,6 +113,7 @@ impl Request {
                 return Err("a rollback needs a stage".to_owned());
             }
             [(first, _), rest @ ..] if rest.iter().all(|(other, _)| other.id == first.id) => (*first).clone(),
+            [] if self.revision.is_none() => return Err("that stage has no target to roll back from".to_owned()),
             [] => return Err("the controller knows no such revision; `clm status` shows the ones in play".to_owned()),
             _ => {
                 return Err(format!(

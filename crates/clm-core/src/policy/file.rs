@@ -8,7 +8,8 @@ use crate::settings::{Amount, parse_switch};
 use crate::time::parse_duration;
 use crate::yaml::{self, Error, Node, suggestion};
 
-const STAGE_KEYS: &str = "name match max_concurrent failure_budget soak approval auto_rollback windows window_overrun health gates gate_interval";
+const STAGE_KEYS: &str = "name match max_concurrent failure_budget soak approval auto_rollback windows \
+    window_overrun health gates gate_interval";
 
 /// A map whose keys have been checked.
 struct Record<'a>(&'a Node);
@@ -120,6 +121,9 @@ fn gate(node: &Node) -> Result<Check, Error> {
         }
         (None, Some(inner), None, None) => {
             Ok(Check::Http { url: Record::new(inner, "http", "url")?.required("url", url)? })
+        }
+        (None, None, Some(line), _) if line.text().is_some_and(|line| line.contains(' ')) => {
+            Err(Error::at(line.line, "a command is a list of words, like [./e2e, --quick]"))
         }
         (None, None, Some(_), _) => Ok(Check::Command {
             words: record.values("command", text)?,

@@ -51,7 +51,9 @@ impl Site<'_> {
             .chain(rendering.pools.iter().filter_map(super::karpenter::component))
             .collect();
         let objects = manifests::in_order(task, &components);
-        if self.is_new() && self.cloud.is_some() {
+        // With a registry file, a cluster can be `requested` there long after it was created.
+        let is_reachable = async || Ok::<_, Halt>(task.abortable(self.api().await?.ping()).await?.is_ok());
+        if self.is_new() && self.cloud.is_some() && is_reachable().await != Ok(true) {
             changes.push(format!("apply {} objects", objects.len()));
             return Ok(Preview { changes });
         }

@@ -162,3 +162,17 @@ async fn the_demo_tells_a_true_story() {
     let said = lock(&said).concat();
     assert!(said.contains("72 of 72 old nodes are still there") && said.contains("72 of 72 nodes replaced"), "{said}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn blocking_the_test_cluster_does_not_pass_its_bad_commit_on() {
+    let mut rig = Rig::fleet(&["prod", "test"], |_| {}).await;
+    rig.image("ami-broken");
+    rig.until_waiting("test", Reason::Replacement).await;
+    rig.set_item("test", "cluster_update_block", "");
+    pass(30).await;
+    rig.restart().await;
+    pass(30).await;
+    assert!(rig.times("").is_empty() && rig.view("prod").wait().unwrap().detail.contains("blocked halfway"));
+    let fixed = rig.image("ami-v2");
+    rig.until(minutes(60), |rig| rig.revision("prod") == fixed).await;
+}

@@ -97,6 +97,22 @@ async fn a_freeze_stops_work_at_once_and_holds_creations_which_windows_do_not() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_override_covers_its_revision_with_the_milestones_on_the_way_and_no_other() {
+    let mut rig = Rig::fleet(&["test"], |_| {}).await;
+    rig.adopt("stages: [{name: all, match: {}}]\nfreezes: [{name: sale, from: 2027-03-01, until: 2027-03-09}]").await;
+    rig.fleet
+        .repository
+        .commit("main", |files| files.extend([("cluster/channel.yaml".into(), "milestone: one".into())]));
+    let urgent = rig.release("urgent");
+    pass(5).await;
+    rig.order(clm_core::fleet::Command::Override, &urgent, None).await.unwrap();
+    rig.reach(&urgent).await;
+    rig.release("next");
+    pass(60).await;
+    assert_eq!((rig.revision("test"), rig.view("test").wait().unwrap().reason), (urgent, Reason::Freeze));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_window_that_cannot_be_read_is_never_open() {
     let rig = Rig::fleet(&["test"], |_| {}).await;
     rig.set_item("test", "maintenance_window", "Mon-Sun 00:00-24:00 Mars/Olympus");

@@ -39,6 +39,9 @@ pub struct Args {
     dry_run: bool,
     #[arg(long, default_value = "text")]
     output: Format,
+    /// As kubectl needs them; clm always does both
+    #[arg(long, alias = "delete-emptydir-data", hide = true)]
+    ignore_daemonsets: bool,
     #[command(flatten)]
     drains: Drains,
 }
@@ -51,6 +54,7 @@ fn node_name(text: &str) -> Result<String, String> {
 
 pub async fn run(args: Args) -> Result<()> {
     let task = Task::new(Clock::System, super::on_signal()?, Arc::new(()));
+    super::on_hangup(task.cancel.clone())?;
     let api: Arc<dyn ClusterApi> =
         Arc::new(Session::for_user(args.kubeconfig.as_deref(), args.context.as_deref()).await?);
     let (mut names, mut seen) = (args.nodes, BTreeSet::new());
@@ -84,6 +88,9 @@ pub async fn run(args: Args) -> Result<()> {
                 output::count(report.pods_gone, "pod")
             ));
         }),
+    }
+    if settings.force && reports.iter().any(|report| report.stage == Stage::TimedOut) {
+        tracing::warn!("no blocked pod is forced until all five minimums under Forcing in --help are met");
     }
     let unfinished: Vec<String> =
         reports.iter().filter(|report| report.stage != Stage::Drained).map(describe).collect();

@@ -57,6 +57,17 @@ fn on_signal() -> Result<CancellationToken> {
     Ok(token)
 }
 
+/// A terminal that goes away interrupts a command, unless that was started with `nohup`.
+fn on_hangup(stop: CancellationToken) -> Result<()> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    if ignored.is_none_or(|signals| signals & 1 == 0) {
+        let mut hangup = signal(SignalKind::hangup())?;
+        tokio::spawn(async move { hangup.recv().await.inspect(|()| stop.cancel()) });
+    }
+    Ok(())
+}
+
 /// `:9090` means every interface.
 async fn listen(address: &str) -> Result<TcpListener> {
     let bound = match address.strip_prefix(':') {

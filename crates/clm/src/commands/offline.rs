@@ -158,6 +158,9 @@ pub async fn validate(args: ValidateArgs) -> Result<()> {
     let entries = survey.select(&args.cluster)?;
     let mut found: Vec<(&str, Option<&str>, String)> =
         survey.listing.warnings.iter().map(|warning| ("warning", None, warning.clone())).collect();
+    found.extend(
+        entries.is_empty().then(|| ("warning", None, "no cluster was selected, so no channel was checked".to_owned())),
+    );
     let policy = match &args.rollout_policy {
         Some(path) => {
             PolicyFile(path.clone()).policy().await.map_err(|error| found.push(("error", None, error.message))).ok()

@@ -38,6 +38,7 @@ pub async fn run(args: Args) -> Result<()> {
         "provision acts at once, and keeps to no --rollout-policy; use the controller"
     );
     let stop = super::on_signal()?;
+    super::on_hangup(stop.clone())?;
     let Some(survey) = stop.run_until_cancelled(args.inputs.wire(Some(&args.updates), None)?.survey()).await else {
         bail!("interrupted")
     };

@@ -15,7 +15,7 @@ use crate::output;
 #[derive(clap::Args)]
 pub struct Args {
     /// A time like 2027-03-28T01:00:00Z [default: now]
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, value_name = "TIME", value_parser = moment)]
     at: Option<Timestamp>,
     #[arg(long, default_value = "text")]
     output: Format,
@@ -23,6 +23,10 @@ pub struct Args {
     daemon: Daemon,
     #[command(flatten)]
     inputs: Inputs,
+}
+
+fn moment(text: &str) -> Result<Timestamp, &'static str> {
+    text.parse().map_err(|_| "write it like 2027-03-28T01:00:00Z, or with an offset like +02:00")
 }
 
 fn entry(cluster: &ClusterView) -> Value {
@@ -55,7 +59,7 @@ pub async fn run(Args { at, output, daemon, inputs }: Args) -> Result<()> {
         };
         let revision = cluster.desired_version.as_ref().map_or("", |version| &version.revision);
         output::print(format_args!(
-            "{:<width$}  {:<10}  {:<6}  {revision:<12.12}  {when}",
+            "{:<width$}  {:<10}  {:<12}  {revision:<12.12}  {when}",
             cluster.id,
             cluster.stage,
             label(cluster.action)

@@ -1,0 +1,42 @@
+//! Registry files as people write them.
+
+use clm_core::registry::parse_file;
+
+const FILE: &str = "usual: &usual {provider: external, lifecycle_status: ready}
+clusters:
+  - <<: *usual
+    id: one
+    provider: external
+    config_items: {cluster_update_blocked: x, own_item: 1.10}
+    node_pools:
+      - {name: a, profile: worker, max_size: 3, max_size: 4}
+  - <<: *usual
+    id: two
+    node_pools:
+      - {name: b, profile: worker, maxSize: 3}
+";
+
+#[test]
+fn slips_draw_warnings_and_a_pool_without_a_maximum_is_a_fault_of_its_cluster_alone() {
+    let utf16: Vec<u8> =
+        format!("\u{feff}{}", FILE.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [FILE.as_bytes(), &utf16] {
+        let listing = parse_file("f", bytes).unwrap();
+        let expected = [
+            "f:8: the key \"max_size\" is given twice, and only this one counts",
+            "f:6: the config item \"cluster_update_blocked\" means nothing to clm; did you mean \"cluster_update_block\"?",
+            "f:12: the key \"maxSize\" is ignored; did you mean \"max_size\"?",
+        ];
+        assert_eq!(listing.warnings, expected);
+        let faults: Vec<_> = listing.entries.iter().map(|entry| entry.fault.as_deref()).collect();
+        assert_eq!(faults, [None, Some("f:12: node pool \"b\": max_size is missing")]);
+        assert_eq!(listing.entries[0].cluster.item("own_item"), Some("1.10"));
+    }
+}
+
+#[test]
+fn a_file_that_is_being_written_is_no_empty_fleet() {
+    for text in ["", "# clusters\n", "clusters:", "clusters:\n  - {id: one, prov"] {
+        assert!(parse_file("f", text.as_bytes()).is_err(), "{text:?}");
+    }
+}
