@@ -51,7 +51,9 @@ async fn a_401_brings_one_fresh_token_and_a_missing_context_is_an_error() -> Res
     let scratch = tempfile::tempdir()?;
     let mut config: Value = serde_json::from_slice(&std::fs::read(plane.kubeconfig("clm"))?)?;
     let script = r#"test -e "$0" && token=clm; echo >> "$0"; echo "{\"status\": {\"token\": \"${token:-stale}\"}}""#;
-    config["users"][0]["user"] = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script, scratch.path().join("runs")]}});
+    config["users"][0]["user"] = json!({
+        "exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script, scratch.path().join("runs")]},
+    });
     connector.kubeconfig = Some(scratch.path().join("kubeconfig"));
     std::fs::write(scratch.path().join("kubeconfig"), config.to_string())?;
     let api = connector.connect(&cluster, None).await?;

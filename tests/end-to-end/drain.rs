@@ -112,7 +112,9 @@ async fn it_waits_for_a_volume_attachment_to_go() -> Result<()> {
     let mut db = pod("db", "a", None);
     db["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
     let spec = json!({"attacher": "lab", "nodeName": "a", "source": {"persistentVolumeName": "disk-1"}});
-    cluster.plane.apply(&[db, json!({"apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": "disk-1"}, "spec": spec})]).await?;
+    cluster.plane.apply(&[db, json!({
+        "apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": "disk-1"}, "spec": spec,
+    })]).await?;
     let mut process = drain(&cluster, "a --drain-volume-timeout 10m").kill_on_drop(true).spawn()?;
     eventually("two looks", async || {
         Ok(cluster.plane.requests("clm")?.iter().filter(|(_, path, _)| path.contains("volumeattachments")).count() >= 2)

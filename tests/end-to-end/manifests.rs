@@ -31,7 +31,11 @@ spec:
 #[tokio::test]
 async fn namespaces_and_definitions_go_first_deletions_run_and_faults_name_their_place() -> Result<()> {
     let mut lab = lab().await?;
-    let map = |name: &str| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {"era": &name[..3]}}});
+    let map = |name: &str| {
+        json!({
+            "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {"era": &name[..3]}},
+        })
+    };
     lab.sites[0].cluster.plane.apply(&[map("old-1"), map("old-2"), map("named"), map("kept")]).await?;
     lab.repository.write("cluster/manifests/a/widget.yaml", "{apiVersion: example.org/v1, kind: Widget, metadata: {name: w, namespace: shop}, spec: {fast: yes, mode: 0400}}");
     lab.repository.write("cluster/manifests/z/definitions.yaml", WIDGETS);

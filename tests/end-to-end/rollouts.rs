@@ -61,7 +61,12 @@ async fn schedule_lists_what_goes_and_what_waits() -> Result<()> {
 #[tokio::test]
 async fn a_push_is_gated_announced_approved_and_rolled_back() -> Result<()> {
     let mut lab = Lab::start(&["test"], &[]).await?;
-    let record = |id: &str| json!({"id": id, "environment": id, "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready", "config_items": {"kubeconfig_context": "test"}});
+    let record = |id: &str| {
+        json!({
+            "id": id, "environment": id, "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready",
+            "config_items": {"kubeconfig_context": "test"},
+        })
+    };
     lab.records = vec![record("test"), record("production")];
     lab.save_registry()?;
     lab.repository.write(

@@ -83,7 +83,10 @@ async fn pools_change_market_and_type_shrink_and_go() -> Result<()> {
 
     lab.records[0]["lifecycle_status"] = json!("ready");
     lab.records[0]["node_pools"].as_array_mut().unwrap().pop();
-    lab.records[0]["node_pools"][1] = json!({"name": "mixed", "profile": "worker", "discount_strategy": "spot", "instance_types": ["m7i.large", "m6i.large"], "min_size": 2, "max_size": 2});
+    lab.records[0]["node_pools"][1] = json!({
+        "name": "mixed", "profile": "worker", "discount_strategy": "spot", "instance_types": ["m7i.large", "m6i.large"],
+        "min_size": 2, "max_size": 2,
+    });
     lab.save_registry()?;
     lock(&site.account).faults.impaired_zones.insert("eu-central-1a".into());
     assert!(fail(&mut lab.clm(CLM, "provision")).await?.contains("zone eu-central-1a is impaired"));

@@ -125,7 +125,10 @@ async fn an_eks_cluster_is_created_with_secret_files_and_a_karpenter_pool_and_is
     let mut lab = Lab::start(&["test"], &[("workers", 1, 1), ("master", 1, 1)]).await?;
     let site = &lab.sites[0];
     let (plane, authority) = (&site.cluster.plane, BASE64_STANDARD.encode(&site.cluster.plane.authority));
-    let described = json!({"endpoint": plane.server, "certificateAuthority": {"data": authority}, "identity": {"oidc": {"issuer": "https://issuer.example.org"}}});
+    let described = json!({
+        "endpoint": plane.server, "certificateAuthority": {"data": authority},
+        "identity": {"oidc": {"issuer": "https://issuer.example.org"}},
+    });
     lock(&lab.aws.control).eks_clusters.insert("test".into(), described);
     (lab.records[0]["provider"], lab.records[0]["config_items"]) =
         (json!("eks"), json!({"password": "aws:kms:MnJldG51aA=="}));
@@ -134,9 +137,21 @@ async fn an_eks_cluster_is_created_with_secret_files_and_a_karpenter_pool_and_is
         .replace("Outputs:", "  Plane: {Type: AWS::EKS::Cluster}\nOutputs:\n  WorkerFilesEncryptionKey: {Value: key}");
     lab.repository.write("cluster/cluster.yaml", cluster);
     lab.repository.write("cluster/node-pools/worker/files.yaml", "files: [{path: /etc/password, data: {{ .Cluster.ConfigItems.password | base64 }}, permissions: 0400, encrypted: true}]");
-    let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}});
-    let spec = json!({"group": "karpenter.sh", "scope": "Cluster", "names": {"plural": "nodepools", "kind": "NodePool"}, "versions": [version]});
-    lab.repository.write("cluster/manifests/karpenter/crd.yaml", json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "nodepools.karpenter.sh"}, "spec": spec}));
+    let version = json!({
+        "name": "v1", "served": true, "storage": true,
+        "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+    });
+    let spec = json!({
+        "group": "karpenter.sh", "scope": "Cluster", "names": {"plural": "nodepools", "kind": "NodePool"},
+        "versions": [version],
+    });
+    lab.repository.write(
+        "cluster/manifests/karpenter/crd.yaml",
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+            "metadata": {"name": "nodepools.karpenter.sh"}, "spec": spec,
+        }),
+    );
     lab.repository.write("cluster/node-pools/worker-karpenter/provisioners.yaml", "{apiVersion: karpenter.sh/v1, kind: NodePool, metadata: {name: burst}, spec: {issuer: '{{ .Cluster.OIDCProvider }}'}}");
     lab.repository.commit(&[]).await?;
     let registry = RestRegistry::start(lab.records.clone(), "registry").await?;

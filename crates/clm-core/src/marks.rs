@@ -174,3 +174,19 @@ impl<'a> Marker<'a> {
         NodePatch::between(before, &self.node)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_that_the_lifecycle_controller_has_moved_on_is_left_to_it() {
+        let (waiting, now) = (Role::Waiting { repel: false }, Timestamp::UNIX_EPOCH);
+        let patch = assign(&Node::default(), waiting, now).unwrap();
+        let annotations = patch.annotations.into_iter().map(|(key, value)| (key, value.unwrap())).collect();
+        let labels = [(STATUS_LABEL.to_owned(), "draining".to_owned())].into();
+        let node = Node { labels, annotations, taints: patch.taints.unwrap(), ..Node::default() };
+        assert_eq!(assign(&node, waiting, now), None);
+        assert!(assign(&node, Role::Free, now).unwrap().labels.is_empty());
+    }
+}

@@ -60,7 +60,9 @@ impl Session {
 async fn direct(server: &str, authority: Option<&[u8]>, tokens: Arc<dyn Tokens>) -> Result<Session> {
     let cluster =
         json!({"server": server, "certificate-authority-data": authority.map(|pem| BASE64_STANDARD.encode(pem))});
-    let kubeconfig = json!({"clusters": [{"name": "it", "cluster": cluster}], "contexts": [{"name": "it", "context": {"cluster": "it"}}]});
+    let kubeconfig = json!({
+        "clusters": [{"name": "it", "cluster": cluster}], "contexts": [{"name": "it", "context": {"cluster": "it"}}],
+    });
     let config = load(serde_json::from_value(kubeconfig).map_err(unusable)?, Some("it")).await?;
     Ok(Session::new(config, Some(Box::new(tokens))))
 }

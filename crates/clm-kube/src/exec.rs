@@ -31,7 +31,9 @@ impl Credentials for Plugin {
         }
         let ExecConfig { api_version, args, env, cluster, .. } = &self.config;
         let program = self.config.command.as_deref().unwrap_or_default();
-        let request = json!({"apiVersion": api_version, "kind": "ExecCredential", "spec": {"interactive": false, "cluster": cluster}});
+        let request = json!({
+            "apiVersion": api_version, "kind": "ExecCredential", "spec": {"interactive": false, "cluster": cluster},
+        });
         let mut command = tokio::process::Command::new(program);
         command.args(args.iter().flatten()).env("KUBERNETES_EXEC_INFO", request.to_string());
         command.envs(env.iter().flatten().filter_map(|entry| entry.get("name").zip(entry.get("value"))));

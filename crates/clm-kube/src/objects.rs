@@ -133,7 +133,9 @@ impl Objects for Session {
     async fn take_over(&self, manifest: &Manifest) -> Result<()> {
         let (path, _, live) = self.live(manifest).await?;
         let Some(live) = live.filter(ownership::is_foreign) else { return Ok(()) };
-        let metadata = json!({"resourceVersion": live["metadata"]["resourceVersion"], "managedFields": ownership::taken_over(&live)});
+        let metadata = json!({
+            "resourceVersion": live["metadata"]["resourceVersion"], "managedFields": ownership::taken_over(&live),
+        });
         verdict(manifest, &self.send(Method::PATCH, &path, Some((MERGE, &json!({"metadata": metadata})))).await?)
     }
 
@@ -183,7 +185,10 @@ impl Objects for Session {
     }
 
     async fn delete(&self, object: &Object, how: &Deletion) -> Result<()> {
-        let options = json!({"preconditions": {"uid": object.uid}, "gracePeriodSeconds": how.grace_period_seconds, "propagationPolicy": how.propagation_policy});
+        let options = json!({
+            "preconditions": {"uid": object.uid}, "gracePeriodSeconds": how.grace_period_seconds,
+            "propagationPolicy": how.propagation_policy,
+        });
         let reply =
             self.send(Method::DELETE, &self.object_path(object).await?, Some(("application/json", &options))).await?;
         // A conflict means that the name is another object's by now.

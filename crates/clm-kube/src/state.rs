@@ -78,7 +78,10 @@ impl ConfigMapStore {
         } else {
             (Method::POST, self.collection())
         };
-        let body = json!({"metadata": {"name": self.name, "resourceVersion": version, "labels": {FLEET_LABEL: self.fleet}}, "binaryData": {KEY: ByteString(packed.to_vec())}});
+        let body = json!({
+            "metadata": {"name": self.name, "resourceVersion": version, "labels": {FLEET_LABEL: self.fleet}},
+            "binaryData": {KEY: ByteString(packed.to_vec())},
+        });
         let reply = self.session.send(method, &path, Some(("application/json", &body))).await;
         let saved = reply.and_then(|reply| {
             reply.found::<ConfigMap>()?.ok_or(Error::new(Kind::Conflict, "it is gone, or its namespace is"))

@@ -90,7 +90,10 @@ impl Workloads for Session {
 
     async fn evict(&self, pod: &Pod) -> Result<Answer> {
         let metadata = json!({"name": pod.name, "namespace": pod.namespace});
-        let body = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": {"preconditions": {"uid": pod.uid}}});
+        let body = json!({
+            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata,
+            "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        });
         answer(&self.send(Method::POST, &format!("{}/eviction", path(pod)), Some((JSON, &body))).await?)
     }
 
@@ -114,7 +117,9 @@ impl Workloads for Session {
             return Ok(Answer::NotApplicable);
         };
         let template = json!({"metadata": {"annotations": {"clm/replaces": pod.uid}}});
-        let body = json!({"metadata": {"resourceVersion": deployment.metadata.resource_version}, "spec": {"template": template}});
+        let body = json!({
+            "metadata": {"resourceVersion": deployment.metadata.resource_version}, "spec": {"template": template},
+        });
         self.send(Method::PATCH, &format!("{path}?fieldManager=clm-drain"), Some((MERGE, &body)))
             .await?
             .ok()

@@ -76,10 +76,15 @@ pub struct Inputs {
     #[arg(long, value_name = "FILE", env = "SSH_PRIVATE_KEY_PATH", help_heading = "Channel")]
     pub ssh_private_key_path: Option<PathBuf>,
     /// How many child processes may run at once
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Channel")]
+    #[arg(
+        long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..),
+        help_heading = "Channel",
+    )]
     pub concurrent_external_processes: u16,
     /// How long git or a credential program may run
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = positive_duration, help_heading = "Channel")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "5m", value_parser = positive_duration, help_heading = "Channel",
+    )]
     pub external_process_timeout: Duration,
     /// Provision cluster/etcd/ too
     #[arg(long, help_heading = "Channel")]
@@ -114,7 +119,10 @@ pub struct Inputs {
     #[arg(long, value_name = "N", default_value_t = 50, help_heading = "Credentials")]
     pub aws_max_retries: u32,
     /// The longest pause between those attempts
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = positive_duration, help_heading = "Credentials")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "10s", value_parser = positive_duration,
+        help_heading = "Credentials",
+    )]
     pub aws_max_retry_interval: Duration,
 }
 
@@ -143,7 +151,10 @@ pub struct Updates {
 #[derive(clap::Args)]
 pub struct Drains {
     /// Give up on a node after this long, and put it back in service
-    #[arg(long, visible_alias = "timeout", value_name = "DURATION", default_value = "72h", value_parser = positive_duration, help_heading = "Drains")]
+    #[arg(
+        long, visible_alias = "timeout", value_name = "DURATION", default_value = "72h",
+        value_parser = positive_duration, help_heading = "Drains",
+    )]
     drain_timeout: Duration,
     /// How long a running Job gets to finish
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_duration, help_heading = "Drains")]
@@ -155,7 +166,9 @@ pub struct Drains {
     #[arg(long, help_heading = "Drains")]
     drain_surge_single_replicas: bool,
     /// How often to try an eviction although its budget looks spent
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration, help_heading = "Drains")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration, help_heading = "Drains",
+    )]
     drain_poll_interval: Duration,
 
     /// Delete a blocked pod once the five minimums below are met; this breaks its budget
@@ -168,7 +181,9 @@ pub struct Drains {
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration, help_heading = "Forcing")]
     drain_force_evict_interval: Duration,
     /// The pod's age
-    #[arg(long, value_name = "DURATION", default_value = "72h", value_parser = parse_duration, help_heading = "Forcing")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "72h", value_parser = parse_duration, help_heading = "Forcing",
+    )]
     drain_min_pod_lifetime: Duration,
     /// The age of every Ready pod under the same budget
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration, help_heading = "Forcing")]
@@ -202,25 +217,40 @@ impl Drains {
 #[derive(clap::Args)]
 pub struct Daemon {
     /// How often to poll the registry and the channels
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = positive_duration, help_heading = "Controller")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "10m", value_parser = positive_duration,
+        help_heading = "Controller",
+    )]
     pub interval: Duration,
     /// Where to serve the status and the metrics
     #[arg(long, value_name = "ADDRESS", default_value = ":9090", help_heading = "Controller")]
     pub listen: String,
     /// How many clusters may be updated at once
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..), help_heading = "Controller")]
+    #[arg(
+        long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..),
+        help_heading = "Controller",
+    )]
     pub concurrent_updates: u16,
     /// Holds the controller's state, and must outlast it [default: state in the workdir]
     #[arg(long, value_name = "DIR", help_heading = "Controller")]
     pub state_dir: Option<PathBuf>,
     /// The pause after a failed update; it doubles with each further failure
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration, help_heading = "Controller")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "30s", value_parser = positive_duration,
+        help_heading = "Controller",
+    )]
     pub retry_interval: Duration,
     /// The longest such pause
-    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = positive_duration, help_heading = "Controller")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "30m", value_parser = positive_duration,
+        help_heading = "Controller",
+    )]
     pub max_retry_interval: Duration,
     /// An update that has finished no step for this long always gives way to a newer commit
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = positive_duration, help_heading = "Controller")]
+    #[arg(
+        long, value_name = "DURATION", default_value = "10m", value_parser = positive_duration,
+        help_heading = "Controller",
+    )]
     pub stuck_after: Duration,
     /// Stages, windows and freezes; it is read again at each poll
     #[arg(long, value_name = "FILE", help_heading = "Controller")]

@@ -24,11 +24,17 @@ pub struct ControlPlane {
 }
 
 fn kubeconfig(planes: &[(&str, &str, &str)], user: &str) -> Value {
-    let cluster = |(name, server, authority): &(&str, &str, &str)| json!({"name": name, "cluster": {"server": server, "certificate-authority-data": BASE64_STANDARD.encode(authority)}});
+    let cluster = |(name, server, authority): &(&str, &str, &str)| {
+        json!({
+            "name": name, "cluster": {"server": server, "certificate-authority-data": BASE64_STANDARD.encode(authority)},
+        })
+    };
     json!({
         "apiVersion": "v1", "kind": "Config", "current-context": planes.first().map(|plane| plane.0),
         "clusters": planes.iter().map(cluster).collect::<Vec<_>>(),
-        "contexts": planes.iter().map(|(name, ..)| json!({"name": name, "context": {"cluster": name, "user": user}})).collect::<Vec<_>>(),
+        "contexts": planes.iter().map(|(name, ..)| json!({
+            "name": name, "context": {"cluster": name, "user": user},
+        })).collect::<Vec<_>>(),
         "users": [{"name": user, "user": {"token": user}}],
     })
 }

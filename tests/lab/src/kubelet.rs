@@ -93,7 +93,11 @@ async fn start(client: Client, pod: &Pod) {
     let fate = pod.annotations().get(FATE).map(String::as_str);
     let ready =
         json!({"type": "Ready", "status": if fate.is_none() { "True" } else { "False" }, "lastTransitionTime": now()});
-    let container = |name: &str| json!({"name": name, "ready": fate.is_none(), "state": {"running": {}}, "image": "", "imageID": "", "restartCount": 0});
+    let container = |name: &str| {
+        json!({
+            "name": name, "ready": fate.is_none(), "state": {"running": {}}, "image": "", "imageID": "", "restartCount": 0,
+        })
+    };
     let containers: Vec<_> = pod
         .spec
         .iter()
@@ -101,7 +105,10 @@ async fn start(client: Client, pod: &Pod) {
         .filter(|_| fate != Some("finish"))
         .map(|it| container(&it.name))
         .collect();
-    let status = json!({"phase": if fate == Some("finish") { "Succeeded" } else { "Running" }, "conditions": [ready], "containerStatuses": containers});
+    let status = json!({
+        "phase": if fate == Some("finish") { "Succeeded" } else { "Running" }, "conditions": [ready],
+        "containerStatuses": containers,
+    });
     let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "status": status}));
     let _ = Api::<Pod>::namespaced(client, &pod.namespace().unwrap_or_default())
         .patch_status(&pod.name_any(), &PatchParams::default(), &patch)
@@ -134,8 +141,12 @@ async fn renew_leases(client: Client, nodes: Arc<Mutex<BTreeSet<String>>>) {
         tokio::time::sleep(Duration::from_secs(10)).await;
         let names = lock(&nodes).clone();
         for name in names {
-            let spec = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": format!("{:.6}", Timestamp::now())});
-            let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name}, "spec": spec});
+            let spec = json!({
+                "holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": format!("{:.6}", Timestamp::now()),
+            });
+            let lease = json!({
+                "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": name}, "spec": spec,
+            });
             // One that is missed is made up for in the next round.
             let _ = leases.patch(&name, &PatchParams::apply("kubelet"), &Patch::Apply(lease)).await;
         }

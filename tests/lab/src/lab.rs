@@ -133,10 +133,17 @@ impl Lab {
                 cluster.kubelets.clone(),
                 violations.clone(),
             )));
-            let pool = |(name, min, max): &(&str, u32, u32)| json!({"name": name, "profile": if *name == "master" { "master" } else { "worker" }, "instance_types": ["m7i.large"], "min_size": min, "max_size": max});
+            let pool = |(name, min, max): &(&str, u32, u32)| {
+                json!({
+                    "name": name, "profile": if *name == "master" { "master" } else { "worker" },
+                    "instance_types": ["m7i.large"], "min_size": min, "max_size": max,
+                })
+            };
             records.push(json!({
-                "id": name, "alias": name, "local_id": name, "provider": "aws", "channel": "main", "lifecycle_status": "requested",
-                "environment": if name.starts_with("prod") { "production" } else { "test" }, "infrastructure_account": format!("aws:{id}"),
+                "id": name, "alias": name, "local_id": name, "provider": "aws", "channel": "main",
+                "lifecycle_status": "requested",
+                "environment": if name.starts_with("prod") { "production" } else { "test" },
+                "infrastructure_account": format!("aws:{id}"),
                 "region": "eu-central-1", "config_items": {}, "node_pools": pools.iter().map(pool).collect::<Vec<_>>(),
             }));
             sites.push(Site { name: (*name).to_owned(), cluster, account, violations, _machines: machines });

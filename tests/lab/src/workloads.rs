@@ -5,7 +5,10 @@ use serde_json::{Value, json};
 use crate::kubelet::{FATE, SECONDS};
 
 fn template(app: &str, seconds: f64) -> Value {
-    json!({"metadata": {"labels": {"app": app}, "annotations": {SECONDS: seconds.to_string()}}, "spec": {"containers": [{"name": "main", "image": "none"}]}})
+    json!({
+        "metadata": {"labels": {"app": app}, "annotations": {SECONDS: seconds.to_string()}},
+        "spec": {"containers": [{"name": "main", "image": "none"}]},
+    })
 }
 
 /// `kind` is Deployment, StatefulSet or DaemonSet. Its pods take `seconds` to start and to stop.

@@ -153,3 +153,23 @@ impl Orders {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_halt_outlasts_any_number_of_later_orders() {
+        let revision = |id: &str| Revision { id: id.to_owned(), tree: id.to_owned(), milestone: String::new() };
+        let mut log = Vec::new();
+        for (verb, id) in [(Verb::Halt, "bad")].into_iter().chain(vec![(Verb::Approve, "good"); 2 * MOST_SPENT]) {
+            let (all, (by, reason)) = (Orders::merged(&log), Default::default());
+            let at = all.next_moment(Timestamp::UNIX_EPOCH);
+            all.append(
+                &mut log,
+                Order { verb, revision: revision(id), stage: None, tracks: Vec::new(), by, reason, at },
+            );
+        }
+        assert!(log.len() == MOST_SPENT + 1 && Orders::merged(&log).halt(&revision("bad")).is_some());
+    }
+}

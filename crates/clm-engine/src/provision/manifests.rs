@@ -124,7 +124,9 @@ pub async fn delete(task: &Task, api: &dyn ClusterApi, deletions: &[Deletion]) -
             if deletion.kind == "Namespace" {
                 // Zalando's admission controller lets a namespace go only with these.
                 let today = task.clock.now().strftime("%F").to_string();
-                let consent = json!({"metadata": {"annotations": {"zalando.org/delete-date": today, "zalando.org/delete-namespace": object.name}}});
+                let consent = json!({
+                    "metadata": {"annotations": {"zalando.org/delete-date": today, "zalando.org/delete-namespace": object.name}},
+                });
                 task.write(&what, || api.patch(&object, &consent)).await?;
             }
             task.write(&what, || api.delete(&object, deletion)).await?;

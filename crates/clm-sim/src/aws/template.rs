@@ -53,9 +53,9 @@ fn plain(node: &Node) -> Result<Value, Refusal> {
     match (node.tag.as_deref(), function) {
         (None, None) => Ok(value),
         (Some("!Ref"), _) => Ok(json!({"Ref": value})),
-        (Some("!GetAtt"), _) => Ok(
-            json!({"Fn::GetAtt": value.as_str().map_or(value.clone(), |path| json!(Vec::from_iter(path.splitn(2, '.'))))}),
-        ),
+        (Some("!GetAtt"), _) => Ok(json!({
+            "Fn::GetAtt": value.as_str().map_or(value.clone(), |path| json!(Vec::from_iter(path.splitn(2, '.')))),
+        })),
         (tag, function) => {
             invalid(format!("{} is not modelled", tag.or(function.map(String::as_str)).unwrap_or_default()))
         }

@@ -23,7 +23,10 @@ const LINE_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(value_name = "NODE", required_unless_present = "selector", conflicts_with = "selector", value_parser = node_name)]
+    #[arg(
+        value_name = "NODE", required_unless_present = "selector", conflicts_with = "selector",
+        value_parser = node_name,
+    )]
     nodes: Vec<String>,
     /// Drain the nodes that have these labels
     #[arg(long, short = 'l')]

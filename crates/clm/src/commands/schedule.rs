@@ -33,7 +33,8 @@ fn entry(cluster: &ClusterView) -> Value {
     let wait = cluster.waiting.as_ref();
     json!({
         "id": cluster.id, "desired_version": cluster.desired_version, "action": cluster.action, "stage": cluster.stage,
-        "waiting_for": wait.map(|wait| wait.reason), "not_before": wait.and_then(|wait| wait.until), "detail": wait.map(|wait| &wait.detail),
+        "waiting_for": wait.map(|wait| wait.reason), "not_before": wait.and_then(|wait| wait.until),
+        "detail": wait.map(|wait| &wait.detail),
     })
 }
 

@@ -11,7 +11,10 @@ fn template((id, version): &(String, usize)) -> Value {
 
 fn instance(it: &Instance) -> Value {
     let state = if it.in_service { "InService" } else { "Pending" };
-    json!({"InstanceId": it.id, "InstanceType": it.kind, "AvailabilityZone": it.zone, "LifecycleState": state, "HealthStatus": "Healthy", "LaunchTemplate": template(&it.template)})
+    json!({
+        "InstanceId": it.id, "InstanceType": it.kind, "AvailabilityZone": it.zone, "LifecycleState": state,
+        "HealthStatus": "Healthy", "LaunchTemplate": template(&it.template),
+    })
 }
 
 fn group(group: &Group) -> Value {
@@ -23,9 +26,11 @@ fn group(group: &Group) -> Value {
         })
     });
     json!({
-        "AutoScalingGroupName": group.name, "MinSize": group.min, "MaxSize": group.max, "DesiredCapacity": group.desired,
+        "AutoScalingGroupName": group.name, "MinSize": group.min, "MaxSize": group.max,
+        "DesiredCapacity": group.desired,
         "LaunchTemplate": mixed.is_none().then(|| template(&group.template)), "MixedInstancesPolicy": mixed,
-        "AvailabilityZones": group.zones, "LoadBalancerNames": group.classic_balancers, "TargetGroupARNs": group.target_groups,
+        "AvailabilityZones": group.zones, "LoadBalancerNames": group.classic_balancers,
+        "TargetGroupARNs": group.target_groups,
         "Instances": group.instances.iter().map(instance).collect::<Vec<_>>(),
         "SuspendedProcesses": group.suspended.iter().map(|name| json!({"ProcessName": name})).collect::<Vec<_>>(),
         "Tags": group.tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect::<Vec<_>>(),
@@ -45,7 +50,11 @@ pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
             return Ok(json!({"AutoScalingGroups": groups, "NextToken": next}));
         }
         "DescribeScalingActivities" => {
-            let failed = account.group(name)?.launch_failure.iter().map(|why| json!({"Description": "Launching a new EC2 instance.", "StatusCode": "Failed", "StatusMessage": why}));
+            let failed = account.group(name)?.launch_failure.iter().map(|why| {
+                json!({
+                    "Description": "Launching a new EC2 instance.", "StatusCode": "Failed", "StatusMessage": why,
+                })
+            });
             return Ok(json!({"Activities": failed.collect::<Vec<_>>()}));
         }
         "UpdateAutoScalingGroup" if query.number("DesiredCapacity").is_none() => {

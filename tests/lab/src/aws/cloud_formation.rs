@@ -27,7 +27,8 @@ fn stack(stack: &Stack) -> Value {
         map.iter().map(|(name, text)| json!({key: name, value: text})).collect::<Vec<_>>()
     };
     json!({
-        "StackId": stack.id, "StackName": stack.name, "StackStatus": stack.status, "EnableTerminationProtection": stack.protected,
+        "StackId": stack.id, "StackName": stack.name, "StackStatus": stack.status,
+        "EnableTerminationProtection": stack.protected,
         "Tags": pairs(&stack.tags, "Key", "Value"), "Outputs": pairs(&stack.outputs, "OutputKey", "OutputValue"),
     })
 }
@@ -35,7 +36,10 @@ fn stack(stack: &Stack) -> Value {
 fn event(stack: &Stack, event: &StackEvent) -> Value {
     let (id, kind) = event.resource.clone().unwrap_or((stack.name.clone(), "AWS::CloudFormation::Stack".to_owned()));
     let physical = if event.resource.is_none() { stack.id.as_str() } else { "" };
-    json!({"StackId": stack.id, "LogicalResourceId": id, "PhysicalResourceId": physical, "ResourceType": kind, "ResourceStatus": event.status, "ResourceStatusReason": event.reason})
+    json!({
+        "StackId": stack.id, "LogicalResourceId": id, "PhysicalResourceId": physical, "ResourceType": kind,
+        "ResourceStatus": event.status, "ResourceStatusReason": event.reason,
+    })
 }
 
 fn change(difference: &Difference) -> Value {
@@ -86,7 +90,11 @@ pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
             .stack(name)
             .map(|stack| paged("StackEvents", query.page(stack.events.iter().rev().map(|it| event(stack, it))))),
         "ListStackResources" => {
-            let all = account.stack(name)?.resources.iter().map(|(id, it)| json!({"LogicalResourceId": id, "PhysicalResourceId": it.physical_id, "ResourceType": it.kind}));
+            let all = account.stack(name)?.resources.iter().map(|(id, it)| {
+                json!({
+                    "LogicalResourceId": id, "PhysicalResourceId": it.physical_id, "ResourceType": it.kind,
+                })
+            });
             Ok(paged("StackResourceSummaries", query.page(all)))
         }
         "CreateStack" => {
@@ -97,12 +105,19 @@ pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
         }
         "DescribeChangeSet" => Ok(match account.change_set(change_set)? {
             found if found.differences.is_empty() => {
-                json!({"Status": "FAILED", "ExecutionStatus": "UNAVAILABLE", "StatusReason": "The submitted information didn't contain changes. Submit different information to create a change set."})
+                json!({
+                    "Status": "FAILED", "ExecutionStatus": "UNAVAILABLE",
+                    "StatusReason": "The submitted information didn't contain changes. Submit different information to create a change set.",
+                })
             }
             found => {
                 let (changes, next) =
                     query.page(found.differences.iter().filter(|it| !it.logical_id.is_empty()).map(change));
-                json!({"Status": "CREATE_COMPLETE", "ExecutionStatus": if found.executed { "EXECUTE_COMPLETE" } else { "AVAILABLE" }, "Changes": changes, "NextToken": next})
+                json!({
+                    "Status": "CREATE_COMPLETE",
+                    "ExecutionStatus": if found.executed { "EXECUTE_COMPLETE" } else { "AVAILABLE" },
+                    "Changes": changes, "NextToken": next,
+                })
             }
         }),
         "ExecuteChangeSet" => account.execute_change_set(change_set, token).map(done),

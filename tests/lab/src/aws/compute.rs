@@ -26,7 +26,11 @@ pub fn ec2(account: &Account, query: &Query) -> Result<Value, Refusal> {
             let found = account
                 .instances()
                 .filter(|(group, it)| has_tags(&group.tags) && (ids.is_empty() || ids.contains(&it.id.as_str())));
-            let instance = |it: &clm_sim::aws::Instance| json!({"instanceId": it.id, "launchTime": it.launched, "instanceLifecycle": it.spot.then_some("spot")});
+            let instance = |it: &clm_sim::aws::Instance| {
+                json!({
+                    "instanceId": it.id, "launchTime": it.launched, "instanceLifecycle": it.spot.then_some("spot"),
+                })
+            };
             paged("reservationSet", query.page(found.map(|(_, it)| json!({"instancesSet": [instance(it)]}))))
         }
         // Nothing in the model makes one.
@@ -41,13 +45,19 @@ pub fn ec2(account: &Account, query: &Query) -> Result<Value, Refusal> {
                 message: "Could not find the version".to_owned(),
             })?;
             let market = data.get("InstanceMarketOptions").map(|options| json!({"marketType": options["MarketType"]}));
-            let data = json!({"imageId": data["ImageId"], "instanceType": data["InstanceType"], "userData": data["UserData"], "securityGroupIdSet": data["SecurityGroupIds"], "instanceMarketOptions": market});
+            let data = json!({
+                "imageId": data["ImageId"], "instanceType": data["InstanceType"], "userData": data["UserData"],
+                "securityGroupIdSet": data["SecurityGroupIds"], "instanceMarketOptions": market,
+            });
             json!({"launchTemplateVersionSet": [{"launchTemplateData": data}]})
         }
         "DescribeAvailabilityZones" => {
             let zone = |name: &str| {
                 let state = if account.faults.impaired_zones.contains(name) { "impaired" } else { "available" };
-                json!({"zoneName": name, "zoneState": state, "zoneType": if name == LOCAL_ZONE { "local-zone" } else { "availability-zone" }})
+                json!({
+                    "zoneName": name, "zoneState": state,
+                    "zoneType": if name == LOCAL_ZONE { "local-zone" } else { "availability-zone" },
+                })
             };
             json!({"availabilityZoneInfo": zones().map(zone).collect::<Vec<_>>()})
         }
@@ -57,7 +67,9 @@ pub fn ec2(account: &Account, query: &Query) -> Result<Value, Refusal> {
             query.page(zones().map(|zone| json!({"subnetId": format!("subnet-{zone}"), "availabilityZone": zone}))),
         ),
         "DescribeImages" => {
-            json!({"imagesSet": query.filter("name").iter().map(|name| json!({"imageId": format!("ami-{name}")})).collect::<Vec<_>>()})
+            json!({
+                "imagesSet": query.filter("name").iter().map(|name| json!({"imageId": format!("ami-{name}")})).collect::<Vec<_>>(),
+            })
         }
         "DescribeInstanceTypes" => {
             let (cpus, memory, storage) = match query.get("InstanceType.1") {
@@ -71,7 +83,9 @@ pub fn ec2(account: &Account, query: &Query) -> Result<Value, Refusal> {
                 }
             };
             let processor = json!({"supportedArchitectures": ["x86_64"]});
-            json!({"instanceTypeSet": [{"vCpuInfo": {"defaultVCpus": cpus}, "memoryInfo": {"sizeInMiB": memory}, "processorInfo": processor, "instanceStorageInfo": storage}]})
+            json!({
+                "instanceTypeSet": [{"vCpuInfo": {"defaultVCpus": cpus}, "memoryInfo": {"sizeInMiB": memory}, "processorInfo": processor, "instanceStorageInfo": storage}],
+            })
         }
         action => return super::not_modelled(action),
     })
@@ -96,14 +110,14 @@ pub fn balancing(account: &mut Account, query: &Query) -> Result<Value, Refusal>
     let listed = listed.collect::<Vec<_>>().into_iter();
     match query.get("Action") {
         "DescribeInstanceHealth" => {
-            return Ok(
-                json!({"InstanceStates": listed.map(|(id, _, state, why)| json!({"InstanceId": id, "State": state, "Description": why})).collect::<Vec<_>>()}),
-            );
+            return Ok(json!({
+                "InstanceStates": listed.map(|(id, _, state, why)| json!({"InstanceId": id, "State": state, "Description": why})).collect::<Vec<_>>(),
+            }));
         }
         "DescribeTargetHealth" => {
-            return Ok(
-                json!({"TargetHealthDescriptions": listed.map(|(id, state, ..)| json!({"Target": {"Id": id}, "TargetHealth": {"State": state}})).collect::<Vec<_>>()}),
-            );
+            return Ok(json!({
+                "TargetHealthDescriptions": listed.map(|(id, state, ..)| json!({"Target": {"Id": id}, "TargetHealth": {"State": state}})).collect::<Vec<_>>(),
+            }));
         }
         "RegisterTargets" | "RegisterInstancesWithLoadBalancer" => account.set_registered(&id, true),
         "DeregisterTargets" | "DeregisterInstancesFromLoadBalancer" => account.set_registered(&id, false),

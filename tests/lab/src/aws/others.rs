@@ -16,9 +16,9 @@ pub fn sts(account: &Account, query: &Query) -> Result<Value, Refusal> {
         ("GetCallerIdentity", _) => Ok(json!({"Account": account.id})),
         ("AssumeRole", ["arn", "aws", "iam", "", id, "role/clm"]) => {
             let end = format!("{:.0}", account.now + jiff::SignedDuration::from_hours(1));
-            Ok(
-                json!({"Credentials": {"AccessKeyId": format!("dummy{id}"), "SecretAccessKey": "dummy", "SessionToken": "dummy", "Expiration": end}}),
-            )
+            Ok(json!({
+                "Credentials": {"AccessKeyId": format!("dummy{id}"), "SecretAccessKey": "dummy", "SessionToken": "dummy", "Expiration": end},
+            }))
         }
         ("AssumeRole", _) => Err(Refusal {
             code: "AccessDenied",

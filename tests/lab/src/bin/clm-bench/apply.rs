@@ -11,8 +11,15 @@ const OBJECTS: usize = 365;
 
 fn component(name: &str) -> [Value; 8] {
     let (metadata, rbac) = (json!({"name": name, "labels": {"bench": "true"}}), "rbac.authorization.k8s.io");
-    let plain = |kind: &str, key: &str, value: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": metadata, key: value});
-    let role = json!({"apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": metadata, "rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}]});
+    let plain = |kind: &str, key: &str, value: Value| {
+        json!({
+            "apiVersion": "v1", "kind": kind, "metadata": metadata, key: value,
+        })
+    };
+    let role = json!({
+        "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRole", "metadata": metadata,
+        "rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}],
+    });
     let (subjects, role_ref) = (
         json!([{"kind": "ServiceAccount", "name": name, "namespace": "default"}]),
         json!({"apiGroup": rbac, "kind": "ClusterRole", "name": name}),
@@ -20,7 +27,10 @@ fn component(name: &str) -> [Value; 8] {
     [
         plain("ServiceAccount", "automountServiceAccountToken", json!(true)),
         role,
-        json!({"apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": metadata, "subjects": subjects, "roleRef": role_ref}),
+        json!({
+            "apiVersion": format!("{rbac}/v1"), "kind": "ClusterRoleBinding", "metadata": metadata,
+            "subjects": subjects, "roleRef": role_ref,
+        }),
         plain("ConfigMap", "data", json!({"settings": "key: value\n".repeat(50)})),
         plain("Secret", "data", json!({"key": "c2VjcmV0"})),
         plain("Service", "spec", json!({"selector": {"app": name}, "ports": [{"port": 80}]})),
