@@ -39,15 +39,22 @@ impl Cluster {
     pub async fn marks(&self) -> Result<Vec<String>> {
         let nodes = self.plane.list("/api/v1/nodes").await?;
         let keys = |map: &Value| map.as_object().into_iter().flat_map(|map| map.keys().cloned()).collect::<Vec<_>>();
-        let all = nodes.iter().flat_map(|node| {
-            [&node["spec"], &node["metadata"]["labels"], &node["metadata"]["annotations"]].into_iter().flat_map(keys)
-        });
-        Ok(all
-            .filter(|key| {
-                !["providerID", "pool", "kubernetes.io/hostname", "node.alpha.kubernetes.io/ttl"]
-                    .contains(&key.as_str())
-            })
-            .collect())
+        let of = |node: &Value| {
+            let taints = node["spec"]["taints"].as_array().into_iter().flatten();
+            let taints: Vec<String> = taints.filter_map(|taint| taint["key"].as_str().map(str::to_owned)).collect();
+            [keys(&node["spec"]), keys(&node["metadata"]["labels"]), keys(&node["metadata"]["annotations"]), taints]
+                .concat()
+        };
+        // The node controller sets and lifts the last of these in its own time, after the cordon.
+        let others = [
+            "providerID",
+            "taints",
+            "pool",
+            "kubernetes.io/hostname",
+            "node.alpha.kubernetes.io/ttl",
+            "node.kubernetes.io/unschedulable",
+        ];
+        Ok(nodes.iter().flat_map(of).filter(|key| !others.contains(&key.as_str())).collect())
     }
 }
 
