@@ -11,7 +11,7 @@ use clm_engine::lock;
 use clm_engine::ports::Result;
 
 use crate::account::Account;
-use crate::errors::Fault;
+use crate::errors::{Fault, done_if};
 
 /// For each balancer, the standing of the instances that it lists.
 pub struct Standings(Vec<BTreeMap<String, Balancing>>);
@@ -76,11 +76,7 @@ impl Account {
 
     /// Safe to repeat, so one that fails halfway is simply asked for again.
     pub async fn set_registered(&self, group: &str, instance: &str, registered: bool) -> Result<()> {
-        fn lenient<T, E: Fault>(result: std::result::Result<T, E>) -> Result<()> {
-            result.map(drop).or_else(|error| {
-                if error.is("InvalidInstance") || error.is("InvalidTarget") { Ok(()) } else { Err(error.into_error()) }
-            })
-        }
+        const GONE: &[&str] = &["InvalidInstance", "InvalidTarget"];
         let (names, arns) = lock(&self.balancers).get(group).cloned().unwrap_or_default();
         for name in names {
             let (client, instance) = (
@@ -88,7 +84,8 @@ impl Account {
                 Instance::builder().instance_id(instance).build(),
             );
             match registered {
-                true => lenient(
+                true => done_if(
+                    GONE,
                     client
                         .register_instances_with_load_balancer()
                         .load_balancer_name(name)
@@ -96,7 +93,8 @@ impl Account {
                         .send()
                         .await,
                 )?,
-                false => lenient(
+                false => done_if(
+                    GONE,
                     client
                         .deregister_instances_from_load_balancer()
                         .load_balancer_name(name)
@@ -112,8 +110,8 @@ impl Account {
                 TargetDescription::builder().id(instance).build(),
             );
             match registered {
-                true => lenient(client.register_targets().target_group_arn(arn).targets(target).send().await)?,
-                false => lenient(client.deregister_targets().target_group_arn(arn).targets(target).send().await)?,
+                true => done_if(GONE, client.register_targets().target_group_arn(arn).targets(target).send().await)?,
+                false => done_if(GONE, client.deregister_targets().target_group_arn(arn).targets(target).send().await)?,
             }
         }
         Ok(())

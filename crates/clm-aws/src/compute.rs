@@ -7,7 +7,7 @@ use clm_core::Strings;
 use clm_engine::ports::{Compute, Error, Loose, Machine, Result};
 
 use crate::account::Account;
-use crate::errors::Fault;
+use crate::errors::{Fault, done_if};
 
 /// No filter at all would select everything, and so would a wildcard in a cluster's name.
 fn by_tags(tags: &Strings) -> Result<Option<Vec<Filter>>> {
@@ -21,12 +21,7 @@ fn by_tags(tags: &Strings) -> Result<Option<Vec<Filter>>> {
     ))
 }
 
-fn unless_gone<T, E: Fault>(result: std::result::Result<T, E>) -> Result<()> {
-    let gone = ["InvalidInstanceID.NotFound", "InvalidVolume.NotFound", "InvalidNetworkInterfaceID.NotFound"];
-    result
-        .map(drop)
-        .or_else(|error| if gone.iter().any(|code| error.is(code)) { Ok(()) } else { Err(error.into_error()) })
-}
+const GONE: &[&str] = &["InvalidInstanceID.NotFound", "InvalidVolume.NotFound", "InvalidNetworkInterfaceID.NotFound"];
 
 #[async_trait]
 impl Compute for Account {
@@ -88,7 +83,7 @@ impl Compute for Account {
     }
 
     async fn terminate(&self, instance: &str) -> Result<()> {
-        unless_gone(aws_sdk_ec2::Client::new(&self.writing).terminate_instances().instance_ids(instance).send().await)
+        done_if(GONE, aws_sdk_ec2::Client::new(&self.writing).terminate_instances().instance_ids(instance).send().await)
     }
 
     async fn loose(&self, kind: Loose, tags: &Strings) -> Result<Vec<(String, bool)>> {
@@ -134,8 +129,8 @@ impl Compute for Account {
     async fn discard(&self, kind: Loose, id: &str) -> Result<()> {
         let client = aws_sdk_ec2::Client::new(&self.writing);
         match kind {
-            Loose::Volume => unless_gone(client.delete_volume().volume_id(id).send().await),
-            Loose::Interface => unless_gone(client.delete_network_interface().network_interface_id(id).send().await),
+            Loose::Volume => done_if(GONE, client.delete_volume().volume_id(id).send().await),
+            Loose::Interface => done_if(GONE, client.delete_network_interface().network_interface_id(id).send().await),
         }
     }
 }

@@ -11,13 +11,10 @@ use jiff::Timestamp;
 
 use crate::account::Account;
 use crate::errors::Fault;
+use crate::text;
 
 fn filter(name: &str, value: &str) -> Filter {
     Filter::builder().name(name).values(value).build()
-}
-
-fn text(field: Option<&str>) -> String {
-    field.unwrap_or_default().to_owned()
 }
 
 #[async_trait]

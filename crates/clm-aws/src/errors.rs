@@ -23,6 +23,14 @@ const PASSING: [&str; 13] = [
 ];
 const LONGEST_MESSAGE: usize = 600;
 
+/// For a change where these codes mean that it has been made, or need not be.
+pub fn done_if<T, E: Fault>(codes: &[&str], result: Result<T, E>) -> Result<(), Error> {
+    match result {
+        Err(error) if !codes.iter().any(|code| error.is(code)) => Err(error.into_error()),
+        _ => Ok(()),
+    }
+}
+
 pub trait Fault {
     fn is(&self, code: &str) -> bool;
     /// Several outcomes share the code `ValidationError`, and differ only in their words.

@@ -12,3 +12,8 @@ mod stacks;
 mod storage;
 
 pub use account::{Aws, AwsOptions};
+
+/// The SDK makes every field optional.
+fn text(field: Option<&str>) -> String {
+    field.unwrap_or_default().to_owned()
+}

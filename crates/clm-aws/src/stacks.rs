@@ -8,11 +8,8 @@ use clm_core::stack::{Change, Effect, GROUP_TYPE, Stack};
 use clm_engine::ports::{Error, Proposal, Result, StackStep, Stacks, Submission, Template};
 
 use crate::account::{Account, partition};
-use crate::errors::Fault;
-
-fn text(field: Option<&str>) -> String {
-    field.unwrap_or_default().to_owned()
-}
+use crate::errors::{Fault, done_if};
+use crate::text;
 
 fn stack(stack: &sdk::Stack) -> Stack {
     Stack {
@@ -65,11 +62,7 @@ fn capabilities() -> Option<Vec<sdk::Capability>> {
 }
 
 /// The same token again means that the first request arrived.
-fn once<T, E: Fault>(result: std::result::Result<T, E>) -> Result<()> {
-    result
-        .map(drop)
-        .or_else(|error| if error.is("TokenAlreadyExistsException") { Ok(()) } else { Err(error.into_error()) })
-}
+const REPEATED: &[&str] = &["TokenAlreadyExistsException"];
 
 impl Account {
     fn stack_writer(&self) -> Client {
@@ -253,7 +246,8 @@ impl Stacks for Account {
     async fn step(&self, stack: &str, step: StackStep<'_>, token: &str) -> Result<()> {
         let client = self.stack_writer();
         match step {
-            StackStep::Protect(on) => once(
+            StackStep::Protect(on) => done_if(
+                REPEATED,
                 client.update_termination_protection().stack_name(stack).enable_termination_protection(on).send().await,
             ),
             StackStep::Execute { change_set } => {
@@ -264,19 +258,22 @@ impl Stacks for Account {
                     {
                         Ok(())
                     }
-                    result => once(result),
+                    result => done_if(REPEATED, result),
                 }
             }
             StackStep::Discard { change_set } => {
-                once(client.delete_change_set().change_set_name(change_set).send().await)
+                done_if(REPEATED, client.delete_change_set().change_set_name(change_set).send().await)
             }
-            StackStep::ContinueRollback => {
-                once(client.continue_update_rollback().stack_name(stack).client_request_token(token).send().await)
-            }
+            StackStep::ContinueRollback => done_if(
+                REPEATED,
+                client.continue_update_rollback().stack_name(stack).client_request_token(token).send().await,
+            ),
             StackStep::Rollback => {
-                once(client.rollback_stack().stack_name(stack).client_request_token(token).send().await)
+                done_if(REPEATED, client.rollback_stack().stack_name(stack).client_request_token(token).send().await)
             }
-            StackStep::Delete => once(client.delete_stack().stack_name(stack).client_request_token(token).send().await),
+            StackStep::Delete => {
+                done_if(REPEATED, client.delete_stack().stack_name(stack).client_request_token(token).send().await)
+            }
         }
     }
 }

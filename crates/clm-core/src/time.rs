@@ -14,6 +14,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| format!("{text:?} is not a duration; write it like 90s, 10m or 1h30m, in hours at the most"))
 }
 
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    parse_duration(text)
+        .and_then(|duration| if duration.is_zero() { Err("it must be longer than 0".to_owned()) } else { Ok(duration) })
+}
+
 /// `1h 30m`, to the second.
 pub fn show(duration: Duration) -> String {
     let rounded = if duration.as_secs() == 0 { duration } else { Duration::from_secs(duration.as_secs()) };

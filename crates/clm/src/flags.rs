@@ -7,13 +7,8 @@ use std::time::Duration;
 use clap::builder::PossibleValuesParser;
 use clm_core::cluster::PROVIDERS;
 use clm_core::settings::{DrainSettings, ForceRules, Strategy};
-use clm_core::time::parse_duration;
+use clm_core::time::{parse_duration, positive_duration};
 use regex::Regex;
-
-pub fn positive_duration(text: &str) -> Result<Duration, String> {
-    parse_duration(text)
-        .and_then(|duration| if duration.is_zero() { Err("it must be longer than 0".to_owned()) } else { Ok(duration) })
-}
 
 #[derive(Debug, Clone)]
 pub struct SourceFlag {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Check, Match, Policy, Stage};
 use crate::calendar::{self, Freeze};
 use crate::settings::{Amount, parse_switch};
-use crate::time::parse_duration;
+use crate::time::{parse_duration, positive_duration};
 use crate::yaml::{self, Error, Node, suggestion};
 
 const STAGE_KEYS: &str = "name match max_concurrent failure_budget soak approval auto_rollback windows \
@@ -85,11 +85,6 @@ fn url(url: &str) -> Result<String, String> {
     if is_address { with_variables(url) } else { Err("it must start with http:// or https://".to_owned()) }
 }
 
-fn positive(text: &str) -> Result<Duration, String> {
-    parse_duration(text)
-        .and_then(|duration| if duration.is_zero() { Err("it must be longer than 0".to_owned()) } else { Ok(duration) })
-}
-
 fn selector(node: &Node) -> Result<Match, Error> {
     let (record, mut selector) =
         (Record::new(node, "match", "environment channel region id config_items")?, Match::default());
@@ -127,7 +122,7 @@ fn gate(node: &Node) -> Result<Check, Error> {
         }
         (None, None, Some(_), _) => Ok(Check::Command {
             words: record.values("command", text)?,
-            timeout: record.optional("timeout", positive)?.unwrap_or(Duration::from_secs(3600)),
+            timeout: record.optional("timeout", positive_duration)?.unwrap_or(Duration::from_secs(3600)),
         }),
         _ => {
             Err(Error::at(node.line, "a gate is one of prometheus, http and command, and only a command has a timeout"))
@@ -161,7 +156,7 @@ fn stage(node: &Node) -> Result<Stage, Error> {
         window_overrun: it.optional("window_overrun", parse_duration)?.unwrap_or(usual.window_overrun),
         checks_health: it.optional("health", parse_switch)?.unwrap_or(usual.checks_health),
         gates: it.list("gates").into_iter().map(gate).collect::<Result<_, _>>()?,
-        gate_interval: it.optional("gate_interval", positive)?.unwrap_or(usual.gate_interval),
+        gate_interval: it.optional("gate_interval", positive_duration)?.unwrap_or(usual.gate_interval),
         ..usual
     })
 }

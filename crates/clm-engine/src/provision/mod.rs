@@ -23,7 +23,6 @@ use clm_core::waiting::Reason;
 use clm_render::{PoolSpec, Rendering};
 
 pub use blueprint::Blueprint;
-pub use manifests::apply as apply_manifests;
 pub use preview::Preview;
 
 use crate::board::Phase;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use clm_core::cluster::NodePool;
+use clm_core::marks::{self, Role};
 use clm_core::pool::Goal;
 use clm_core::settings::Strategy;
 use clm_core::stack::{Condition, Outline, Purpose, Stack};
@@ -15,10 +16,13 @@ use super::stacks::POOL_TAG;
 use crate::Halt;
 use crate::ports::Groups;
 use crate::roll::{self, PoolOrder, Scene};
-use clm_core::marks::{self, Role};
 
 fn limits(outline: &Outline) -> BTreeMap<String, u32> {
     outline.groups.iter().filter_map(|(id, group)| Some((id.clone(), group.max_size?))).collect()
+}
+
+fn is_master(stack: &Stack) -> bool {
+    stack.tags.get("kubernetes.io/node-pool/profile").is_some_and(|profile| profile.contains("master"))
 }
 
 /// All the results, or all the failures in one.
@@ -43,7 +47,7 @@ impl Site<'_> {
             Err(_) if goal == Goal::Release => Default::default(),
             settings => settings?,
         };
-        if stack.tags.get("kubernetes.io/node-pool/profile").is_some_and(|profile| profile.contains("master")) {
+        if is_master(stack) {
             settings = settings.for_control_plane();
         }
         let goal = if goal == Goal::Roll && settings.strategy == Some(Strategy::Clc) { Goal::Delegate } else { goal };
@@ -131,9 +135,6 @@ impl Site<'_> {
             orders.push(self.deployed_order(&stack, Goal::Remove).await?);
             settled.push(stack);
         }
-        let is_master = |stack: &Stack| {
-            stack.tags.get("kubernetes.io/node-pool/profile").is_some_and(|profile| profile.contains("master"))
-        };
         if let Some(stack) = settled
             .iter()
             .find(|stack| is_master(stack))
