@@ -89,7 +89,7 @@ spec:
     matchLabels: {application: clm-agent, component: replace}
   template:
     metadata:
-      labels: {application: clm-agent, component: replace, version: 0.2.0}
+      labels: {application: clm-agent, component: replace, version: 0.2.1}
     spec:
       serviceAccountName: clm-agent-replace
       priorityClassName: system-cluster-critical
@@ -102,7 +102,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: replace
-          image: clm:0.2.0
+          image: clm:0.2.1
           command: [clm-agent]
           args: [replace]
           env:
@@ -129,7 +129,7 @@ spec:
     matchLabels: {application: clm-agent, component: guard}
   template:
     metadata:
-      labels: {application: clm-agent, component: guard, version: 0.2.0}
+      labels: {application: clm-agent, component: guard, version: 0.2.1}
     spec:
       serviceAccountName: clm-agent-guard
       priorityClassName: system-node-critical
@@ -147,7 +147,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: guard
-          image: clm:0.2.0
+          image: clm:0.2.1
           command: [clm-agent]
           args: [guard, "--metadata-endpoint=http://169.254.169.254"]
           env:

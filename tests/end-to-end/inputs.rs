@@ -224,6 +224,7 @@ async fn a_fault_names_its_place() -> Result<()> {
         ),
         (REGISTRY, edit("min_size: 1", "min_size: 11"), ":11: node pool \"workers\": min_size 11 is not between"),
         (REGISTRY, edit("profile: worker", "profile: wroker"), "which the channel lacks; did you mean \"worker\"?"),
+        (REGISTRY, edit("profile: worker", "profile: none"), "at clusters.yaml:12, node pool workers has the profile"),
         (REGISTRY, edit("max_size: 10", "max_size: ten"), "clusters.yaml:15: max_size: a whole number is needed"),
         (REGISTRY, edit("1.10", "[1.10]"), "clusters.yaml:9: release: a single value is needed"),
         (REGISTRY, format!("{CLUSTERS}---\n{CLUSTERS}"), "clusters.yaml:17: a second document"),
@@ -246,6 +247,9 @@ async fn a_fault_names_its_place() -> Result<()> {
         ),
     ];
     assert_reports(false, &rows).await?;
+    let unknown = with_file(REGISTRY, edit("channel: main", "channel: mian")).await?;
+    let report = fail(&mut clm(&unknown, VALIDATE_GIT)).await?;
+    assert!(report.contains("cluster one: clusters.yaml:6: ") && report.contains("mian"), "{report}");
     let latin = with_file(REGISTRY, b"clusters:\n  - id: Z\xfcrich\n").await?;
     assert!(fail(&mut clm(&latin, VALIDATE)).await?.contains("clusters.yaml:2: this is not UTF-8"));
     Ok(())
@@ -262,7 +266,9 @@ async fn a_misspelt_key_comes_with_the_nearest_right_one() -> Result<()> {
         ("channel/cluster/node-pools/worker/files.yaml", "Files: []".to_owned(), "did you mean \"files\""),
     ];
     assert_reports(false, &rows).await?;
+    let defaults = format!("{}drain_timeot: 1h\n", sample::channel()[sample::DEFAULTS]);
     let warnings = [
+        (DEFAULTS, defaults, "config-defaults.yaml: the config item \"drain_timeot\" means nothing to clm"),
         (REGISTRY, CLUSTERS.replace("office", "drain_forse"), "did you mean \"drain_force\""),
         (REGISTRY, format!("{CLUSTERS}        discount_strategy: Spot\n"), "did you mean \"spot\""),
         (REGISTRY, format!("{CLUSTERS}Clusters: [{{id: two}}]\n"), "did you mean \"clusters\""),

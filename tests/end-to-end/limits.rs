@@ -1,13 +1,17 @@
 //! Past each limit in `docs/limits.md`, the refusal is clear.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::body::{Body, Bytes};
+use axum::extract::RawQuery;
+use clm_engine::ports::{Event, Nodes};
 use clm_lab::Controller;
 use clm_lab::programs::{attempt, fail};
+use futures::StreamExt;
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -40,6 +44,15 @@ async fn assert_file_refused(path: &str, text: &str, words: &str) -> Result<()> 
 fn sparse(folder: &TempDir, path: &str, size: usize) -> Result<()> {
     write(folder, path, "")?;
     Ok(std::fs::File::create(folder.path().join(path))?.set_len(size as u64)?)
+}
+
+fn kubeconfig(server: &str, user: serde_json::Value) -> String {
+    let config = json!({
+        "clusters": [{"name": "k", "cluster": {"server": server}}],
+        "users": [{"name": "k", "user": user}],
+        "contexts": [{"name": "k", "context": {"cluster": "k", "user": "k"}}],
+    });
+    config.to_string()
 }
 
 /// Each line doubles the one before.
@@ -214,14 +227,39 @@ async fn a_rest_registrys_values_and_records_are_counted() -> Result<()> {
 async fn an_api_server_cannot_answer_without_end() -> Result<()> {
     let (folder, _) = folder("clusters: [{id: k, provider: kubernetes, lifecycle_status: ready}]").await?;
     let (url, _server) = verbose_server(300).await?;
-    let config = json!({
-        "clusters": [{"name": "k", "cluster": {"server": url}}],
-        "users": [{"name": "k", "user": {"token": "t"}}],
-        "contexts": [{"name": "k", "context": {"cluster": "k", "user": "k"}}],
-    });
-    write(&folder, "kubeconfig", config.to_string())?;
+    write(&folder, "kubeconfig", kubeconfig(&url, json!({"token": "t"})))?;
     let arguments = "provision --directory channel --kubeconfig kubeconfig --dry-run";
     assert_refused(&folder, arguments, &["larger than"]).await
+}
+
+/// The first error of a watch on a server whose events are each padded to so many MiB, or else its first removal.
+async fn watch(events: &'static [usize]) -> Result<clm_engine::ports::Result<()>> {
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "a", "resourceVersion": "2"}});
+    let answer = move |RawQuery(query): RawQuery| async move {
+        if !query.unwrap_or_default().contains("watch=true") {
+            return Body::from(json!({"metadata": {"resourceVersion": "1"}, "items": []}).to_string());
+        }
+        let (padding, mut chunks) = (Bytes::from(vec![b' '; MIB]), Vec::new());
+        for (kind, size) in events.iter().map(|size| ("MODIFIED", *size)).chain([("DELETED", 0)]) {
+            chunks.extend(std::iter::repeat_n(padding.clone(), size));
+            chunks.push(format!("{}\n", json!({"type": kind, "object": node})).into());
+        }
+        Body::from_stream(futures::stream::iter(chunks).map(Ok::<_, Infallible>))
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let (folder, url) = (tempfile::tempdir()?, format!("http://{}", listener.local_addr()?));
+    let _server =
+        AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future()));
+    write(&folder, "kubeconfig", kubeconfig(&url, json!({"token": "t"})))?;
+    let session = clm_kube::Session::for_user(Some(&folder.path().join("kubeconfig")), Some("k")).await?;
+    let mut ends = session.watch_nodes(None).filter(|event| ready(matches!(event, Err(_) | Ok(Event::Remove(_)))));
+    Ok(ends.next().await.context("the watch has ended")?.map(drop))
+}
+
+#[tokio::test]
+async fn a_watch_is_limited_for_each_event_and_not_as_a_whole() -> Result<()> {
+    assert!(watch(&[1, 300]).await?.is_err_and(|error| error.message.contains("larger than 256 MiB")));
+    Ok(watch(&[10; 27]).await??)
 }
 
 #[tokio::test]
@@ -229,12 +267,7 @@ async fn a_credential_program_cannot_print_without_end() -> Result<()> {
     let (folder, _) = folder("clusters: [{id: k, provider: kubernetes, lifecycle_status: ready}]").await?;
     let (url, _server) = verbose_server(0).await?;
     let program = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "yes"});
-    let config = json!({
-        "clusters": [{"name": "k", "cluster": {"server": url}}],
-        "users": [{"name": "k", "user": {"exec": program}}],
-        "contexts": [{"name": "k", "context": {"cluster": "k", "user": "k"}}],
-    });
-    write(&folder, "kubeconfig", config.to_string())?;
+    write(&folder, "kubeconfig", kubeconfig(&url, json!({"exec": program})))?;
     let arguments = "provision --directory channel --kubeconfig kubeconfig --dry-run";
     assert_refused(&folder, arguments, &["yes: it wrote more than"]).await
 }

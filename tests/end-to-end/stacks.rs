@@ -102,3 +102,23 @@ async fn pools_change_market_and_type_shrink_and_go() -> Result<()> {
     assert!(site.cluster.watchdog.fewest_ready("web") >= 10 && lock(&site.violations).is_empty());
     Ok(())
 }
+
+#[tokio::test]
+async fn the_scaling_activities_tell_whether_a_machine_that_is_gone_has_repaid_the_surge() -> Result<()> {
+    let lab = Lab::start(&["test"], &[("workers", 2, 5)]).await?;
+    run(&mut lab.clm(CLM, "provision"), "").await?;
+    let account = &lab.sites[0].account;
+    let edit = |edit: &dyn Fn(&mut clm_sim::aws::Group)| lock(account).pool("workers").map(edit);
+    let size = || lock(account).pool("workers").map(|group| (group.desired, group.instances.len()));
+    // The autoscaler has asked for a third machine, and the fourth is surge.
+    for was_repaid in [false, true] {
+        edit(&|group| group.desired = 4);
+        clm_lab::eventually("four machines", async || Ok(size() == Some((4, 4)))).await?;
+        let gone = lock(account).instances().map(|(_, instance)| instance.id.clone()).next().unwrap();
+        edit(&|group| group.tags.extend([("clm/ledger".into(), format!("format=1 serial=1 surge=1 repay={gone}"))]));
+        lock(account).terminate(&gone, was_repaid, clm_sim::SPOT).unwrap();
+        run(&mut lab.clm(CLM, "provision"), "").await?;
+        assert_eq!(size(), Some((3, 3)), "{was_repaid}");
+    }
+    Ok(())
+}

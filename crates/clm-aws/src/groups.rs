@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use aws_sdk_autoscaling::types::{AutoScalingGroup, LifecycleState, ScalingActivityStatusCode, Tag};
+use aws_sdk_autoscaling::types::{Activity, AutoScalingGroup, LifecycleState, ScalingActivityStatusCode, Tag};
 use aws_sdk_ec2::types::AvailabilityZoneState;
 use clm_core::pool::{Group, GroupChange, Instance, Process};
 use clm_engine::ports::{Error, Groups, Kind, Result};
@@ -26,6 +26,14 @@ fn outcome<T, E: Fault>(result: std::result::Result<T, E>) -> Result<()> {
             error.into_error()
         }
     })
+}
+
+/// The cause is prose. Words that are not known here count as no loss, which at worst keeps a machine too many.
+fn is_loss(activity: &Activity, instance: &str) -> bool {
+    let cause = activity.cause().unwrap_or_default();
+    activity.description().and_then(|what| what.strip_prefix("Terminating EC2 instance: ")) == Some(instance)
+        && cause.contains("was taken out of service in response to")
+        && !cause.contains("capacity from")
 }
 
 impl Account {
@@ -99,20 +107,16 @@ impl Account {
         })
     }
 
+    /// The newest first.
+    async fn activities(&self, group: &str, most: i32) -> Result<Vec<Activity>> {
+        let request = self.clients.groups.describe_scaling_activities().auto_scaling_group_name(group);
+        Ok(request.max_records(most).send().await.map_err(Fault::into_error)?.activities.unwrap_or_default())
+    }
+
     async fn launch_failure(&self, group: &str) -> Result<Option<String>> {
-        let found = self
-            .clients
-            .groups
-            .describe_scaling_activities()
-            .auto_scaling_group_name(group)
-            .max_records(10)
-            .send()
-            .await
-            .map_err(Fault::into_error)?;
-        let last = found
-            .activities()
-            .iter()
-            .find(|activity| activity.description().is_some_and(|what| what.starts_with("Launching")));
+        let found = self.activities(group, 10).await?;
+        let last =
+            found.iter().find(|activity| activity.description().is_some_and(|what| what.starts_with("Launching")));
         let failed = last.filter(|last| {
             matches!(last.status_code(), Some(ScalingActivityStatusCode::Failed | ScalingActivityStatusCode::Cancelled))
         });
@@ -209,6 +213,10 @@ impl Groups for Account {
         }
     }
 
+    async fn was_lost(&self, group: &str, instance: &str) -> Result<bool> {
+        Ok(self.activities(group, 100).await?.iter().any(|activity| is_loss(activity, instance)))
+    }
+
     /// A zone that only has a notice, or takes no new customers, works.
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>> {
         let found = self.clients.ec2.describe_availability_zones().send().await.map_err(Fault::into_error)?;
@@ -219,5 +227,24 @@ impl Groups for Account {
             _ => None,
         });
         Ok(sick.collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_instance_is_lost_only_if_its_group_kept_its_size() {
+        let lost = |id: &str, why: &str| {
+            let activity = Activity::builder().description(format!("Terminating EC2 instance: {id}"));
+            is_loss(&activity.cause(format!("At 2027-03-01T00:00:00Z an instance {why}.")).build(), "i-1")
+        };
+        let taken = |by: &str| format!("was taken out of service in response to {by}");
+        assert!(lost("i-1", &taken("an EC2 Spot Instance interruption notice")));
+        assert!(lost("i-1", &taken("a user request")));
+        assert!(!lost("i-1", &taken("a user request, shrinking the capacity from 4 to 3")));
+        assert!(!lost("i-12", &taken("a user request")));
+        assert!(!lost("i-1", "went away"));
     }
 }

@@ -75,6 +75,9 @@ impl State {
         if format > FORMAT {
             return Err(format!("it has format {format}, and this clm reads up to {FORMAT}; run a newer clm"));
         }
+        if format == 0 {
+            return Err(damaged(serde::de::Error::custom("there is no format 0")));
+        }
         serde_json::from_slice(bytes).map_err(damaged)
     }
 }

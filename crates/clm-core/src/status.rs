@@ -52,7 +52,12 @@ impl Status {
     }
 
     pub fn is_at(&self, version: &Version) -> bool {
-        !self.is_unfinished() && self.current_version == version.to_string()
+        self.is_at_parts(&version.revision, &version.cluster_hash)
+    }
+
+    pub(crate) fn is_at_parts(&self, revision: &str, cluster_hash: &str) -> bool {
+        let hash = self.current_version.strip_prefix(revision).and_then(|rest| rest.strip_prefix('#'));
+        !self.is_unfinished() && hash == Some(cluster_hash)
     }
 
     pub fn begin(&mut self, version: &Version) {

@@ -20,3 +20,10 @@ fn format_1_loses_nothing_on_its_way_through() {
     saved["format"] = 1.into();
     assert!(is_within(&serde_json::from_slice(stored).unwrap(), &saved), "{saved:#}");
 }
+
+#[test]
+fn a_format_that_no_release_has_written_is_refused() {
+    for (format, words) in [(0, "it is damaged"), (2, "run a newer clm")] {
+        assert!(State::decode(format!("{{\"format\": {format}}}").as_bytes()).unwrap_err().contains(words));
+    }
+}

@@ -1,5 +1,6 @@
 //! The Kubernetes adapter.
 
+mod bounds;
 mod connector;
 mod convert;
 mod discovery;

@@ -9,18 +9,16 @@ use clm_engine::lock;
 use clm_engine::ports::{Error, Event, Kind, Result, Tokens, Watch};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
-use http_body_util::BodyExt;
 use kube::core::Status;
 use kube::runtime::watcher;
 use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::bounds::{for_watching, read_body, too_large};
 use crate::discovery::Catalogue;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
-/// Room for a page of 500 large objects.
-const LARGEST_ANSWER: usize = 256 << 20;
 /// The server ends a watch after this many seconds, so a connection that is silent for longer is dead.
 const WATCH_SECONDS: u32 = 120;
 pub const MERGE: &str = "application/merge-patch+json";
@@ -116,22 +114,11 @@ fn failure(error: &kube::Error) -> Error {
     let unreachable = Error::chain(Kind::Unknown, error);
     match error {
         kube::Error::Api(status) => refusal(status),
-        _ if unreachable.message.contains("invalid peer certificate") => Error { kind: Kind::Permanent, ..unreachable },
+        _ if ["invalid peer certificate", &too_large()].iter().any(|words| unreachable.message.contains(words)) => {
+            Error { kind: Kind::Permanent, ..unreachable }
+        }
         _ => unreachable,
     }
-}
-
-/// `None` if it is too large.
-async fn read_body(mut body: kube::client::Body) -> std::result::Result<Option<Vec<u8>>, kube::Error> {
-    let mut bytes = Vec::new();
-    while let Some(frame) = body.frame().await {
-        let Ok(data) = frame?.into_data() else { continue };
-        if bytes.len() + data.len() > LARGEST_ANSWER {
-            return Ok(None);
-        }
-        bytes.extend_from_slice(&data);
-    }
-    Ok(Some(bytes))
 }
 
 /// One segment of a path, or one value of a query.
@@ -217,10 +204,7 @@ impl Session {
                 .await
                 .map_err(late)?
                 .map_err(|error| failure(&error).during(self.server()))?;
-            reply.ok_or_else(|| {
-                Error::permanent(format!("the answer is larger than {} MiB", LARGEST_ANSWER >> 20))
-                    .during(self.server())
-            })
+            reply.ok_or_else(|| Error::permanent(too_large()).during(self.server()))
         };
         match attempt(false).await? {
             reply if reply.code == 401 => attempt(true).await,
@@ -269,7 +253,7 @@ impl Session {
         let session = self.clone();
         let config = watcher::Config { field_selector: fields, ..watcher::Config::default().timeout(WATCH_SECONDS) };
         let open = async move {
-            let (api, mut listed) = (api(session.client(false).await?), Vec::new());
+            let (api, mut listed) = (api(for_watching(session.client(false).await?)), Vec::new());
             let events = watcher(api, config)
                 .or_else(move |error| watch_failure(session.clone(), error))
                 .try_filter_map(move |event| {

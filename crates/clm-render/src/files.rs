@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::rc::Rc;
 
+use clm_core::cluster::NodePool;
 use clm_core::yaml;
 use gotemplate::{Cost, Functions, Rendered, Template, Value, exactly};
 use serde::Serialize;
@@ -24,6 +25,13 @@ pub struct Fault {
     pub file: String,
     pub line: Option<usize>,
     pub message: String,
+}
+
+impl Fault {
+    /// What the message begins with, if the channel does not have the pool's profile.
+    pub fn lack_of_profile(pool: &NodePool) -> String {
+        format!("node pool {} has the profile {:?}, which the channel lacks", pool.name, pool.profile)
+    }
 }
 
 impl fmt::Display for Fault {

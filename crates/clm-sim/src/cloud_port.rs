@@ -231,6 +231,11 @@ impl Groups for World {
         .await
     }
 
+    async fn was_lost(&self, group: &str, instance: &str) -> Result<bool> {
+        self.read(|state| Ok(state.aws.departures(group).any(|it| it.instance == instance && it.shrank_to.is_none())))
+            .await
+    }
+
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>> {
         self.read(|state| {
             Ok(state.aws.faults.impaired_zones.iter().map(|zone| (zone.clone(), "impaired".to_owned())).collect())

@@ -37,6 +37,8 @@ pub struct Fleet {
     pub store_down: AtomicBool,
     /// It is shown each state that is saved.
     pub on_save: Mutex<Option<Witness>>,
+    /// The process is to die just before its next save, or with `true` just after it, and cancels the token then.
+    pub crash_at_save: Mutex<Option<(bool, CancellationToken)>>,
     worlds: Mutex<BTreeMap<ClusterId, World>>,
     delays: (aws::Delays, kube::Delays),
 }
@@ -64,6 +66,7 @@ impl Fleet {
             notices,
             store_down,
             on_save: Mutex::default(),
+            crash_at_save: Mutex::default(),
             worlds,
             delays,
         })
@@ -197,8 +200,15 @@ impl StateStore for Store {
         if self.fleet.store_down.load(Ordering::Relaxed) {
             return Err(Error::transient("no space left on device"));
         }
-        lock(&self.fleet.on_save).iter_mut().for_each(|witness| witness(bytes));
-        lock(&self.fleet.stored).insert(self.name.clone(), bytes.to_vec());
+        let crash = lock(&self.fleet.crash_at_save).take();
+        if crash.as_ref().is_none_or(|(after, _)| *after) {
+            lock(&self.fleet.on_save).iter_mut().for_each(|witness| witness(bytes));
+            lock(&self.fleet.stored).insert(self.name.clone(), bytes.to_vec());
+        }
+        if let Some((_, crashed)) = crash {
+            crashed.cancel();
+            std::future::pending::<()>().await;
+        }
         Ok(())
     }
 

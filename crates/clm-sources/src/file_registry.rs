@@ -6,7 +6,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use clm_core::registry::{Ending, Listing, parse_file};
+use clm_core::cluster::ClusterId;
+use clm_core::registry::{Ending, Listing, Places, parse_file};
 use clm_core::yaml::{self, MAX_BYTES};
 use clm_engine::lock;
 use clm_engine::ports::{Error, Registry, Result};
@@ -26,6 +27,8 @@ struct Accepted {
     bytes: Vec<u8>,
     ending: Ending,
     listing: Listing,
+    /// Read only when a fault needs it.
+    places: Option<Places>,
 }
 
 /// YAML that is cut off is often still YAML, with fewer pools or a smaller size. So a file must keep its ending.
@@ -35,7 +38,7 @@ fn accept(name: &str, bytes: Vec<u8>, before: Option<Ending>) -> Result<Accepted
     let lost = match before {
         Some(Ending::Marker) if ending != Ending::Marker => "a line of `...`",
         Some(Ending::LineBreak) if listing.may_be_cut && ending == Ending::MidLine => "a line break",
-        _ => return Ok(Accepted { bytes, ending, listing }),
+        _ => return Ok(Accepted { bytes, ending, listing, places: None }),
     };
     let advice = format!("if it is whole, end it in {lost} again");
     Err(Error::permanent(format!("{name} may be cut off: it no longer ends in {lost}; {advice}")))
@@ -83,5 +86,12 @@ impl Registry for FileRegistry {
         }
         let accepted = crate::blocking(move || accept(&name, bytes, before)).await?;
         Ok(lock(&self.last).insert(accepted).listing.clone())
+    }
+
+    fn place(&self, cluster: &ClusterId, pool: Option<&str>) -> Option<String> {
+        let mut last = lock(&self.last);
+        let Accepted { bytes, places, .. } = last.as_mut()?;
+        let places = places.get_or_insert_with(|| Places::read(bytes).unwrap_or_default());
+        Some(format!("{}:{}", self.path.display(), places.line(cluster.as_str(), pool)?))
     }
 }

@@ -11,10 +11,12 @@ use clm_core::state::Record;
 use clm_core::yaml::{MAX_BYTES, MAX_NODES};
 use clm_engine::ports::{Error, Kind, Registry, RegistryWriter, Result, Tokens};
 use reqwest::{Method, Url};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CLUSTERS: &str = "kubernetes-clusters";
+const ACCOUNTS: &str = "infrastructure-accounts";
 /// In one answer. An object takes some twenty times the memory of another value.
 const MOST_OBJECTS: usize = 500_000;
 
@@ -37,7 +39,7 @@ impl RestRegistry {
         Ok(Self { base, tokens, client, log_requests })
     }
 
-    async fn call(&self, method: Method, path: &[&str], query: Option<&str>, body: Option<Value>) -> Result<Value> {
+    async fn call(&self, method: Method, path: &[&str], query: Option<&str>, body: Option<Value>) -> Result<Vec<u8>> {
         let mut url = self.base.clone();
         url.path_segments_mut()
             .map_err(|()| Error::permanent("the registry's address has no path"))?
@@ -71,19 +73,24 @@ impl RestRegistry {
             let limits = format!("{MAX_NODES} values or {MOST_OBJECTS} objects");
             return Err(Error::permanent(format!("{what}: the answer has more than {limits}")));
         }
-        Ok(serde_json::from_slice(&bytes).unwrap_or_default())
+        Ok(bytes)
     }
+}
 
-    /// An answer without the list is not an empty one.
-    async fn items(&self, path: &str, query: Option<&str>) -> Result<Vec<Value>> {
-        match self.call(Method::GET, &[path], query, None).await?.get_mut("items").map(Value::take) {
-            Some(Value::Array(items)) if items.len() > MAX_CLUSTERS => {
-                Err(Error::permanent(format!("GET {path}: the answer has more than {MAX_CLUSTERS} records")))
-            }
-            Some(Value::Array(items)) => Ok(items),
-            _ => Err(Error::transient(format!("GET {path}: the answer has no list of items"))),
+/// An answer without the list is not an empty one.
+fn items<'a>(path: &str, answer: &'a [u8]) -> Result<Vec<&'a RawValue>> {
+    let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(answer).unwrap_or_default();
+    match fields.remove("items").and_then(|list| serde_json::from_str::<Vec<_>>(list.get()).ok()) {
+        Some(items) if items.len() > MAX_CLUSTERS => {
+            Err(Error::permanent(format!("GET {path}: the answer has more than {MAX_CLUSTERS} records")))
         }
+        Some(items) => Ok(items),
+        None => Err(Error::transient(format!("GET {path}: the answer has no list of items"))),
     }
+}
+
+fn value(text: &[u8]) -> Value {
+    serde_json::from_slice(text).unwrap_or_default()
 }
 
 /// Counts before anything is built, by the mark that comes before each key and each value.
@@ -107,7 +114,12 @@ fn has_too_many_values(json: &[u8]) -> bool {
 }
 
 /// A record that cannot be read keeps what places it in the fleet. The reason names the field and not its value.
-fn read(record: &Value) -> (Cluster, Option<String>) {
+fn read(record: &RawValue) -> (Cluster, Option<String>) {
+    if let Ok(cluster) = serde_json::from_str(record.get()) {
+        return (cluster, None);
+    }
+    // Here, of a field that is given twice, the last counts.
+    let record = value(record.get().as_bytes());
     let fields = || record.as_object().into_iter().flatten();
     let is_readable =
         |(key, value): &(&String, &Value)| serde_json::from_value::<Cluster>(json!({*key: value})).is_ok();
@@ -123,30 +135,35 @@ fn read(record: &Value) -> (Cluster, Option<String>) {
     )
 }
 
+fn listing(records: &[u8], accounts: &[u8]) -> Result<Listing> {
+    let accounts: Vec<Value> = items(ACCOUNTS, accounts)?.iter().map(|it| value(it.get().as_bytes())).collect();
+    let accounts: BTreeMap<&str, &Value> =
+        accounts.iter().filter_map(|account| Some((account["id"].as_str()?, account))).collect();
+    let (mut clusters, mut faults) = (Vec::new(), BTreeMap::new());
+    for (mut cluster, fault) in items(CLUSTERS, records)?.into_iter().map(read) {
+        if let Some(account) = accounts.get(cluster.infrastructure_account.as_str()) {
+            let text = |key: &str| account[key].as_str().unwrap_or_default().to_owned();
+            (cluster.owner, cluster.account_name) = (text("owner"), text("name"));
+        }
+        faults.extend(fault.map(|fault| (cluster.id.clone(), format!("cluster {}: {fault}", cluster.id))));
+        clusters.push((format!("cluster {}", cluster.id), cluster));
+    }
+    clusters.sort_by_cached_key(|(_, cluster)| cluster.created_at.parse::<jiff::Timestamp>().ok());
+    let mut listing = Listing::checked(clusters);
+    for entry in &mut listing.entries {
+        entry.fault = faults.remove(&entry.cluster.id).or(entry.fault.take());
+    }
+    Ok(listing)
+}
+
 #[async_trait]
 impl Registry for RestRegistry {
     async fn list(&self) -> Result<Listing> {
         let (records, accounts) = tokio::try_join!(
-            self.items(CLUSTERS, None),
-            self.items("infrastructure-accounts", Some("lifecycle_status=ready"))
+            self.call(Method::GET, &[CLUSTERS], None, None),
+            self.call(Method::GET, &[ACCOUNTS], Some("lifecycle_status=ready"), None)
         )?;
-        let accounts: BTreeMap<&str, &Value> =
-            accounts.iter().filter_map(|account| Some((account["id"].as_str()?, account))).collect();
-        let (mut clusters, mut faults) = (Vec::new(), BTreeMap::new());
-        for (mut cluster, fault) in records.iter().map(read) {
-            if let Some(account) = accounts.get(cluster.infrastructure_account.as_str()) {
-                let text = |key: &str| account[key].as_str().unwrap_or_default().to_owned();
-                (cluster.owner, cluster.account_name) = (text("owner"), text("name"));
-            }
-            faults.extend(fault.map(|fault| (cluster.id.clone(), format!("cluster {}: {fault}", cluster.id))));
-            clusters.push((format!("cluster {}", cluster.id), cluster));
-        }
-        clusters.sort_by_cached_key(|(_, cluster)| cluster.created_at.parse::<jiff::Timestamp>().ok());
-        let mut listing = Listing::checked(clusters);
-        for entry in &mut listing.entries {
-            entry.fault = faults.remove(&entry.cluster.id).or(entry.fault.take());
-        }
-        Ok(listing)
+        crate::blocking(move || listing(&records, &accounts)).await
     }
 
     fn writer(&self) -> Option<&dyn RegistryWriter> {
@@ -160,7 +177,7 @@ impl RegistryWriter for RestRegistry {
     /// the write just before shows that nobody else has.
     async fn write_status(&self, id: &ClusterId, record: &Record) -> Result<()> {
         let path = [CLUSTERS, id.as_str()];
-        let cluster = self.call(Method::PATCH, &path, None, Some(json!({"status": record.status}))).await?;
+        let cluster = value(&self.call(Method::PATCH, &path, None, Some(json!({"status": record.status}))).await?);
         if let Some(transition) =
             record.lifecycle.as_ref().filter(|transition| cluster["lifecycle_status"] == *transition.from)
         {

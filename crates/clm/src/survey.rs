@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use clm_core::cluster::{Cluster, Lifecycle};
 use clm_core::registry::{Entry, Listing};
+use clm_engine::ports::{Error, Kind};
 use clm_engine::provision::Request;
 
 use crate::wiring::Wiring;
@@ -73,10 +74,21 @@ impl Survey {
 
     /// For the head of the cluster's channel.
     pub async fn request(&self, entry: &Entry) -> Result<Request> {
+        self.request_on(entry, &[]).await
+    }
+
+    /// The same, with other channels in some sources, which are given by name.
+    pub async fn request_on(&self, entry: &Entry, channels: &[(String, String)]) -> Result<Request> {
         let (sources, request) = (&self.wiring.provisioner.sources, self.bare_request(entry)?);
-        Ok(Request {
-            revision: sources.resolve(&sources.track(&entry.cluster).map_err(|fault| anyhow!(fault))?).await?.id,
-            ..request
-        })
+        let track = sources.track(&entry.cluster).and_then(|track| sources.switch(&track, channels));
+        let placed = |error: Error| {
+            let is_unknown = error.kind == Kind::Permanent && channels.is_empty();
+            match is_unknown.then(|| self.wiring.registry.place(&entry.cluster.id, None)).flatten() {
+                Some(place) => error.during(place),
+                None => error,
+            }
+        };
+        let revision = sources.resolve(&track.map_err(|fault| anyhow!(fault))?).await.map_err(placed)?;
+        Ok(Request { revision: revision.id, ..request })
     }
 }

@@ -118,15 +118,15 @@ impl<'a> Turn<'a> {
 
         // A blocked cluster does not count. But people block one that is failing, and must not thereby pass the
         // revision on.
-        let mut earlier = upstream.iter().filter(|turn| turn.track == self.track).flat_map(|turn| &turn.members);
+        let mut earlier = upstream
+            .iter()
+            .filter(|turn| turn.track == self.track && matches!(source, Source::Nobody))
+            .flat_map(|turn| &turn.members);
         let is_head = |version: &str| Version::revision_of(version) == head.revision.id;
         let abandoned = earlier.find(|Member { cluster, running, .. }| {
             let began = is_head(&cluster.status.next_version)
                 || running.is_some_and(|it| it.version.revision == head.revision.id);
-            matches!(source, Source::Nobody)
-                && cluster.is_blocked()
-                && began
-                && !is_head(&cluster.status.current_version)
+            began && cluster.is_blocked() && !is_head(&cluster.status.current_version)
         });
 
         let outcome = match (leader, order, &offered) {
@@ -201,8 +201,7 @@ impl<'a> Turn<'a> {
         if let Some(order) = self.view.orders.halt(offered) {
             return Err(Some(Wait::new(Reason::Halt, order.to_string())));
         }
-        let has_it =
-            self.lane.gates && self.members.iter().filter(|member| member.counts()).all(|member| member.has(offered));
+        let has_it = self.lane.gates && self.counted.iter().all(|member| member.has(offered));
         if self.stage.needs_approval && !has_it {
             return Err(Some(Wait::new(
                 Reason::Approval,
@@ -268,7 +267,7 @@ impl<'a> Turn<'a> {
 
     /// Before its first proof, a lane stands where the cluster that is furthest behind does.
     fn earliest_base(&self, head: &Head) -> Option<&'a Revision> {
-        let currents = self.members.iter().filter(|member| member.counts()).filter_map(|member| member.current);
+        let currents = self.counted.iter().filter_map(|member| member.current);
         currents.reduce(
             |earliest, other| if matches!(head.route(other, earliest), Route::Via(_)) { other } else { earliest },
         )

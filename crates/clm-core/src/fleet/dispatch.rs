@@ -15,6 +15,9 @@ use crate::waiting::{Reason, Wait};
 /// that is furthest behind.
 type Rank = (bool, usize, Option<usize>);
 
+/// The stage before has proved this revision, and is still taking in a registry edit.
+type Editing<'a> = (&'a Revision, Wait);
+
 pub struct Queue<'a> {
     view: &'a View<'a>,
     decisions: Vec<(Rank, Decision)>,
@@ -61,7 +64,12 @@ impl<'a> Queue<'a> {
     }
 
     pub fn add_lane(&mut self, turn: &Turn, stage: usize, upstream: &[Turn], alarm: &mut Alarm) {
-        let upstream = upstream.iter().find(|other| other.track == turn.track && other.lane.gates);
+        // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
+        let editing = upstream
+            .iter()
+            .find(|other| other.track == turn.track && other.lane.gates)
+            .filter(|other| !other.pinned && other.lane.is_proved() && !other.lagging.is_empty())
+            .and_then(|other| Some((other.lane.target.as_ref()?, other.awaited())));
         let fails_at_target = |member: &Member| {
             turn.lane
                 .target
@@ -76,7 +84,7 @@ impl<'a> Queue<'a> {
             .count();
         for &at in &turn.positions {
             let member = &self.view.members[at];
-            let (revision, action, mut step) = self.decide(member, turn, stage, upstream, alarm);
+            let (revision, action, mut step) = self.decide(member, turn, stage, editing.as_ref(), alarm);
             if step == Step::Start
                 && member.failure.is_none()
                 && !self.view.policy.implicit
@@ -167,7 +175,7 @@ impl<'a> Queue<'a> {
         member: &Member<'a>,
         turn: &Turn,
         stage: usize,
-        upstream: Option<&Turn>,
+        editing: Option<&Editing>,
         alarm: &mut Alarm,
     ) -> (Option<Revision>, Action, Step) {
         let (Member { cluster, running, .. }, action) = (*member, action(member));
@@ -213,7 +221,7 @@ impl<'a> Queue<'a> {
             (Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
             (_, Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
             (_, Ok(shut), Some(target), None) => {
-                shut.or_else(|| obstacle(member, target, upstream, alarm)).map_or(Step::Start, Step::Wait)
+                shut.or_else(|| obstacle(member, target, editing, alarm)).map_or(Step::Start, Step::Wait)
             }
             _ if newer.is_none() && refusal.is_none() => Step::Idle,
             _ => Step::Wait(
@@ -281,7 +289,7 @@ impl<'a> Queue<'a> {
     /// Applies the limits of the stages and of the workers.
     pub fn finish(mut self) -> Vec<Decision> {
         let View { members, policy, limits, .. } = *self.view;
-        self.decisions.sort_by_key(|(rank, decision)| {
+        self.decisions.sort_by_cached_key(|(rank, decision)| {
             (*rank, members[decision.member].cluster.name(), &members[decision.member].cluster.id)
         });
         let (mut sizes, mut busy) = (BTreeMap::<usize, u32>::new(), BTreeMap::<usize, u32>::new());
@@ -312,21 +320,15 @@ impl<'a> Queue<'a> {
     }
 }
 
-fn obstacle(member: &Member, to: &Revision, upstream: Option<&Turn>, alarm: &mut Alarm) -> Option<Wait> {
+fn obstacle(member: &Member, to: &Revision, editing: Option<&Editing>, alarm: &mut Alarm) -> Option<Wait> {
     if let Some(hold) = member.hold {
         return Some(hold.clone());
     }
-    // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
-    let editing = upstream.filter(|upstream| {
-        !upstream.pinned
-            && upstream.lane.is_proved()
-            && upstream.lane.target.as_ref() == Some(to)
-            && !upstream.lagging.is_empty()
-    });
-    if let Some(upstream) =
-        editing.filter(|_| action(member) != Action::Decommission && !member.cluster.status.is_unfinished())
+    if let Some((_, wait)) = editing.filter(|(proved, _)| *proved == to)
+        && action(member) != Action::Decommission
+        && !member.cluster.status.is_unfinished()
     {
-        return Some(upstream.awaited());
+        return Some(wait.clone());
     }
     let failure =
         member.failure.filter(|failure| failure.version == member.version(to) && !alarm.reached(failure.retry_at))?;

@@ -3,6 +3,7 @@
 mod admission;
 mod dispatch;
 mod lane;
+mod lapse;
 mod milestones;
 mod orders;
 mod proof;
@@ -17,6 +18,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use lane::{Lane, Lanes, Trial};
+pub use lapse::lapsed;
 pub use milestones::Head;
 pub use orders::{Order, Orders, Verb};
 pub use report::{GateReport, GateState, LaneReport, SoakReport};
@@ -189,7 +191,7 @@ impl Member<'_> {
 
     fn is_at(&self, revision: &Revision) -> bool {
         // A running update records its success before it ends, and its start a moment after it begins.
-        self.head.is_ok() && self.running.is_none() && self.cluster.status.is_at(&self.version(revision))
+        self.head.is_ok() && self.running.is_none() && self.cluster.status.is_at_parts(&revision.id, self.hash)
     }
 
     /// It runs the revision, although a registry edit may be on its way.

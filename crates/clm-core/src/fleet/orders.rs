@@ -40,6 +40,15 @@ pub struct Order {
     pub at: Timestamp,
 }
 
+impl Order {
+    pub(super) const SPENT_BUDGET: &str = "which spends the failure budget of stage";
+
+    /// The name alone could be that of the user who runs `clm halt`.
+    pub(super) fn is_automatic(&self) -> bool {
+        self.by == "clm" && self.reason.contains(Self::SPENT_BUDGET)
+    }
+}
+
 impl std::fmt::Display for Order {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let verb = match &self.verb {

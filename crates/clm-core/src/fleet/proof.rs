@@ -10,8 +10,7 @@ use crate::waiting::{Reason, Wait};
 
 impl Turn<'_> {
     pub fn budget(&self) -> usize {
-        self.stage.failure_budget.rounded_down(self.members.iter().filter(|member| member.counts()).count() as u32)
-            as usize
+        self.stage.failure_budget.rounded_down(self.counted.len() as u32) as usize
     }
 
     pub fn prove(&mut self, plan: &mut Plan, alarm: &mut Alarm) {
@@ -25,13 +24,10 @@ impl Turn<'_> {
         let halt = self.view.orders.halt(&target).filter(|_| !self.pinned);
         let is_spent = !implicit && self.count_failures(&target);
         let is_excused = |member: &Member| !is_spent && self.lane.trial.failed.contains(&member.cluster.id);
-        let counted: Vec<&Member> =
-            self.members.iter().filter(|member| member.counts() && !is_excused(member)).collect();
+        let counted: Vec<&Member> = self.counted.iter().filter(|member| !is_excused(member)).collect();
         self.lagging =
             counted.iter().filter(|member| !member.is_at(&target)).map(|member| member.cluster.name()).collect();
-        let runners = counted
-            .iter()
-            .all(|member| member.has(&target))
+        let runners = (!self.lane.is_proved() && counted.iter().all(|member| member.has(&target)))
             .then(|| counted.iter().map(|member| member.cluster.id.clone()).collect::<Vec<_>>());
         if !self.lane.gates && implicit {
             // The next stage now follows the head. An old proof, once the lane gates again, would take it backwards.
@@ -86,9 +82,7 @@ impl Turn<'_> {
         if self.lane.trial.resumed != resumed {
             self.lane.trial = Trial { resumed, ..Trial::default() };
         }
-        let is_pending = |member: &&Member| {
-            member.counts() && Version::revision_of(&member.cluster.status.current_version) != target.id
-        };
+        let is_pending = |member: &&Member| Version::revision_of(&member.cluster.status.current_version) != target.id;
         let has_failed = |member: &&Member| {
             self.lane.trial.failed.contains(&member.cluster.id)
                 || member
@@ -96,7 +90,7 @@ impl Turn<'_> {
                     .is_some_and(|failure| failure.version.revision == target.id && Some(failure.at) > resumed)
         };
         self.lane.trial.failed =
-            self.members.iter().filter(is_pending).filter(has_failed).map(|member| member.cluster.id.clone()).collect();
+            self.counted.iter().filter(has_failed).filter(is_pending).map(|member| member.cluster.id.clone()).collect();
         self.lane.trial.failed.len() > self.budget()
     }
 
@@ -109,7 +103,7 @@ impl Turn<'_> {
             stage: back.map(|_| stage.clone()),
             tracks: vec![self.track.to_owned()],
             by: "clm".to_owned(),
-            reason: format!("it failed on {failed}, which spends the failure budget of stage {stage}"),
+            reason: format!("it failed on {failed}, {} {stage}", Order::SPENT_BUDGET),
             at: self.view.orders.next_moment(alarm.now),
         });
     }

@@ -14,6 +14,8 @@ pub struct Turn<'a> {
     pub track: &'a str,
     pub positions: Vec<usize>,
     pub members: Vec<Member<'a>>,
+    /// Those of them that have a say in proving a revision.
+    pub counted: Vec<Member<'a>>,
     pub head: Option<&'a Head>,
     /// The same lane of the other controllers that have a say in it. `None` stands for one that has not been heard of.
     pub shards: Vec<Option<(&'a Lane, bool)>>,
@@ -46,6 +48,7 @@ impl<'a> Turn<'a> {
             stage,
             track,
             positions,
+            counted: members.iter().copied().filter(Member::counts).collect(),
             members,
             head,
             shards,
@@ -98,7 +101,7 @@ impl<'a> Turn<'a> {
             ));
             return self.gates();
         }
-        (self.lane.vacant_since, self.lane.gates) = (None, self.members.iter().any(Member::counts));
+        (self.lane.vacant_since, self.lane.gates) = (None, !self.counted.is_empty());
         self.has_upstream = upstream.iter().any(|turn| turn.track == self.track && turn.gates());
         self.pinned = self.view.orders.pin(self.track, &self.stage.name).is_some();
         // Before admitting, so that a target finished a moment ago is not lost to its successor.

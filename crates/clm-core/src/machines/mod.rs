@@ -121,11 +121,28 @@ impl Memory {
     }
 }
 
+/// What the ids of a pool's new machines begin with.
+pub fn prefix(cluster: &str, pool: &str) -> String {
+    format!("{cluster}-{pool}").to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-")
+}
+
+fn machine_id(node: &Node) -> &str {
+    if node.provider_id.is_empty() { &node.name } else { node.machine_id() }
+}
+
+/// Whether the Node's machine has an id that `clm` gave it for this cluster: a prefix, a version and a number.
+pub fn was_made_for(cluster: &str, node: &Node) -> bool {
+    let mut parts = machine_id(node).strip_prefix(&prefix(cluster, "")).unwrap_or_default().rsplitn(3, '-');
+    let is_version = |part: &str| part.len() == 12 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
+    parts.next().is_some_and(|number| number.parse::<u32>().is_ok())
+        && parts.next().is_some_and(is_version)
+        && parts.next().is_some()
+}
+
 impl Machine {
     /// Of two, the one that is Ready.
     pub fn node<'a>(&self, nodes: &'a [Node]) -> Option<&'a Node> {
-        let is_its = |node: &&Node| self.id == if node.provider_id.is_empty() { &node.name } else { node.machine_id() };
-        nodes.iter().filter(is_its).max_by_key(|node| node.is_ready())
+        nodes.iter().filter(|node| machine_id(node) == self.id).max_by_key(|node| node.is_ready())
     }
 }
 

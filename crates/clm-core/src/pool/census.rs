@@ -1,6 +1,7 @@
 //! Pairs a pool's instances with their Nodes, and picks the ones that have to go.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use super::group::{Balancing, Group, Instance};
 use super::{Goal, NodeState, NodeView, View};
@@ -60,12 +61,16 @@ impl Machine<'_> {
 
 pub struct Census<'a> {
     pub machines: Vec<Machine<'a>>,
+    /// The configurations of the machines that have a Node.
+    joined: BTreeSet<&'a str>,
 }
 
 impl<'a> Census<'a> {
     /// `is_dud` names current instances that are given up on.
     pub fn take(view: &View<'a>, is_dud: impl Fn(&str) -> bool) -> Self {
-        let mut census = Self { machines: Vec::new() };
+        let instances = view.groups.iter().flat_map(|group| &group.instances);
+        let joined = instances.filter(|it| view.nodes.contains_key(it.id.as_str())).map(|it| it.configuration.as_str());
+        let mut census = Self { machines: Vec::new(), joined: joined.collect() };
         for (at, group) in view.groups.iter().enumerate() {
             census.machines.extend(group.instances.iter().map(|instance| Machine {
                 group: at,
@@ -132,7 +137,7 @@ impl<'a> Census<'a> {
 
     /// No machine of its configuration has a Node. A group launches such ones for the autoscaler too.
     pub fn is_barren(&self, machine: &Machine) -> bool {
-        self.count(|other| other.instance.configuration == machine.instance.configuration && other.node.is_some()) == 0
+        !self.joined.contains(machine.instance.configuration.as_str())
     }
 
     /// A surge instance of a configuration that has never joined, in a pool whose other instances have.
@@ -140,7 +145,7 @@ impl<'a> Census<'a> {
         let alike = |other: &Machine| other.instance.configuration == machine.instance.configuration;
         self.is_barren(machine)
             && self.count(|other| alike(other) && other.group == machine.group) <= group.ledger.surge
-            && self.count(|other| other.node.is_some()) > 0
+            && !self.joined.is_empty()
     }
 
     /// How many machines each of the group's zones has of those that pass `test`.

@@ -90,7 +90,7 @@ pub struct Ledger {
 pub enum Intent {
     /// It has happened once the minimum is `Ledger::min`'s `to`.
     Grow { by: u32 },
-    /// It has happened once the instance is gone.
+    /// It has happened once the instance is gone, unless the provider says that the group did not shrink with it.
     Repay { instance: String },
     /// It has happened once desired capacity is `to` or less.
     Withdraw { by: u32, to: u32 },
@@ -101,6 +101,14 @@ pub enum Intent {
 pub struct Moved {
     pub from: u32,
     pub to: u32,
+}
+
+impl Group {
+    /// Its maximum once a growth that was begun has happened, be it by a request that lands late.
+    pub fn coming_max(&self) -> u32 {
+        let pending = self.ledger.min.filter(|_| matches!(self.ledger.intent, Some(Intent::Grow { .. })));
+        pending.map_or(self.max, |moved| moved.to.max(self.max))
+    }
 }
 
 impl Ledger {

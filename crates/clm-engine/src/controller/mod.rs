@@ -13,8 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
-use clm_core::fleet::{self as planner, Decision, Limits, Orders, Peer, Plan, Probe, Step, Verdict, View};
+use clm_core::fleet::{
+    self as planner, Decision, Lanes, Limits, Order, Orders, Peer, Plan, Probe, Step, Verdict, View,
+};
 use clm_core::policy::Policy;
+use clm_core::state::State;
 use clm_core::version::Version;
 use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
@@ -118,8 +121,8 @@ impl Controller {
                 return Err(error);
             }
         }
-        let (ids, plan) = self.plan();
-        self.publish(&ids, &plan.decisions, plan.reports);
+        let (plan, _) = self.plan();
+        self.publish(&plan.decisions, plan.reports);
         Ok(self.desk.board.borrow().clone())
     }
 
@@ -228,12 +231,31 @@ impl Controller {
         })
     }
 
-    /// With the id of each member.
-    fn plan(&self) -> (Vec<ClusterId>, Plan) {
+    /// With the orders that have lapsed. The members are the fleet's clusters, in its order.
+    fn plan(&self) -> (Plan, Vec<Order>) {
         let now = self.parts.clock.now();
-        self.with_view(now, |view| {
-            (view.members.iter().map(|member| member.cluster.id.clone()).collect(), planner::plan(view, now))
-        })
+        self.with_view(now, |view| (planner::plan(view, now), planner::lapsed(view, now)))
+    }
+
+    /// The state of a large fleet takes long to copy, so that is done only if there is something to store.
+    async fn store(&self, lanes: Lanes, given: &[Order], lapsed: &[Order]) -> Result<()> {
+        let (journal, scope, orders) = (&self.parts.records.journal, self.parts.config.filter.scope(), self.orders());
+        let before = journal.state();
+        if before.lanes == lanes
+            && before.scope == scope
+            && given.is_empty()
+            && lapsed.is_empty()
+            && !journal.is_blank()
+        {
+            return Ok(());
+        }
+        let edit = |state: &mut State| {
+            (state.lanes, state.scope) = (lanes, scope);
+            given.iter().for_each(|order| orders.append(&mut state.orders, order.clone()));
+            let dropped = state.orders.extract_if(.., |order| lapsed.contains(order));
+            dropped.for_each(|order| tracing::info!("the halt of {} lapses, since nothing has it", order.revision));
+        };
+        journal.change(edit).await
     }
 
     /// Plans, stores the plan's promotions, and acts. Gives the time by which to do so again.
@@ -241,7 +263,7 @@ impl Controller {
         self.turn_began = std::time::Instant::now();
         // Until the other controllers are heard, their clusters could be taken for nobody's.
         if !self.fleet.is_listed() || !self.last_polls.contains_key("peers") {
-            self.publish(&[], &[], Vec::new());
+            self.publish(&[], Vec::new());
             return None;
         }
         for (id, job) in &mut self.jobs {
@@ -251,16 +273,12 @@ impl Controller {
             job.refresh();
         }
         let began = self.parts.clock.now();
-        let ((ids, mut plan), parts, orders) = (self.plan(), self.parts.clone(), self.orders());
-        let save = parts.records.journal.change(|state| {
-            (state.lanes, state.scope) = (std::mem::take(&mut plan.lanes), parts.config.filter.scope());
-            plan.orders.iter().for_each(|order| orders.append(&mut state.orders, order.clone()));
-        });
+        let ((mut plan, lapsed), parts) = (self.plan(), self.parts.clone());
         let fault = match self.lost_state() {
             Some(wait) => Some(wait.detail),
             // An empty first listing must not pass a lost state off as a new one.
             None if self.fleet.clusters.is_empty() && parts.records.journal.is_blank() => None,
-            None => save.await.err().map(|error| error.message),
+            None => self.store(plan.lanes, &plan.orders, &lapsed).await.err().map(|error| error.message),
         };
         let (is_saved, is_overtaken) = (fault.is_none(), !plan.orders.is_empty());
         if let Some(fault) = &fault {
@@ -275,10 +293,11 @@ impl Controller {
             self.start_checks(plan.probes);
         }
         // A plan that halts a revision was made without that halt, so the next one decides what starts.
-        for decision in &plan.decisions {
-            self.act(&ids[decision.member], decision, is_saved && !is_overtaken, shutdown);
+        let members: Vec<_> = self.fleet.clusters.values().map(|known| known.cluster.clone()).collect();
+        for decision in plan.decisions.iter().filter(|decision| decision.step != Step::Idle) {
+            self.act(&members[decision.member].id, decision, is_saved && !is_overtaken, shutdown);
         }
-        self.publish(&ids, &plan.decisions, plan.reports);
+        self.publish(&plan.decisions, plan.reports);
         let again =
             if is_saved { is_overtaken.then(|| parts.clock.now()) } else { Some(parts.clock.after(SAVE_RETRY)) };
         let quiet_ends = Some(self.fleet.quiet_until).filter(|end| *end > began);

@@ -118,10 +118,9 @@ pub async fn registry(parts: &Parts) -> (News, Option<Wanted>) {
         for cluster in
             listing.entries.iter().map(|entry| &entry.cluster).filter(|cluster| parts.config.filter.admits(cluster))
         {
-            let status =
-                parts.records.newer(&cluster.id, *moment).map_or(cluster.status.clone(), |record| record.status);
-            let ids =
-                [status.current_version, status.next_version].map(|version| Version::revision_of(&version).to_owned());
+            let newer = parts.records.newer(&cluster.id, *moment);
+            let status = newer.as_ref().map_or(&cluster.status, |record| &record.status);
+            let ids = [&status.current_version, &status.next_version].map(|it| Version::revision_of(it).to_owned());
             wanted.revisions.extend(ids.into_iter().filter(|id| !id.is_empty()));
             wanted.tracks.extend(parts.provisioner.sources.track(cluster));
         }

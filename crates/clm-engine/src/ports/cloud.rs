@@ -88,6 +88,10 @@ pub trait Groups: Send + Sync {
     async fn change(&self, group: &str, change: &GroupChange) -> Result<()>;
     /// The zones that are not simply available, each with its state.
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>>;
+    /// Whether the instance is known to have ended without making its group smaller, as when Spot takes it.
+    async fn was_lost(&self, _group: &str, _instance: &str) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

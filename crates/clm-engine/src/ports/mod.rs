@@ -77,6 +77,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub trait Registry: Send + Sync {
     async fn list(&self) -> Result<Listing>;
 
+    /// Where the last listing names the pool's profile, or without a pool the cluster's channel: `clusters.yaml:12`.
+    fn place(&self, _cluster: &ClusterId, _pool: Option<&str>) -> Option<String> {
+        None
+    }
+
     /// `None` for a registry that is only read. The state store then holds the statuses.
     fn writer(&self) -> Option<&dyn RegistryWriter> {
         None

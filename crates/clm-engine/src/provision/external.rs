@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::cluster::NodePool;
-use clm_core::machines::{Act, Aim, Inventory, Replacement};
+use clm_core::machines::{Act, Aim, Inventory, Replacement, was_made_for};
+use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::waiting::Reason;
 use clm_core::{list_briefly, marks};
 use clm_render::{BootSpec, Rendering};
@@ -17,6 +18,8 @@ use crate::ports::Plugin;
 use crate::roll::machines::{self, Work};
 
 const DELETION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// A Node passes for Ready for up to a minute after its machine has ended.
+const FALLING_SILENT: Duration = Duration::from_secs(90);
 
 impl Site<'_> {
     fn plugin(&self) -> Result<Arc<dyn Plugin>, Halt> {
@@ -115,18 +118,39 @@ impl Site<'_> {
         self.sweep_strays(&inventory).await.map(|()| Report::default())
     }
 
-    /// Sees to the Nodes whose machines are in no pool. One that was drained and has gone silent was deleted.
-    async fn sweep_strays(&self, inventory: &Inventory) -> Result<(), Halt> {
-        let (task, api) = (self.task, self.api().await?.as_ref());
-        let nodes = task.read("list the nodes", || api.nodes("")).await?;
+    /// The Nodes whose machines are in no pool, and whether any other Node has its machine.
+    async fn strays(&self, inventory: &Inventory) -> Result<(Vec<Node>, bool), Halt> {
+        let api = self.api().await?;
+        let nodes = self.task.read("list the nodes", || api.nodes("")).await?;
         let kept =
             inventory.machines.iter().filter(|it| inventory.is_alive(it) || self.listed_pool(&it.pool).is_some());
         let kept: BTreeSet<&str> = kept.filter_map(|machine| Some(machine.node(&nodes)?.name.as_str())).collect();
-        for node in nodes.iter().filter(|node| !kept.contains(node.name.as_str())).collect::<Vec<_>>() {
+        Ok((nodes.iter().filter(|node| !kept.contains(node.name.as_str())).cloned().collect(), !kept.is_empty()))
+    }
+
+    /// A stray that was drained and has gone silent was deleted. So was a silent one whose machine `clm` made: it
+    /// may have joined just as that was given up.
+    async fn sweep_strays(&self, inventory: &Inventory) -> Result<(), Halt> {
+        let (task, api, cluster) = (self.task, self.api().await?.as_ref(), self.cluster().id.as_str());
+        let deadline = task.clock.after(FALLING_SILENT);
+        let look = || async {
+            let (strays, nodes_match) = self.strays(inventory).await?;
+            let is_fading = |node: &&Node| node.is_ready() && (marks::is_draining(node) || was_made_for(cluster, node));
+            Ok(match strays.iter().find(is_fading).filter(|_| task.clock.now() < deadline) {
+                Some(node) => Err(format!("node {} still reports, although its machine is not listed", node.name)),
+                None => Ok((strays, nodes_match)),
+            })
+        };
+        let (strays, nodes_match) = task.until(Reason::Deletion, FALLING_SILENT * 2, look).await?;
+        let is_orphan =
+            |node: &Node| nodes_match && node.readiness == Readiness::Unreachable && was_made_for(cluster, node);
+        for node in &strays {
             match marks::assign(node, marks::Role::Free, task.clock.now()) {
-                _ if marks::is_draining(node) && !node.is_ready() => machines::forget(task, api, node).await?,
+                _ if marks::is_draining(node) && !node.is_ready() || is_orphan(node) => {
+                    machines::forget(task, api, node).await?
+                }
                 Some(patch) => {
-                    let patch = clm_core::node::NodePatch { resource_version: String::new(), ..patch };
+                    let patch = NodePatch { resource_version: String::new(), ..patch };
                     task.write(format!("release node {}", node.name), || api.patch_node(&patch)).await?;
                 }
                 None => {}

@@ -23,8 +23,8 @@ pub struct Risks {
     pub hazards: Vec<String>,
     /// The lower `MaxSize` of each group that gets one, by logical id.
     pub limits: BTreeMap<String, u32>,
-    /// A group that has instances gets other zones.
-    pub moves: bool,
+    /// A group has to be readied: it gets other zones, or is halfway through a change of its size.
+    pub unready: bool,
 }
 
 impl Site<'_> {
@@ -97,7 +97,8 @@ impl Site<'_> {
         let (task, change_set) = (self.task, &self.propose(spec, &body).await?);
         let vet = async {
             let Some(changes) = self.proposed(spec, change_set).await? else { return Ok(None) };
-            self.make_safe(&stack, spec, purpose, pool, &changes).await.map(|()| Some(changes))
+            let risks = self.weigh(&stack, spec, purpose, pool, &changes).await?;
+            self.make_safe(&stack, pool, risks).await.map(|()| Some(changes))
         };
         let changes = match vet.await {
             Ok(Some(changes)) => changes,
@@ -135,20 +136,20 @@ impl Site<'_> {
     ) -> Result<Risks, Halt> {
         let touches_groups = changes.iter().any(|change| change.resource_type == GROUP_TYPE);
         let groups = if touches_groups { self.groups_of(stack).await? } else { Vec::new() };
-        let (mut hazards, mut limits, mut moves) = (Vec::new(), BTreeMap::new(), false);
+        let (mut hazards, mut limits, mut unready) = (Vec::new(), BTreeMap::new(), false);
         for change in changes {
             let group = groups.iter().find(|group| group.logical_id == change.logical_id);
             // A group that the answer left out is not known to be empty.
             let populated = group.is_none_or(|group| group.desired > 0 || !group.instances.is_empty());
             hazards.extend(change.hazard(&spec.outline, purpose, populated));
             let Some((group, outline)) = group.zip(spec.outline.groups.get(&change.logical_id)) else { continue };
-            moves |= populated
+            unready |= populated
                 && change.properties.iter().any(|name| name == "VPCZoneIdentifier" || name == "AvailabilityZones");
-            // An interrupted surge has to let go of the minimum before the stack sets it.
-            moves |= group.ledger.min.is_some() && change.properties.iter().any(|name| name == "MinSize");
+            // Afterwards, a minimum that is still raised could not be told from the one that the stack has set.
+            unready |= group.ledger.min.is_some() && change.properties.iter().any(|name| name == "MinSize");
             let resizes = change.properties.iter().any(|name| name == "MaxSize");
             match outline.max_size.or(group.ledger.max.map(|moved| moved.from).filter(|_| !resizes)) {
-                Some(limit) if limit < group.max && pool.is_some() => {
+                Some(limit) if limit < group.coming_max() && pool.is_some() => {
                     limits.extend([(group.logical_id.clone(), limit)])
                 }
                 Some(limit) if limit < group.desired => {
@@ -159,31 +160,24 @@ impl Site<'_> {
                 _ => {}
             }
         }
-        Ok(Risks { hazards, limits, moves })
+        Ok(Risks { hazards, limits, unready })
     }
 
     /// Refuses changes that would lose machines, drains groups down to their new maximum, and keeps AZRebalance
     /// from acting on new zones.
-    async fn make_safe(
-        &self,
-        stack: &Stack,
-        spec: &StackSpec,
-        purpose: Purpose,
-        pool: Option<&PoolSpec>,
-        changes: &[Change],
-    ) -> Result<(), Halt> {
-        let Risks { hazards, limits, moves } = self.weigh(stack, spec, purpose, pool, changes).await?;
+    async fn make_safe(&self, stack: &Stack, pool: Option<&PoolSpec>, risks: Risks) -> Result<(), Halt> {
+        let Risks { hazards, limits, unready } = risks;
         if !hazards.is_empty() {
             if !self.allows_hazards() {
-                return Err(self.refusal(&format!("the update of stack {}", spec.name), &list_briefly(hazards)));
+                return Err(self.refusal(&format!("the update of stack {}", stack.name), &list_briefly(hazards)));
             }
             self.task.warn(format_args!(
                 "allow_destructive_changes lets the update of stack {} go on, although {}",
-                spec.name,
+                stack.name,
                 list_briefly(hazards)
             ));
         }
-        match pool.filter(|_| moves || !limits.is_empty()) {
+        match pool.filter(|_| unready || !limits.is_empty()) {
             Some(pool) => {
                 let order = self.order(stack, Some(&pool.pool), Goal::Fit, limits).await?;
                 self.roll_alone(order).await

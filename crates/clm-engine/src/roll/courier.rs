@@ -144,4 +144,8 @@ impl Groups for Courier<'_> {
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>> {
         self.scene.cloud.sick_zones().await
     }
+
+    async fn was_lost(&self, group: &str, instance: &str) -> Result<bool> {
+        self.scene.cloud.was_lost(group, instance).await
+    }
 }

@@ -142,15 +142,8 @@ impl Roll<'_> {
             Outcome::Waiting(wait) => wait,
         };
         task.waiting(Wait { detail: format!("node pool {pool}: {}", wait.detail), ..wait });
-        let winding_down = task.wind_down.is_cancelled();
-        tokio::select! {
-            biased;
-            () = task.cancel.cancelled() => {}
-            () = task.wind_down.cancelled(), if !winding_down => {}
-            _ = self.reports.changed() => {}
-            () = self.nodes.changed() => {}
-            () = task.clock.sleep_until([plan.wake_at, poll, self.checkup.next_look()].into_iter().flatten().min()) => {}
-        }
+        let wake_at = [plan.wake_at, poll, self.checkup.next_look()].into_iter().flatten().min();
+        nodes::rest(task, &mut self.nodes, &mut self.reports, wake_at).await;
         Ok(Ok(false))
     }
 
@@ -180,7 +173,7 @@ impl Roll<'_> {
         let nodes_match =
             health.nodes_match(inventory.machines.iter().any(|it| it.node(nodes).is_some())) || is_unpeopled;
         let (closing, now, mut trial) = (nodes::closing(task), task.clock.now(), self.memory.clone());
-        let prefix = format!("{}-{pool}", cluster.id).to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let prefix = machines::prefix(cluster.id.as_str(), pool);
         let view = View {
             pool,
             prefix: &prefix,
@@ -237,11 +230,21 @@ impl Roll<'_> {
                 Act::Create(id) => ("create", "is being made", id),
                 Act::Delete(id) => ("delete", "is deleted", id),
             };
-            task.write(format!("{verb} machine {id}"), || plugin.act(cluster, act, boot)).await?;
+            let machine = self.inventory.machines.iter().find(|machine| machine.id == *id);
+            let node = machine.and_then(|machine| machine.node(self.nodes.items()?));
+            // One that is taken to be empty for want of a Node may join while the call is tried again.
+            let attempt = || async {
+                match machine.filter(|_| node.is_none()) {
+                    Some(unseen) if unseen.node(&api.nodes("").await?).is_some() => Ok(false),
+                    _ => plugin.act(cluster, act, boot).await.map(|()| true),
+                }
+            };
+            if !task.write(format!("{verb} machine {id}"), attempt).await? {
+                continue;
+            }
             self.memory.record(act, task.clock.now());
             task.did(format_args!("machine {id} of node pool {pool} {done}"));
-            let machine = self.inventory.machines.iter().find(|machine| machine.id == *id && verb == "delete");
-            if let Some(node) = machine.and_then(|machine| machine.node(self.nodes.items()?)) {
+            if let Some(node) = node.filter(|_| matches!(act, Act::Delete(_))) {
                 task.observer.note(Happening::Terminated);
                 forget(task, api.as_ref(), node).await?;
             }

@@ -212,15 +212,8 @@ impl Roll<'_> {
             plans.iter().map(|plan| plan.wake_at).chain(polls).chain([self.gate.checkup.next_look()]).flatten().min();
         let ready =
             |nodes: &Mirror<Node>| nodes.items().unwrap_or_default().iter().filter(|node| node.is_ready()).count();
-        let (before, winding_down) = (ready(&self.nodes), task.wind_down.is_cancelled());
-        tokio::select! {
-            biased;
-            () = task.cancel.cancelled() => {}
-            () = task.wind_down.cancelled(), if !winding_down => {}
-            _ = self.reports.changed() => {}
-            () = self.nodes.changed() => {}
-            () = task.clock.sleep_until(wake_at) => {}
-        }
+        let before = ready(&self.nodes);
+        nodes::rest(task, &mut self.nodes, &mut self.reports, wake_at).await;
         if ready(&self.nodes) > before {
             let booting = self
                 .pools

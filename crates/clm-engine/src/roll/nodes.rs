@@ -1,9 +1,10 @@
 //! What every kind of roll does with a cluster's Nodes.
 
-use clm_core::drain::Order;
+use clm_core::drain::{Order, Report};
 use clm_core::node::{Node, NodePatch};
 use clm_core::waiting::{Reason, Wait};
 use futures::StreamExt;
+use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::mirror::Mirror;
@@ -69,6 +70,24 @@ pub fn give(sender: &watch::Sender<Vec<Order>>, mut orders: Vec<Order>) {
             true
         }
     });
+}
+
+/// Until there is something new to plan with.
+pub async fn rest(
+    task: &Task,
+    nodes: &mut Mirror<Node>,
+    reports: &mut watch::Receiver<Vec<Report>>,
+    wake_at: Option<Timestamp>,
+) {
+    let winding_down = task.wind_down.is_cancelled();
+    tokio::select! {
+        biased;
+        () = task.cancel.cancelled() => {}
+        () = task.wind_down.cancelled(), if !winding_down => {}
+        _ = reports.changed() => {}
+        () = nodes.changed() => {}
+        () = task.clock.sleep_until(wake_at) => {}
+    }
 }
 
 /// Why no further drain may begin, once the window has closed.

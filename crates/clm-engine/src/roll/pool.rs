@@ -149,7 +149,9 @@ impl Pool {
         for (logical_id, name) in &self.order.groups {
             match found.iter().position(|group| group.name == *name) {
                 Some(at) => {
-                    groups.push(self.corrected(Group { logical_id: logical_id.clone(), ..found.swap_remove(at) }, now)?)
+                    let group =
+                        self.corrected(Group { logical_id: logical_id.clone(), ..found.swap_remove(at) }, now)?;
+                    groups.push(self.audited(cloud, group).await?);
                 }
                 None if matches!(self.order.goal, Goal::Remove | Goal::Release)
                     && self.groups.iter().all(|group| group.name != *name) => {}
@@ -187,8 +189,20 @@ impl Pool {
         Ok(group)
     }
 
-    /// A termination was refused, perhaps since someone else has just ended the instance. With the intent left in the
-    /// ledger, that would pass for a repayment. If this fails too, the group at worst stays one larger.
+    /// The instance that was to repay the surge may have ended in another way, and then the surge is still owed.
+    async fn audited(&self, cloud: &dyn Groups, mut group: Group) -> Result<Group> {
+        if let Some(Intent::Repay { instance }) = &group.ledger.intent
+            && group.instances.iter().all(|it| it.id != *instance)
+            && !self.terminated.contains(instance)
+            && cloud.was_lost(&group.name, instance).await?
+        {
+            group.ledger.intent = None;
+        }
+        Ok(group)
+    }
+
+    /// A termination was refused, perhaps since an autoscaler has just ended the instance. With the intent left in the
+    /// ledger, that would pass for a repayment.
     async fn retract(&mut self, cloud: &dyn Groups, task: &Task, group: &str, ledger: &Ledger) {
         let ledger = Ledger { serial: ledger.serial + 1, intent: None, ..ledger.clone() };
         if cloud.change(group, &GroupChange::Record(ledger.clone())).await.is_ok() {

@@ -7,7 +7,7 @@ use gotemplate::Value;
 use super::{Machines, PoolSpec, Renderer, Values, pool_stack_name, tags};
 use crate::boot::BootSpec;
 use crate::facts::Fact;
-use crate::files::{Output, Place};
+use crate::files::{Fault, Output, Place};
 use crate::items::root;
 use crate::network::{comma_separated, subnet_map};
 use crate::records::{pool_value, requirements};
@@ -50,9 +50,7 @@ impl Renderer<'_> {
         let profiles = self.files.list(&Place::first("cluster/node-pools"), true);
         let names = profiles.iter().filter_map(|profile| profile.path.rsplit('/').next());
         let hint = yaml::suggestion(&pool.profile, names.filter(|name| *name != pool.profile));
-        let fault =
-            format!("node pool {} has the profile {:?}, which the channel lacks{hint}", pool.name, pool.profile);
-        self.files.fault(&main.path, None, fault)
+        self.files.fault(&main.path, None, Fault::lack_of_profile(pool) + &hint)
     }
 
     pub(super) fn boot(&mut self, pool: &NodePool) -> Option<BootSpec> {

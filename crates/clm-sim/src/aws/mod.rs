@@ -19,7 +19,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 pub use network::{Sort, Thing};
-pub use scaling::{Ended, Group, Instance, Target};
+pub use scaling::{Departure, Ended, Group, Instance, Target};
 pub use stacks::{ChangeSet, Difference, Stack, StackEvent};
 pub use template::Resource;
 
@@ -89,6 +89,8 @@ pub struct Account {
     pub ended: Vec<Ended>,
     /// The zone and the network of each subnet that a stack has made.
     subnets: BTreeMap<String, (String, String)>,
+    /// The last terminations by name, oldest first.
+    departures: Vec<Departure>,
     tokens: BTreeSet<String>,
     serial: u64,
 }

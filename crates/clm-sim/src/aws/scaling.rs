@@ -61,6 +61,17 @@ pub struct Ended {
     pub cause: &'static str,
 }
 
+/// A termination, as a group's scaling activities tell of it.
+#[derive(Debug, Clone)]
+pub struct Departure {
+    pub group: String,
+    pub instance: String,
+    /// The desired capacity afterwards, if it was lowered.
+    pub shrank_to: Option<u32>,
+}
+
+const MOST_DEPARTURES: usize = 100;
+
 fn number(value: &Value) -> Option<u32> {
     value.as_str()?.parse().ok()
 }
@@ -180,8 +191,16 @@ impl Account {
             );
         }
         group.desired -= u32::from(decrement);
+        let shrank_to = decrement.then_some(group.desired);
+        self.departures.push(Departure { group: group.name.clone(), instance: id.to_owned(), shrank_to });
+        self.departures.drain(..self.departures.len().saturating_sub(MOST_DEPARTURES));
         self.ended.push(Ended { instance: group.instances.remove(at), cause });
         Ok(())
+    }
+
+    /// The newest first.
+    pub fn departures(&self, group: &str) -> impl Iterator<Item = &Departure> {
+        self.departures.iter().rev().filter(move |departure| departure.group == group)
     }
 
     pub fn set_registered(&mut self, id: &str, registered: bool) {

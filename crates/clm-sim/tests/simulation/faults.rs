@@ -89,3 +89,24 @@ async fn throttling_and_lost_replies_change_nothing_in_the_outcome() {
         assert_eq!(rig.world.look(|state| (state.fewest_masters, state.ended.len())), (Some(1), 4));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn surge_is_repaid_although_spot_takes_the_machine_that_was_to_repay_it_during_a_restart() {
+    for point in 0.. {
+        let mut rig = Rig::workers(2, 5, &[]).await;
+        let crashed = rig.world.edit(|state| {
+            state.chaos.crash_at = Some((point, true));
+            state.chaos.crashed.clone()
+        });
+        let commit = rig.image("ami-v2");
+        assert!(crashed.run_until_cancelled(rig.reach(&commit)).await.is_none(), "no repayment was recorded");
+        let ledger = rig.world.edit(|state| state.aws.pool("workers").unwrap().tags.get("clm/ledger").cloned());
+        let meant = ledger.iter().flat_map(|it| it.split(' ')).find_map(|field| field.strip_prefix("repay="));
+        let Some(victim) = meant else { continue };
+        rig.world.edit(|state| state.aws.terminate(victim, false, clm_sim::SPOT)).unwrap();
+        rig.restart().await;
+        rig.reach(&commit).await;
+        assert_eq!(rig.sizes(), [(2, 2, 5)]);
+        return rig.assert_clean();
+    }
+}

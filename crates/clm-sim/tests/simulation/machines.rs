@@ -2,6 +2,7 @@
 
 use clm_core::cluster::{Cluster, NodePool};
 use clm_core::machines::Machine;
+use clm_core::node::Readiness;
 use clm_core::waiting::Reason;
 use clm_sim::kube::App;
 use clm_sim::sample;
@@ -189,4 +190,21 @@ async fn a_creation_in_which_no_machine_boots_fails_and_a_fix_finishes_it() {
         rig.reach(&rig.image("v2")).await;
         assert_eq!((census(&rig), rig.view("test").lifecycle_status.as_str()), ((2, 1, 2), "ready"));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_outlives_a_machine_of_clms_making_is_removed_and_no_other_is() {
+    let rig = external(true, vec![pool("a", 2, 2, &[])]).await;
+    let (ours, others) = ("test-a-0123456789ab-1", ["test-a-database-1", "test0-a-0123456789ab-1"]);
+    let set = |name: &str, readiness| rig.world.edit(|state| state.kube.edit_node(name, |it| it.readiness = readiness));
+    for name in others.into_iter().chain([ours]) {
+        rig.world.edit(|state| state.kube.join(name, "", Default::default()));
+        set(name, if name == ours { Readiness::Ready } else { Readiness::Unreachable });
+    }
+    let commit = rig.release("v2");
+    rig.until_waiting("test", Reason::Deletion).await;
+    set(ours, Readiness::Unreachable);
+    rig.reach(&commit).await;
+    let is_left = |name: &str| rig.world.look(|state| state.kube.nodes.contains_key(name));
+    assert_eq!((is_left(ours), others.map(is_left)), (false, [true; 2]));
 }

@@ -111,9 +111,36 @@ async fn a_failure_in_test_halts_the_revision_past_edits_new_clusters_restarts_a
         (Reason::Stage, bad)
     );
     assert_eq!(events(&rig).iter().filter(|event| **event == "halt").count(), 1);
+    assert!(rig.view("test").failure().is_some_and(|why| why.contains("ConfigMap")), "{}", rig.view("test"));
     rig.reach(&mended(&rig)).await;
     pass(2).await;
     assert_eq!(events(&rig).last(), Some(&"finished"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_halt_of_clms_own_lapses_and_only_a_week_on_with_its_revision_left_behind() {
+    const DAY: u64 = 24 * 60;
+    let mut rig = Rig::fleet(&["test", "prod"], |config| config.interval = minutes(30)).await;
+    rig.adopt(&policy("", "")).await;
+    let halted = |rig: &Rig| Vec::from_iter(rig.daemon.snapshot().orders.iter().map(|it| it.revision.id.clone()));
+    let by_hand = rig.release("v2");
+    rig.until(minutes(60), |rig| rig.daemon.snapshot().stages[0].head.as_ref() == Some(&by_hand)).await;
+    rig.order(Command::Halt, &by_hand, None).await.unwrap();
+    let first = rejected(&rig);
+    pass(8 * DAY).await;
+    assert_eq!(halted(&rig), [by_hand.clone(), first.clone()]);
+    rig.reach(&mended(&rig)).await;
+    assert_eq!(halted(&rig), std::slice::from_ref(&by_hand));
+
+    // The same content starts at the first stage again.
+    rig.fleet.repository.reset("main", &first);
+    pass(120).await;
+    rig.release("v3");
+    let good = mended(&rig);
+    pass(6 * DAY).await;
+    assert_eq!((halted(&rig), rig.revision("prod")), (vec![by_hand.clone(), first], good));
+    pass(DAY).await;
+    assert_eq!(halted(&rig), [by_hand]);
 }
 
 #[tokio::test(start_paused = true)]

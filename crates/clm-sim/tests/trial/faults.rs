@@ -9,6 +9,7 @@ use clm_core::pool::Process;
 use clm_engine::lock;
 use clm_sim::aws::ZONES;
 use clm_sim::{SPOT, State, World, node_name, sample};
+use jiff::Timestamp;
 
 use crate::run::{Commit, Trial};
 use crate::scenario::{self, BAD, Machines, OLD, pick};
@@ -42,6 +43,8 @@ pub const NAMES: [&str; 27] = [
     "expiry",
     "closed watches",
 ];
+/// A seed of `EARLY_SEEDS` does not draw these, so that it replays as it failed.
+pub const LATER: [&str; 4] = ["crash at a save", "lingering leader", "freeze", "rollback"];
 /// These again, so that there is work for the others to disturb.
 const COMMON: [&str; 9] = [
     "new image",
@@ -54,6 +57,7 @@ const COMMON: [&str; 9] = [
     "scale up",
     "scale down",
 ];
+const SECRET_DATA: &str = r#"data: {key: "{{ index .Cluster.ConfigItems "password" }}"}"#;
 /// How long a request may still take to land after its sender has died.
 pub const LATEST_EFFECT: u64 = 5000;
 
@@ -115,6 +119,11 @@ impl Trial {
         self.commit(Some(format!("ami-{}", self.commits.len())), None);
     }
 
+    pub fn new_image_and_secret(&mut self) {
+        let manifest = format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: x}}\n{SECRET_DATA}");
+        self.commit(Some(format!("ami-{}", self.commits.len())), Some(&manifest));
+    }
+
     /// Of the record that the registry should give.
     fn edit(&mut self, id: &str, edit: impl Fn(&mut clm_core::cluster::Cluster)) {
         self.scenario
@@ -158,10 +167,11 @@ impl Trial {
             "image that never boots" => self.commit(Some(format!("ami-broken-{number}")), None),
             "channel that does not render" => self.commit(Some(format!("ami-{number}")), Some("{{ if }}")),
             "rejected secret" => {
-                let data = r#"data: {key: "{{ index .Cluster.ConfigItems "password" }}"}"#;
                 self.commit(
                     None,
-                    Some(&format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: x}}\nrejected: true\n{data}")),
+                    Some(&format!(
+                        "apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: x}}\nrejected: true\n{SECRET_DATA}"
+                    )),
                 );
             }
             "forced push" => {
@@ -173,7 +183,6 @@ impl Trial {
                     world.look(|state| state.aws.instances().map(|(_, it)| it.id.clone()).collect::<Vec<_>>()),
                 ))?;
                 world.edit(|state| state.aws.terminate(&victim, false, SPOT)).unwrap();
-                self.referee.interrupted.push(victim);
             }
             "zone outage" => {
                 let zone = on_aws.map(|()| pick(&mut self.random, &ZONES[..2]))?;
@@ -191,7 +200,7 @@ impl Trial {
             }
             "scale down" => {
                 let (pool, victim) = world.edit(scale_down)?;
-                self.referee.interrupted.push(victim);
+                self.referee.scaled_down.push(victim);
                 self.referee.unbalanced.insert(id.clone());
                 let min = self.referee.highest_min[&(id.clone(), pool.clone())];
                 self.referee.sizes.entry((id, pool)).and_modify(|size| *size = min.max(*size - 1));
@@ -330,13 +339,30 @@ impl Trial {
                 ));
             }
             "closed watches" => world.edit(|state| state.chaos.watch_epoch += 1),
+            "crash at a save" => *lock(&self.fleet.crash_at_save) = Some((self.random.bool(), self.crashed.clone())),
+            "lingering leader" => self.let_leader_linger().await,
+            "freeze" if self.referee.freezes.last().is_none_or(|(_, until)| *until < Timestamp::MAX) => {
+                let policy = self.scenario.policy.as_ref()?.text.clone();
+                *lock(&self.fleet.policy) =
+                    Some(format!("{policy}\nfreezes: [{{name: cold, from: 2027-03-01, until: 2027-03-31}}]"));
+                self.referee.freezes.push((self.fleet.clock.now(), Timestamp::MAX));
+                return Some(Some(Box::new(move |trial| {
+                    *lock(&trial.fleet.policy) = Some(policy);
+                    trial.referee.freezes.last_mut().unwrap().1 = trial.fleet.clock.now();
+                })));
+            }
+            "rollback" => {
+                let stage = self.random.choice(&self.daemon.snapshot().stages)?.clone();
+                self.order(Command::Rollback, &stage.target?, Some(stage.stage)).await?
+            }
             _ => return None,
         }
         Some(None)
     }
 
     pub async fn next_fault(&mut self) {
-        let fault = pick(&mut self.random, &[&NAMES[..], &COMMON].concat());
+        let later = if self.is_early { &[] } else { &LATER[..] };
+        let fault = pick(&mut self.random, &[&NAMES[..], &COMMON, later].concat());
         let Some(end) = self.strike(fault).await else { return };
         *self.struck.entry(fault).or_default() += 1;
         let due = tokio::time::Instant::now() + Duration::from_secs(self.random.u64(10..25 * 60));

@@ -15,9 +15,11 @@ use run::Outcome;
 
 const QUICK: std::ops::Range<u64> = 0..40;
 /// Each of these once failed.
-const ONCE_FAILED: &[u64] = &[
+const ONCE_FAILED: &[u64] = &[];
+/// So did these, which do not draw the faults of `faults::LATER`.
+const EARLY_SEEDS: &[u64] = &[
     0, 7, 8, 9, 12, 27, 29, 45, 59, 64, 105, 109, 146, 184, 206, 219, 231, 245, 263, 270, 275, 278, 281, 405, 761, 818,
-    822, 922, 1023, 1320, 1718, 2500, 2679, 3182, 3225, 4353, 4675, 6344, 6815,
+    822, 922, 1023, 1320, 1718, 2500, 2679, 3182, 3225, 4353, 4675, 5593, 5997, 6344, 6815,
 ];
 
 /// On all cores. Gives how often each fault struck.
@@ -60,14 +62,18 @@ fn the_promises_hold_and_the_fleet_converges() {
         "broken watch",
         "expired credentials",
     ];
-    let missed: Vec<_> =
-        of_calls.into_iter().chain(faults::NAMES).filter(|fault| !struck.contains_key(fault)).collect();
+    let missed: Vec<_> = of_calls
+        .into_iter()
+        .chain(faults::NAMES)
+        .chain(faults::LATER)
+        .filter(|fault| !struck.contains_key(fault))
+        .collect();
     assert!(missed.is_empty() || asked.is_some(), "{missed:?} never struck");
 }
 
 #[test]
 fn the_seeds_that_once_failed_pass() {
-    run_all(ONCE_FAILED.iter().copied().filter(|seed| !QUICK.contains(seed)));
+    run_all(EARLY_SEEDS.iter().chain(ONCE_FAILED).copied().filter(|seed| !QUICK.contains(seed)));
 }
 
 #[test]

@@ -22,6 +22,9 @@ use crate::scenario::{BAD, Machines, OLD, SECRET, Scenario};
 /// A call that fails is tried for five minutes, so a step that began in time can land this much later.
 const RETRIES: SignedDuration = SignedDuration::from_mins(6);
 
+/// The policy is read once a minute, and a request that is under way is let finish.
+const HEARING: SignedDuration = SignedDuration::from_secs(66);
+
 /// What the stored state said of a cluster, from some time on.
 struct Stored {
     at: Timestamp,
@@ -41,8 +44,10 @@ pub struct Referee {
     /// The most that each pool has been asked to have, by its bounds and by the autoscaler.
     pub sizes: Sizes,
     pub highest_min: Sizes,
-    /// The instances that Spot or the autoscaler took.
-    pub interrupted: Vec<String>,
+    /// The instances that the autoscaler took.
+    pub scaled_down: Vec<String>,
+    /// From when until when the policy had a freeze.
+    pub freezes: Vec<(Timestamp, Timestamp)>,
     /// The pools that the operator has made smaller or removed, and which may lose nodes for that.
     pub shrunk: BTreeSet<(String, String)>,
     /// The clusters whose zones something other than `clm` has made uneven.
@@ -65,8 +70,8 @@ fn is_cordon(change: &str) -> bool {
     change.contains("unschedulable: Some(true)")
 }
 
-/// The machines that others took while the ledger said that their end would repay the surge. If `clm` cannot take that
-/// back in time, nothing tells the group's size from one that an autoscaler has raised, and it keeps the machine.
+/// The machines that the autoscaler took while the ledger said that their end would repay the surge. It has made the
+/// very call that `clm` was about to make, so that counts as the repayment, and not as a wish for a smaller pool.
 fn forestalled(state: &State, pool: &str, lost: &[String]) -> i64 {
     let (group, changes) = (format!(" nodepool-{pool}-"), || state.changes.iter().map(|(_, change)| change));
     let is_meant = |id: &&String| {
@@ -219,6 +224,8 @@ impl Trial {
             let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id) || is_pinned(&commit.id));
             referee.require(4, is_allowed, || format!("not on the record, or halted: {}", told()));
             referee.require(5, begun.is_empty() || begun.iter().any(|commit| commit.renders), told);
+            let is_frozen = referee.freezes.iter().any(|(from, until)| (*from + HEARING..*until).contains(at));
+            referee.require(4, !is_frozen, || format!("in a freeze: {}", told()));
             let is_in_time = is_open(&self.scenario, id, *at) || is_open(&self.scenario, id, *at - RETRIES);
             referee.require(4, is_in_time || !is_cordon(change), || format!("outside the window: {}", told()));
         }
@@ -275,7 +282,7 @@ impl Trial {
                 (it.min.into(), it.desired.into(), it.max.into())
             });
             let most = self.referee.sizes[&(id.to_owned(), pool.name.clone())]
-                + forestalled(state, &pool.name, &self.referee.interrupted);
+                + forestalled(state, &pool.name, &self.referee.scaled_down);
             let is_right =
                 (found.0, found.2) == (pool.min_size, pool.max_size) && (pool.min_size..=most).contains(&found.1);
             self.referee.require(6, is_right, || {
@@ -304,15 +311,16 @@ impl Trial {
         }
         let state: String =
             lock(&self.fleet.stored).values().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect();
-        self.referee.require(10, !log.contains(SECRET) && !state.contains(SECRET), || {
-            "the log or the state has a secret".to_owned()
-        });
+        let notices = format!("{:?}", lock(&self.fleet.notices));
+        for (place, text) in [("log", log), ("state", &state), ("notices", &notices)] {
+            self.referee.require(10, !text.contains(SECRET), || format!("there is a secret in the {place}"));
+        }
     }
 
-    /// Promise 8: a second pass at the head, and a dry run of a new image.
+    /// Promise 8: a second pass at the head, and a dry run of a new image and a secret.
     pub async fn try_again(&mut self) {
         let (head, provisioner) = (self.head.clone(), self.fleet.provisioner(Options::default()));
-        self.new_image();
+        self.new_image_and_secret();
         for (cluster, _) in
             self.scenario.clusters.iter().filter(|(it, _)| it.lifecycle_status == "ready" && it.id.as_str() != BAD)
         {
@@ -329,7 +337,9 @@ impl Trial {
                 world.look(|state| state.changes.len()),
             );
             let again = provisioner.provision(&task, &request).await.map(drop);
-            let dry = provisioner.preview(&task, &Request { revision: self.head.clone(), ..request }).await.map(drop);
+            let dry = provisioner.preview(&task, &Request { revision: self.head.clone(), ..request }).await;
+            self.referee
+                .require(10, !format!("{dry:?}").contains(SECRET), || format!("the plan has a secret: {dry:?}"));
             let changes = world.look(|state| state.changes[before..].to_vec());
             self.referee.require(8, changes.is_empty() && again.is_ok() && dry.is_ok(), || {
                 format!("{again:?}, {dry:?}, {changes:?}")

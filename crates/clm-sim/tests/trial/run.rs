@@ -15,7 +15,7 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::faults::End;
+use crate::faults::{End, LATEST_EFFECT};
 use crate::referee::Referee;
 use crate::scenario::{self, BAD, Machines, Scenario};
 
@@ -45,7 +45,8 @@ pub struct Trial {
     pub struck: BTreeMap<&'static str, usize>,
     /// Leaders whose term is over, and processes whose last request has yet to land.
     ghosts: Vec<Daemon>,
-    crashed: CancellationToken,
+    pub crashed: CancellationToken,
+    pub is_early: bool,
 }
 
 pub struct Outcome {
@@ -61,7 +62,8 @@ async fn start(fleet: &Arc<Fleet>, scenario: &Scenario) -> Daemon {
 }
 
 impl Trial {
-    async fn at_rest(mut random: Rng, clock: Clock) -> Self {
+    async fn at_rest(seed: u64, clock: Clock) -> Self {
+        let mut random = Rng::with_seed(seed);
         let (scenario, fleet) = (Scenario::pick(&mut random), Fleet::new(clock, Default::default()));
         tracing::info!(
             "{:?}",
@@ -109,6 +111,7 @@ impl Trial {
             struck,
             ghosts,
             crashed,
+            is_early: crate::EARLY_SEEDS.contains(&seed),
         };
         trial.replace_daemon(false, Duration::ZERO).await;
         sleep(LOOK * 3).await;
@@ -128,10 +131,26 @@ impl Trial {
             self.daemon.kill().await;
         }
         self.crashed = CancellationToken::new();
+        lock(&self.fleet.crash_at_save).iter_mut().for_each(|(_, crashed)| *crashed = self.crashed.clone());
         self.fleet.worlds().values().for_each(|world| world.edit(|state| state.chaos.crashed = self.crashed.clone()));
         sleep(pause).await;
         let next = start(&self.fleet, &self.scenario).await;
         self.ghosts.push(std::mem::replace(&mut self.daemon, next));
+    }
+
+    /// Its term ends, and for some minutes no other takes over, so that every change would be its own.
+    pub async fn let_leader_linger(&mut self) {
+        self.daemon.depose();
+        sleep(Duration::from_millis(LATEST_EFFECT + 100)).await;
+        let fleet = self.fleet.clone();
+        let written = || {
+            let changes: Vec<_> = fleet.worlds().values().map(|world| world.look(|it| it.changes.clone())).collect();
+            (changes, lock(&fleet.stored).clone())
+        };
+        let before = written();
+        sleep(LOOK * self.random.u32(1..15)).await;
+        self.referee.require(6, written() == before, || "a leader wrote after its term".to_owned());
+        self.replace_daemon(true, Duration::ZERO).await;
     }
 
     pub async fn order(&mut self, command: Command, revision: &str, stage: Option<String>) -> Option<()> {
@@ -143,7 +162,16 @@ impl Trial {
             ..Request::default()
         };
         let is_whole = request.stage.is_none();
-        self.daemon.handle.order(command, request).await.ok()?;
+        let ours = |fleet: &Fleet| {
+            let stored = lock(&fleet.stored).values().flatten().copied().collect::<Vec<u8>>();
+            String::from_utf8_lossy(&stored).matches(r#""by": "ops""#).count()
+        };
+        let before = ours(&self.fleet);
+        match self.crashed.run_until_cancelled(self.daemon.handle.order(command, request)).await {
+            Some(answer) => drop(answer.ok()?),
+            // An order counts once it is stored, although the process dies before it answers.
+            None => (ours(&self.fleet) > before).then_some(())?,
+        }
         self.referee.orders.extend(
             (is_whole || command == Command::Approve).then(|| (self.fleet.clock.now(), command, revision.to_owned())),
         );
@@ -208,6 +236,7 @@ impl Trial {
         }
         self.end_faults(end + DEADLINE);
         self.fleet.worlds().values().for_each(|world| world.edit(|state| state.chaos.crash_at = None));
+        lock(&self.fleet.crash_at_save).take();
         if self.commits.iter().any(|commit| commit.id == self.head && !commit.works) {
             self.new_image();
         }
@@ -254,7 +283,7 @@ async fn play(seed: u64) -> Outcome {
     let (sink, filter) = (log.clone(), std::env::var("RUST_LOG").unwrap_or("info".to_owned()));
     let logger = tracing_subscriber::fmt().with_env_filter(filter).without_time().with_ansi(false).with_target(false);
     let _logging = tracing::subscriber::set_default(logger.with_writer(move || Log(sink.clone(), clock)).finish());
-    let mut trial = Trial::at_rest(Rng::with_seed(seed), clock).await;
+    let mut trial = Trial::at_rest(seed, clock).await;
     trial.storm().await;
     let has_converged = trial.calm().await;
     let shown = || trial.daemon.snapshot().clusters.iter().map(|cluster| format!("\n  {cluster}")).collect::<String>();

@@ -9,7 +9,7 @@ use clm_core::registry::Entry;
 use clm_engine::ports::PolicySource;
 use clm_engine::provision::Blueprint;
 use clm_engine::{Clock, Task};
-use clm_render::{FactsFile, Findings, KMS_PREFIX, Rendering};
+use clm_render::{FactsFile, Fault, Findings, KMS_PREFIX, Rendering};
 use clm_sources::PolicyFile;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -103,6 +103,12 @@ async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: b
         unchecked.map(|fault| format!("{} is left out, since it needs a key and secrets are masked", fault.file)),
     );
     warnings.extend(early.findings.warnings);
+    for pool in &entry.cluster.node_pools {
+        for fault in faults.iter_mut().filter(|fault| fault.message.starts_with(&Fault::lack_of_profile(pool))) {
+            let place = survey.wiring.registry.place(&entry.cluster.id, Some(&pool.name));
+            fault.message.insert_str(0, &place.map(|place| format!("at {place}, ")).unwrap_or_default());
+        }
+    }
     rendering.outputs.extend(early.outputs);
     Ok(rendering)
 }

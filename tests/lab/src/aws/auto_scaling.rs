@@ -1,6 +1,6 @@
 //! Auto Scaling.
 
-use clm_sim::aws::{Account, Group, Instance, Refusal, invalid};
+use clm_sim::aws::{Account, Departure, Group, Instance, Refusal, invalid};
 use serde_json::{Value, json};
 
 use super::query::Query;
@@ -37,6 +37,14 @@ fn group(group: &Group) -> Value {
     })
 }
 
+fn departure(Departure { instance, shrank_to, .. }: &Departure) -> Value {
+    let shrinking = shrank_to.map(|to| format!(", shrinking the capacity from {} to {to}", to + 1)).unwrap_or_default();
+    json!({
+        "Description": format!("Terminating EC2 instance: {instance}"), "StatusCode": "Successful",
+        "Cause": format!("instance {instance} was taken out of service in response to a user request{shrinking}."),
+    })
+}
+
 pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
     let (name, processes) = (query.get("AutoScalingGroupName"), query.each("ScalingProcesses.member.#"));
     let (tagged, key, value) =
@@ -55,7 +63,9 @@ pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
                     "Description": "Launching a new EC2 instance.", "StatusCode": "Failed", "StatusMessage": why,
                 })
             });
-            return Ok(json!({"Activities": failed.collect::<Vec<_>>()}));
+            let mut activities: Vec<_> = failed.collect();
+            activities.extend(account.departures(name).map(departure));
+            return Ok(json!({"Activities": activities}));
         }
         "UpdateAutoScalingGroup" if query.number("DesiredCapacity").is_none() => {
             account.group(name)?.set_bounds(query.number("MinSize"), query.number("MaxSize"))?

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use clm_core::cluster::{ClusterId, Lifecycle, Platform};
 use clm_core::registry::Entry;
-use clm_engine::provision::Request;
 use clm_engine::provision::plan::{Depth, Plan};
 use clm_engine::{Clock, Task};
 use futures::{StreamExt, stream};
@@ -89,14 +88,6 @@ impl Args {
         self.branch.iter().map(branch).collect()
     }
 
-    async fn request(&self, survey: &Survey, entry: &Entry) -> Result<Request> {
-        let (sources, request) = (&survey.wiring.provisioner.sources, survey.bare_request(entry)?);
-        let track = sources
-            .track(&entry.cluster)
-            .and_then(|track| sources.switch(&track, &self.branches().unwrap_or_default()));
-        Ok(Request { revision: sources.resolve(&track.map_err(|fault| anyhow!(fault))?).await?.id, ..request })
-    }
-
     async fn plan(&self, survey: &Survey, entry: &Entry, stop: &CancellationToken) -> Planned {
         let (provisioner, cluster, mut revision) = (&survey.wiring.provisioner, &entry.cluster, String::new());
         let mut task = Task::new(Clock::System, stop.clone(), Arc::new(()));
@@ -106,7 +97,7 @@ impl Args {
         let work = async {
             let request = match is_leaving && cluster.platform() != Some(Platform::External) {
                 true => survey.bare_request(entry)?,
-                false => self.request(survey, entry).await?,
+                false => survey.request_on(entry, &self.branches().unwrap_or_default()).await?,
             };
             revision.clone_from(&request.revision);
             anyhow::Ok(match is_leaving {

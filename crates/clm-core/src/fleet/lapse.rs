@@ -1,0 +1,44 @@
+//! Lets go of the halts that `clm` ordered itself, once the fleet has left their revisions behind.
+//!
+//! Otherwise each bad commit would add to the stored state for good. Content that comes back later starts at the first
+//! stage, like any other.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Order, Verb, View};
+use crate::time;
+use crate::version::{Revision, Version};
+
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// An operator's orders never lapse.
+pub fn lapsed(view: &View, now: Timestamp) -> Vec<Order> {
+    let is_old =
+        |order: &&Order| order.verb == Verb::Halt && order.is_automatic() && time::between(order.at, now) >= KEPT_FOR;
+    view.orders.0.iter().filter(is_old).filter(|order| is_left_behind(view, &order.revision)).cloned().collect()
+}
+
+fn is_left_behind(view: &View, revision: &Revision) -> bool {
+    let is_other = |other: &Revision| other.tree != revision.tree;
+    let is_unnamed = |cluster: &crate::cluster::Cluster| {
+        let versions = [&cluster.status.current_version, &cluster.status.next_version];
+        versions.iter().all(|version| Version::revision_of(version) != revision.id)
+    };
+    let lanes = [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes));
+    let mut remembered = lanes
+        .flat_map(|lanes| lanes.values().flat_map(|stages| stages.values()))
+        .flat_map(|lane| lane.target.iter().chain(&lane.proofs).chain(&lane.heads));
+    // The head of a track that only another controller follows is not known here.
+    let tracks: BTreeSet<&str> = view.members.iter().map(|member| member.track).collect();
+    remembered.all(is_other)
+        && !tracks.is_empty()
+        && view.foreigners.iter().all(|foreigner| tracks.contains(foreigner.track) && is_unnamed(foreigner.cluster))
+        && view.members.iter().all(|member| {
+            is_unnamed(member.cluster)
+                && member.current.into_iter().chain(member.next).all(is_other)
+                && member.head.is_ok_and(|head| is_other(&head.revision) && head.milestones.iter().all(is_other))
+        })
+}

@@ -1,0 +1,167 @@
+//! Finds what serde passes over in a registry file: keys that are unknown, misspelt, missing or given twice.
+
+use std::collections::HashMap;
+
+use super::{MAX_CLUSTERS, Notes};
+use crate::yaml::{self, Node, suggestion};
+
+/// Node pools in a file. An empty one is a single value, and takes far more memory than that.
+const MAX_POOLS: usize = 500_000;
+
+const CLUSTER_KEYS: &str = "id alias local_id api_server_url channel environment infrastructure_account \
+    lifecycle_status provider region owner account_name criticality_level created_at config_items node_pools status";
+const POOL_KEYS: &str = "name profile discount_strategy instance_types min_size max_size config_items";
+const DISCOUNT_STRATEGIES: [&str; 3] = ["none", "spot", "spot_max_price"];
+
+/// If one of these goes unread, pools are removed or an update loses its guards.
+const VITAL_KEYS: [&str; 2] = ["node_pools", "config_items"];
+
+/// The config items that `clm` itself reads. Any other may be the channel's own.
+const OWN_ITEMS: &str = "allow_destructive_changes availability_zones cluster_update_block \
+    decommission_node_no_schedule_taint deregistration_timeout dns_owner_id dns_txt_prefix drain_force \
+    drain_force_evict_interval drain_grace_period drain_job_grace drain_min_healthy_sibling_lifetime \
+    drain_min_pod_lifetime drain_min_unhealthy_sibling_lifetime drain_poll_interval drain_stall_timeout \
+    drain_surge_single_replicas drain_timeout drain_volume_timeout eks_oidc_issuer_url etcd_instance_type \
+    etcd_stack_name health_timeout karpenter_ami_family_alias kubeconfig_context labels maintenance_window \
+    max_parallel_drains max_surge max_unavailable node_join_timeout override_channel plugin requirements subnets \
+    taints update_strategy vpc_id";
+
+/// For a config item that is nearly one of `clm`'s own.
+pub fn item_warning(word: &str) -> Option<String> {
+    // Two edits turn a short word into many others.
+    let meant = yaml::nearest(word, OWN_ITEMS.split(' '), if word.len() < 8 { 1 } else { 2 })?;
+    (meant != word).then(|| format!("the config item {word:?} means nothing to clm; did you mean {meant:?}?"))
+}
+
+fn keys(map: &Node) -> impl Iterator<Item = (usize, &str)> {
+    map.entries().iter().filter_map(|(key, _)| Some((key.line, key.text()?)))
+}
+
+#[derive(Default)]
+pub struct Proofreader<'a> {
+    name: &'a str,
+    pub warnings: Vec<String>,
+    /// For each record, in order.
+    pub notes: Vec<Notes>,
+    pools: usize,
+    /// The first fault in the record that is being read.
+    fault: Option<String>,
+    /// By config item. A large fleet has the same few names over and over.
+    item_warnings: HashMap<String, Option<String>>,
+}
+
+impl<'a> Proofreader<'a> {
+    pub fn new(name: &'a str) -> Self {
+        Self { name, ..Self::default() }
+    }
+
+    fn warn(&mut self, line: usize, message: String) {
+        self.warnings.push(format!("{}:{line}: {message}", self.name));
+    }
+
+    fn fail(&mut self, line: usize, message: String) {
+        if self.fault.is_none() {
+            self.fault = Some(format!("{}:{line}: {message}", self.name));
+        }
+    }
+
+    /// Whether the list is in brackets, so that the file could not have been read without its end.
+    pub fn file(&mut self, text: &str) -> Result<bool, yaml::Error> {
+        let roots = yaml::Reader::default().visiting(text, "clusters", |record| self.cluster(record))?;
+        let Some(root) = roots.first() else { return Ok(false) };
+        if let Some(key) = root.repeated_keys().find(|key| key.text() == Some("clusters")) {
+            return Err(key.given_twice());
+        }
+        let list = root.get("clusters");
+        // Any other key may be there to hold anchors.
+        for (key, value) in root.entries() {
+            let word = key.text().unwrap_or_default();
+            if word == "clusters" || yaml::meant(word, ["clusters"]).is_none() {
+                continue;
+            }
+            let slip = format!("the key {word:?} is ignored; did you mean \"clusters\"?");
+            if list.is_none() {
+                return Err(yaml::Error::at(key.line, slip));
+            }
+            if !value.items().is_empty() {
+                self.warn(key.line, slip);
+            }
+        }
+        Ok(list.and_then(|list| text.get(list.span.start..)).is_some_and(|list| list.starts_with('[')))
+    }
+
+    fn cluster(&mut self, record: &Node) -> Result<(), yaml::Error> {
+        if self.notes.len() >= MAX_CLUSTERS {
+            return Err(yaml::Error::at(record.line, format!("more than {MAX_CLUSTERS} clusters")));
+        }
+        let pools = record.get("node_pools").map(Node::items).unwrap_or_default();
+        self.pools += pools.len();
+        if self.pools > MAX_POOLS {
+            return Err(yaml::Error::at(record.line, format!("more than {MAX_POOLS} node pools")));
+        }
+        self.fields(record, CLUSTER_KEYS);
+        for pool in pools {
+            self.pool(pool);
+        }
+        self.items(record);
+        for pool in pools {
+            self.items(pool);
+        }
+        let pool_places = pools.iter().map(|pool| format!("{}:{}", self.name, pool.line)).collect();
+        let fault = self.fault.take();
+        self.notes.push(Notes { pool_places, fault });
+        Ok(())
+    }
+
+    fn pool(&mut self, pool: &Node) {
+        self.fields(pool, POOL_KEYS);
+        let given = |key: &str| pool.get(key).filter(|value| !value.to_json().is_null());
+        let text = |key: &str| given(key).and_then(Node::text).unwrap_or_default();
+        // Absent would mean 0, and every node of the pool would be drained and terminated.
+        if text("profile") != "worker-karpenter" && given("max_size").is_none() {
+            self.fail(pool.line, format!("node pool {:?}: max_size is missing", text("name")));
+        }
+        let strategy = text("discount_strategy");
+        if !strategy.is_empty() && !DISCOUNT_STRATEGIES.contains(&strategy) {
+            let line = given("discount_strategy").map_or(pool.line, |value| value.line);
+            let hint = suggestion(strategy, DISCOUNT_STRATEGIES);
+            self.warn(line, format!("the discount_strategy {strategy:?} is unknown, and counts as none{hint}"));
+        }
+    }
+
+    fn fields(&mut self, record: &Node, known: &'static str) {
+        for key in record.repeated_keys() {
+            if key.text().is_some_and(|word| VITAL_KEYS.contains(&word)) {
+                self.fail(key.line, key.given_twice().message);
+            } else {
+                self.repeat(key);
+            }
+        }
+        for (line, word) in keys(record).filter(|&(_, word)| !known.split(' ').any(|key| key == word)) {
+            match yaml::meant(word, known.split(' ')) {
+                Some(key) if VITAL_KEYS.contains(&key) => {
+                    self.fail(line, format!("there is no key {word:?}; did you mean {key:?}?"));
+                }
+                Some(key) => self.warn(line, format!("the key {word:?} is ignored; did you mean {key:?}?")),
+                None => self.warn(line, format!("the key {word:?} is ignored")),
+            }
+        }
+    }
+
+    fn items(&mut self, record: &Node) {
+        let Some(items) = record.get("config_items") else { return };
+        for key in items.repeated_keys() {
+            self.repeat(key);
+        }
+        for (line, word) in keys(items) {
+            let warning = self.item_warnings.entry(word.to_owned()).or_insert_with(|| item_warning(word));
+            if let Some(warning) = warning.clone() {
+                self.warn(line, warning);
+            }
+        }
+    }
+
+    fn repeat(&mut self, key: &Node) {
+        self.warn(key.line, format!("{}, and only this one counts", key.given_twice().message));
+    }
+}
