@@ -142,8 +142,8 @@ pub struct Memory {
     duds: BTreeSet<String>,
     /// Nodes whose drain timed out, with the reason.
     given_up: BTreeMap<String, String>,
-    /// How uneven each group's zones were at the last attempt to even them out.
-    spreads: BTreeMap<usize, u32>,
+    /// How uneven each group's zones were at the last attempt to even them out, and whether its surge has shown.
+    spreads: BTreeMap<usize, (u32, bool)>,
     /// Terminations that were asked for, and never happened.
     abandoned: BTreeMap<String, u32>,
     rolling: bool,

@@ -91,6 +91,9 @@ impl Turn<'_> {
             let doomed =
                 self.census.count(|machine| machine.group == at && machine.doomed && is_left(&machine.instance.id));
             let surge = books.group.ledger.surge;
+            if let Some((_, was_made)) = self.memory.spreads.get_mut(&at) {
+                *was_made |= self.view.groups[at].ledger.surge > 0;
+            }
             uncovered.push(doomed.saturating_sub(surge));
             // Surge is withdrawn only once nothing is left to go: a launch may be about to even out the zones.
             let hopeless = doomed == 0
@@ -108,7 +111,10 @@ impl Turn<'_> {
                 let spread = zones.iter().map(|(_, count)| count * count).sum();
                 let is_uneven =
                     books.group.ledger.suspended.contains(&Process::Rebalance) && !short_zones(&zones).is_empty();
-                if is_uneven && self.memory.spreads.insert(at, spread).is_none_or(|before| spread < before) {
+                if is_uneven
+                    && self.memory.spreads.get(&at).is_none_or(|&(before, was_made)| spread < before || !was_made)
+                {
+                    self.memory.spreads.insert(at, (spread, false));
                     self.memory.rolling = true;
                     books.grow(1);
                     continue;

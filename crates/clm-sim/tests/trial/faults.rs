@@ -264,7 +264,9 @@ impl Trial {
                 });
                 self.referee.resized(&id, "a", min);
                 let is_smaller = min < cluster.node_pools[0].min_size || min + extra < cluster.node_pools[0].max_size;
-                self.referee.shrunk.extend(is_smaller.then(|| (id, "a".to_owned())));
+                if is_smaller {
+                    self.referee.shrink(&id, "a", min + extra);
+                }
             }
             "pool added or removed" if machines != Machines::Rack => {
                 let (new, had) = (
@@ -272,7 +274,9 @@ impl Trial {
                     cluster.node_pools.iter().any(|pool| pool.name == "b"),
                 );
                 self.referee.resized(&id, "b", new.min_size);
-                self.referee.shrunk.extend(had.then(|| (id.clone(), "b".to_owned())));
+                if had {
+                    self.referee.shrink(&id, "b", 0);
+                }
                 self.edit(&id, |cluster| {
                     if had {
                         cluster.node_pools.retain(|pool| pool.name != "b")
@@ -282,7 +286,6 @@ impl Trial {
                 });
             }
             "block" => {
-                self.referee.was_left_out |= id.starts_with("test");
                 self.edit(&id, |cluster| {
                     drop(cluster.config_items.insert("cluster_update_block".into(), String::new()))
                 });
@@ -306,7 +309,6 @@ impl Trial {
                 }
                 let is_empty = self.random.bool();
                 listed.retain(|_| !is_empty && self.random.bool());
-                self.referee.was_left_out = true;
                 return Some(Some(Box::new(Trial::list_all)));
             }
             "change of leader" => self.replace_daemon(true, Duration::from_millis(LATEST_EFFECT)).await,

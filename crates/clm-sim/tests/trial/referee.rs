@@ -11,7 +11,8 @@ use clm_core::fleet::Command;
 use clm_engine::board::{Snapshot, Standing};
 use clm_engine::provision::{Options, Request};
 use clm_engine::{Task, lock};
-use clm_sim::{Fleet, State, World};
+use clm_sim::aws::Ended;
+use clm_sim::{Fleet, State, World, node_name};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -48,12 +49,12 @@ pub struct Referee {
     pub scaled_down: Vec<String>,
     /// From when until when the policy had a freeze.
     pub freezes: Vec<(Timestamp, Timestamp)>,
-    /// The pools that the operator has made smaller or removed, and which may lose nodes for that.
-    pub shrunk: BTreeSet<(String, String)>,
+    /// For the pools that the operator has made smaller or removed, the lowest maximum. Down to that, nodes may go.
+    pub shrunk: Sizes,
     /// The clusters whose zones something other than `clm` has made uneven.
     pub unbalanced: BTreeSet<String>,
-    /// A test cluster was blocked or unlisted. Without a policy, production does not wait for such a one.
-    pub was_left_out: bool,
+    /// The heads while a test cluster was blocked or unlisted. Without a policy, production does not wait for it.
+    pub unguarded: BTreeSet<String>,
 }
 
 /// It makes something new, or costs a pod or an object. What ends machines is judged by what they held.
@@ -128,6 +129,11 @@ impl Referee {
         }
     }
 
+    pub fn shrink(&mut self, cluster: &str, pool: &str, max: i64) {
+        let least = self.shrunk.entry((cluster.to_owned(), pool.to_owned())).or_insert(max);
+        *least = max.min(*least);
+    }
+
     pub fn lift_cordon(&mut self, world: &World, name: &str, uid: &str) {
         let Some(node) = world.look(|state| state.kube.nodes.get(name).filter(|node| node.uid == uid).cloned()) else {
             return;
@@ -184,7 +190,7 @@ impl Trial {
             let soak = policy.map_or(Duration::ZERO, |policy| policy.soak);
             let has_run =
                 stored.iter().any(|it| it.cluster.starts_with("test") && it.current == *next && it.at + soak <= *at);
-            let is_excused = policy.is_none() && self.referee.was_left_out;
+            let is_excused = policy.is_none() && self.referee.unguarded.contains(next);
             self.referee.require(4, has_run || is_excused, || {
                 format!("{cluster} got {next} at {at:.0}, which no test cluster had soaked")
             });
@@ -253,7 +259,15 @@ impl Trial {
                 format!("{id}: {loss}")
             });
         }
-        let is_shrunk = |referee: &Referee, pool: &str| referee.shrunk.contains(&(id.to_owned(), pool.to_owned()));
+        for (at, Ended { instance, .. }) in state.ended.iter().filter(|(_, ended)| ended.cause == "AZRebalance") {
+            let cause = state.changes.iter().find(|(when, _)| when == at).map(|(_, change)| change);
+            let is_harmless = state.violations.iter().all(|loss| !loss.contains(&node_name(&instance.id)));
+            referee
+                .require(2, is_harmless || cause.is_none(), || format!("{id}: {cause:?} set off AZRebalance at {at}"));
+        }
+        let is_shrunk = |referee: &Referee, pool: &str, to: usize| {
+            referee.shrunk.get(&(id.to_owned(), pool.to_owned())).is_some_and(|least| *least <= to as i64)
+        };
         for (at, gamble) in state.gambles.iter().enumerate() {
             let pool = cluster.node_pools.iter().find(|pool| pool.name == gamble.pool);
             let has_no_spare =
@@ -261,11 +275,13 @@ impl Trial {
             let is_first = state.gambles[..at].iter().all(|it| (&it.pool, it.boots) != (&gamble.pool, gamble.boots));
             // Before a stack update sets the maximum back, surge above it has to go.
             let was_surge = pool.is_some_and(|pool| gamble.left as i64 >= pool.max_size);
-            let is_allowed = is_shrunk(referee, &gamble.pool) || was_surge || has_no_spare && is_first;
+            // A pool that has been made smaller may be whole without the machine that it lost, and then risks another.
+            let is_wanted = is_shrunk(referee, &gamble.pool, gamble.left + usize::from(has_no_spare));
+            let is_allowed = is_wanted || was_surge || has_no_spare && is_first;
             referee.require(3, is_allowed, || format!("{id}: {gamble:?}"));
         }
         for stack in state.aws.stacks.iter().filter(|stack| stack.status.starts_with("DELETE")) {
-            referee.require(7, stack.name.starts_with("nodepool-b") && is_shrunk(referee, "b"), || {
+            referee.require(7, stack.name.starts_with("nodepool-b") && is_shrunk(referee, "b", 0), || {
                 format!("stack {} was deleted", stack.name)
             });
         }

@@ -1,6 +1,7 @@
 //! One seed's run: a fleet at rest, a storm, and a calm in which it has to converge.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use crate::faults::{End, LATEST_EFFECT};
 use crate::referee::Referee;
 use crate::scenario::{self, BAD, Machines, Scenario};
 
+const INTERVAL: Duration = Duration::from_secs(60);
 const LOOK: Duration = Duration::from_secs(20);
 /// From the end of the last fault. With a window, an update may need several of them.
 const DEADLINE: Duration = Duration::from_secs(12 * 3600);
@@ -47,6 +49,7 @@ pub struct Trial {
     ghosts: Vec<Daemon>,
     pub crashed: CancellationToken,
     pub is_early: bool,
+    unguarded_until: Instant,
 }
 
 pub struct Outcome {
@@ -57,7 +60,7 @@ pub struct Outcome {
 }
 
 async fn start(fleet: &Arc<Fleet>, scenario: &Scenario) -> Daemon {
-    let config = Config { interval: Duration::from_secs(60), workers: scenario.workers, ..Config::default() };
+    let config = Config { interval: INTERVAL, workers: scenario.workers, ..Config::default() };
     fleet.start(config, Options { remove_volumes: true, ..Options::default() }, Arc::new(())).await.unwrap()
 }
 
@@ -112,6 +115,7 @@ impl Trial {
             ghosts,
             crashed,
             is_early: crate::EARLY_SEEDS.contains(&seed),
+            unguarded_until: Instant::now(),
         };
         trial.replace_daemon(false, Duration::ZERO).await;
         sleep(LOOK * 3).await;
@@ -206,7 +210,24 @@ impl Trial {
         }
     }
 
+    /// A controller goes by what it last read, which is old while a source is down.
+    fn note_unguarded(&mut self) {
+        let (listed, now) = (lock(&self.fleet.clusters).clone(), Instant::now());
+        let mut tests = self.scenario.clusters.iter().filter(|(it, _)| it.id.as_str().starts_with("test"));
+        let is_left_out = tests.any(|(it, _)| it.is_blocked() || listed.iter().all(|other| other.id != it.id));
+        let lingers = now < self.unguarded_until;
+        if is_left_out || lingers && self.fleet.registry_down.load(Relaxed) {
+            self.unguarded_until = now + INTERVAL * 2;
+        }
+        if is_left_out || lingers {
+            let seen = self.daemon.snapshot();
+            let heads = seen.stages.iter().filter_map(|lane| lane.head.clone());
+            self.referee.unguarded.extend(heads.chain([self.head.clone()]));
+        }
+    }
+
     async fn pass(&mut self, duration: Duration) {
+        self.note_unguarded();
         if self.crashed.clone().run_until_cancelled(sleep(duration)).await.is_none() {
             let lands = self.fleet.worlds().values().any(|world| world.look(|state| state.chaos.lands_after.is_some()));
             let pause = Duration::from_millis(self.random.u64(..2000));
