@@ -42,6 +42,12 @@ pub enum Role {
 
 /// The patch that gives a Node its role, if it needs one.
 pub fn assign(node: &Node, role: Role, now: Timestamp) -> Option<NodePatch> {
+    assign_after(node, role, false, now)
+}
+
+/// With `has_failed`, the roll fails on this Node's drain. The next one gets the whole timeout, even if it starts
+/// before the marks have been released.
+pub(crate) fn assign_after(node: &Node, role: Role, has_failed: bool, now: Timestamp) -> Option<NodePatch> {
     let mut marker = Marker::new(node, OWNED);
     let draining = matches!(role, Role::Draining { .. });
     let (repel, status) = match role {
@@ -65,7 +71,7 @@ pub fn assign(node: &Node, role: Role, now: Timestamp) -> Option<NodePatch> {
         marker.node.annotations.remove(key);
     }
     // A node that gives up its turn keeps its clock, so that the drain timeout still comes.
-    if !matches!(role, Role::Waiting { .. }) {
+    if has_failed || !matches!(role, Role::Waiting { .. }) {
         marker.clock(draining.then_some(now));
     }
     marker.finish(node)

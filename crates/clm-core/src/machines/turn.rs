@@ -216,7 +216,9 @@ impl<'a> Turn<'a> {
             (self.members.iter().map(|member| self.show(member)).collect(), self.patches.clone());
         for (member, node) in self.members.iter().filter_map(|member| Some((member, member.node?))) {
             let is_patched = self.patches.iter().any(|patch| patch.name == node.name);
-            patches.extend(marks::assign(node, self.role(member), self.alarm.now).filter(|_| !is_patched));
+            let has_failed = self.waits.is_empty() && self.is_given_up(member);
+            let patch = marks::assign_after(node, self.role(member), has_failed, self.alarm.now);
+            patches.extend(patch.filter(|_| !is_patched));
         }
         let doomed = self.members.iter().filter(|member| member.doomed);
         let stuck = doomed.clone().filter(|member| !self.is_given_up(member)).map(Member::id);

@@ -233,7 +233,8 @@ impl<'a> Turn<'a> {
                 }
                 _ => {}
             }
-            patches.extend(marks::assign(node, role, self.alarm.now));
+            let has_failed = matches!(outcome, Outcome::Failed(_)) && self.is_given_up(machine);
+            patches.extend(marks::assign_after(node, role, has_failed, self.alarm.now));
         }
         let outcome = match outcome {
             Outcome::Done if !patches.is_empty() => {

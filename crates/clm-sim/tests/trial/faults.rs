@@ -236,7 +236,8 @@ impl Trial {
                     .uid;
                 return Some(Some(Box::new(move |trial| trial.referee.lift_cordon(&world, &name, &uid))));
             }
-            "suspension by hand" if !self.is_busy(&id) => {
+            // Nothing tells whose a suspension is, if `clm` has already sent its own.
+            "suspension by hand" if !self.is_busy(&id) && self.landing_ends <= tokio::time::Instant::now() => {
                 let process = Process::Rebalance.as_str();
                 let is_free = |group: &&mut clm_sim::aws::Group| !group.tags.contains_key("clm/ledger");
                 world.edit(|state| {
@@ -263,6 +264,8 @@ impl Trial {
                     (cluster.node_pools[0].min_size, cluster.node_pools[0].max_size) = (min, min + extra)
                 });
                 self.referee.resized(&id, "a", min);
+                let gambles = world.look(|state| state.gambles.len());
+                self.referee.maxima.push((id.clone(), gambles, cluster.node_pools[0].max_size));
                 let is_smaller = min < cluster.node_pools[0].min_size || min + extra < cluster.node_pools[0].max_size;
                 if is_smaller {
                     self.referee.shrink(&id, "a", min + extra);

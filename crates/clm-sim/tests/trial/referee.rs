@@ -51,6 +51,8 @@ pub struct Referee {
     pub freezes: Vec<(Timestamp, Timestamp)>,
     /// For the pools that the operator has made smaller or removed, the lowest maximum. Down to that, nodes may go.
     pub shrunk: Sizes,
+    /// At each resize of a pool `a`: the cluster, how many gambles it had had, and the maximum until then.
+    pub maxima: Vec<(String, usize, i64)>,
     /// The clusters whose zones something other than `clm` has made uneven.
     pub unbalanced: BTreeSet<String>,
     /// The heads while a test cluster was blocked or unlisted. Without a policy, production does not wait for it.
@@ -274,7 +276,9 @@ impl Trial {
                 machines == Machines::Rack || pool.is_some_and(|pool| pool.item("max_surge") == Some("0"));
             let is_first = state.gambles[..at].iter().all(|it| (&it.pool, it.boots) != (&gamble.pool, gamble.boots));
             // Before a stack update sets the maximum back, surge above it has to go.
-            let was_surge = pool.is_some_and(|pool| gamble.left as i64 >= pool.max_size);
+            let resize = referee.maxima.iter().find(|(of, seen, _)| of == id && at < *seen && gamble.pool == "a");
+            let max = resize.map(|(.., max)| *max).or(pool.map(|pool| pool.max_size));
+            let was_surge = max.is_some_and(|max| gamble.left as i64 >= max);
             // A pool that has been made smaller may be whole without the machine that it lost, and then risks another.
             let is_wanted = is_shrunk(referee, &gamble.pool, gamble.left + usize::from(has_no_spare));
             let is_allowed = is_wanted || was_surge || has_no_spare && is_first;

@@ -50,6 +50,8 @@ pub struct Trial {
     pub crashed: CancellationToken,
     pub is_early: bool,
     unguarded_until: Instant,
+    /// Until then, a request of the process before may land.
+    pub landing_ends: Instant,
 }
 
 pub struct Outcome {
@@ -116,6 +118,7 @@ impl Trial {
             crashed,
             is_early: crate::EARLY_SEEDS.contains(&seed),
             unguarded_until: Instant::now(),
+            landing_ends: Instant::now(),
         };
         trial.replace_daemon(false, Duration::ZERO).await;
         sleep(LOOK * 3).await;
@@ -131,6 +134,7 @@ impl Trial {
     pub async fn replace_daemon(&mut self, lingers: bool, pause: Duration) {
         tracing::info!("NEW PROCESS");
         self.daemon.depose();
+        self.landing_ends = Instant::now() + Duration::from_millis(LATEST_EFFECT);
         if !lingers {
             self.daemon.kill().await;
         }
