@@ -15,6 +15,7 @@ use crate::launch::{Resolved, configuration};
 
 const LEDGER_TAG: &str = "clm/ledger";
 const AUTOSCALER_TAG: &str = "k8s.io/cluster-autoscaler/enabled";
+const TERMINATING: &str = "Terminating EC2 instance: ";
 const NAMES_AT_ONCE: usize = 50;
 
 /// The autoscaler, an operator or Spot can change a group between our reading and our write. Reading again sorts it out.
@@ -29,11 +30,10 @@ fn outcome<T, E: Fault>(result: std::result::Result<T, E>) -> Result<()> {
 }
 
 /// The cause is prose. Words that are not known here count as no loss, which at worst keeps a machine too many.
-fn is_loss(activity: &Activity, instance: &str) -> bool {
-    let cause = activity.cause().unwrap_or_default();
-    activity.description().and_then(|what| what.strip_prefix("Terminating EC2 instance: ")) == Some(instance)
-        && cause.contains("was taken out of service in response to")
-        && !cause.contains("capacity from")
+fn is_loss(activities: &[Activity], instance: &str) -> bool {
+    let is_its = |it: &&Activity| it.description().and_then(|what| what.strip_prefix(TERMINATING)) == Some(instance);
+    let says = |words: &str| activities.iter().filter(is_its).filter_map(Activity::cause).any(|it| it.contains(words));
+    says("was taken out of service in response to") && !says("capacity from")
 }
 
 impl Account {
@@ -214,7 +214,7 @@ impl Groups for Account {
     }
 
     async fn was_lost(&self, group: &str, instance: &str) -> Result<bool> {
-        Ok(self.activities(group, 100).await?.iter().any(|activity| is_loss(activity, instance)))
+        Ok(is_loss(&self.activities(group, 100).await?, instance))
     }
 
     /// A zone that only has a notice, or takes no new customers, works.
@@ -236,15 +236,15 @@ mod tests {
 
     #[test]
     fn an_instance_is_lost_only_if_its_group_kept_its_size() {
-        let lost = |id: &str, why: &str| {
-            let activity = Activity::builder().description(format!("Terminating EC2 instance: {id}"));
-            is_loss(&activity.cause(format!("At 2027-03-01T00:00:00Z an instance {why}.")).build(), "i-1")
+        let taken = |id: &str, by: &str| {
+            let cause = format!("At 2027-03-01T00:00:00Z an instance was taken out of service in response to {by}.");
+            Activity::builder().description(format!("Terminating EC2 instance: {id}")).cause(cause).build()
         };
-        let taken = |by: &str| format!("was taken out of service in response to {by}");
-        assert!(lost("i-1", &taken("an EC2 Spot Instance interruption notice")));
-        assert!(lost("i-1", &taken("a user request")));
-        assert!(!lost("i-1", &taken("a user request, shrinking the capacity from 4 to 3")));
-        assert!(!lost("i-12", &taken("a user request")));
-        assert!(!lost("i-1", "went away"));
+        let spot = |id| taken(id, "an EC2 Spot Instance interruption notice");
+        let shrink = |id| taken(id, "a user request, shrinking the capacity from 4 to 3");
+        assert!(is_loss(&[shrink("i-12"), spot("i-1")], "i-1"));
+        assert!(is_loss(&[taken("i-1", "a user request")], "i-1"));
+        assert!(!is_loss(&[shrink("i-1"), spot("i-1")], "i-1"));
+        assert!(!is_loss(&[spot("i-12")], "i-1"));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use clm_core::cluster::Cluster;
+use clm_core::cluster::{Cluster, strings};
 use clm_core::registry::item_warning;
 use clm_core::{Strings, yaml};
 use gotemplate::Value;
@@ -25,10 +25,7 @@ fn may_hold_anchors(key: &str) -> bool {
 
 /// The items of a document, without those that may hold anchors. Null is the empty string.
 #[derive(Default)]
-struct Flat {
-    items: Strings,
-    has_holders: bool,
-}
+struct Flat(Strings);
 
 impl<'de> Deserialize<'de> for Flat {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
@@ -47,9 +44,8 @@ impl<'de> Visitor<'de> for Flat {
         while let Some(key) = map.next_key::<String>()? {
             if may_hold_anchors(&key) {
                 map.next_value::<IgnoredAny>()?;
-                self.has_holders = true;
             } else {
-                self.items.insert(key, map.next_value::<Option<String>>()?.unwrap_or_default());
+                self.0.insert(key, map.next_value::<Option<String>>()?.unwrap_or_default());
             }
         }
         Ok(self)
@@ -58,14 +54,18 @@ impl<'de> Visitor<'de> for Flat {
 
 /// The first document's items, and whether there is another.
 fn read_defaults(text: &str) -> Result<(Strings, bool), yaml::Error> {
+    #[derive(Deserialize)]
+    struct Plain(#[serde(deserialize_with = "strings")] Strings);
+
+    if let Ok(mut documents) = yaml::typed::<Plain>(text).map(Vec::into_iter) {
+        return Ok((documents.next().map(|Plain(items)| items).unwrap_or_default(), documents.next().is_some()));
+    }
     let mut documents = yaml::typed::<Option<Flat>>(text)?.into_iter();
-    let Flat { mut items, has_holders } = documents.next().flatten().unwrap_or_default();
+    let Flat(mut items) = documents.next().flatten().unwrap_or_default();
     // With a single value, such a key is an item like any other.
-    if has_holders {
-        for (key, value) in yaml::documents(text)?.first().map(|root| root.entries()).unwrap_or_default() {
-            if let Some((key, text)) = key.text().filter(|key| may_hold_anchors(key)).zip(value.text()) {
-                items.insert(key.to_owned(), if value.to_json().is_null() { "" } else { text }.to_owned());
-            }
+    for (key, value) in yaml::documents(text)?.first().map(|root| root.entries()).unwrap_or_default() {
+        if let Some((key, text)) = key.text().filter(|key| may_hold_anchors(key)).zip(value.text()) {
+            items.insert(key.to_owned(), if value.to_json().is_null() { "" } else { text }.to_owned());
         }
     }
     Ok((items, documents.next().is_some()))
@@ -117,7 +117,7 @@ mod tests {
 
     #[test]
     fn a_key_that_holds_anchors_is_no_item_and_one_with_a_value_is() {
-        let text = "x-usual: &usual {a: 1.10, b: no}\n.list: [1]\n<<: *usual\nb: ~\nx-version: 1.20\nx-none:\n";
+        let text = "x-usual: &usual {a: 1.10, b: no}\n.list: [12e4567]\n<<: *usual\nb: ~\nx-version: 1.20\nx-none:\n";
         let wanted = [("a", "1.10"), ("b", ""), ("x-none", ""), ("x-version", "1.20")];
         assert_eq!(read_defaults(text), Ok((wanted.map(|(key, value)| (key.into(), value.into())).into(), false)));
         assert_eq!(read_defaults("---\n# none\n"), Ok(Default::default()));

@@ -89,8 +89,10 @@ fn items<'a>(path: &str, answer: &'a [u8]) -> Result<Vec<&'a RawValue>> {
     }
 }
 
-fn value(text: &[u8]) -> Value {
-    serde_json::from_slice(text).unwrap_or_default()
+/// A record that is not even this could be any cluster's, so the whole answer is of no use.
+fn value(record: &RawValue) -> Result<Value> {
+    let unreadable = |_| Error::transient("a record has half a character, or a number that is out of range");
+    serde_json::from_str(record.get()).map_err(unreadable)
 }
 
 /// Counts before anything is built, by the mark that comes before each key and each value.
@@ -114,33 +116,32 @@ fn has_too_many_values(json: &[u8]) -> bool {
 }
 
 /// A record that cannot be read keeps what places it in the fleet. The reason names the field and not its value.
-fn read(record: &RawValue) -> (Cluster, Option<String>) {
+fn read(record: &RawValue) -> Result<(Cluster, Option<String>)> {
     if let Ok(cluster) = serde_json::from_str(record.get()) {
-        return (cluster, None);
+        return Ok((cluster, None));
     }
     // Here, of a field that is given twice, the last counts.
-    let record = value(record.get().as_bytes());
+    let record = value(record)?;
     let fields = || record.as_object().into_iter().flatten();
     let is_readable =
         |(key, value): &(&String, &Value)| serde_json::from_value::<Cluster>(json!({*key: value})).is_ok();
     if let Ok(cluster) = serde_json::from_value(record.clone()) {
-        return (cluster, None);
+        return Ok((cluster, None));
     }
     let readable: serde_json::Map<_, _> =
         fields().filter(is_readable).map(|(key, value)| (key.clone(), value.clone())).collect();
     let bad: Vec<&str> = fields().filter(|field| !is_readable(field)).map(|(key, _)| key.as_str()).collect();
-    (
-        serde_json::from_value(Value::Object(readable)).unwrap_or_default(),
-        Some(format!("a value in {} has the wrong type", bad.join(" and in "))),
-    )
+    let cluster = serde_json::from_value(Value::Object(readable)).unwrap_or_default();
+    Ok((cluster, Some(format!("a value in {} has the wrong type", bad.join(" and in ")))))
 }
 
 fn listing(records: &[u8], accounts: &[u8]) -> Result<Listing> {
-    let accounts: Vec<Value> = items(ACCOUNTS, accounts)?.iter().map(|it| value(it.get().as_bytes())).collect();
+    let accounts: Vec<Value> = items(ACCOUNTS, accounts)?.into_iter().map(value).collect::<Result<_>>()?;
     let accounts: BTreeMap<&str, &Value> =
         accounts.iter().filter_map(|account| Some((account["id"].as_str()?, account))).collect();
     let (mut clusters, mut faults) = (Vec::new(), BTreeMap::new());
-    for (mut cluster, fault) in items(CLUSTERS, records)?.into_iter().map(read) {
+    for record in items(CLUSTERS, records)? {
+        let (mut cluster, fault) = read(record)?;
         if let Some(account) = accounts.get(cluster.infrastructure_account.as_str()) {
             let text = |key: &str| account[key].as_str().unwrap_or_default().to_owned();
             (cluster.owner, cluster.account_name) = (text("owner"), text("name"));
@@ -177,7 +178,8 @@ impl RegistryWriter for RestRegistry {
     /// the write just before shows that nobody else has.
     async fn write_status(&self, id: &ClusterId, record: &Record) -> Result<()> {
         let path = [CLUSTERS, id.as_str()];
-        let cluster = value(&self.call(Method::PATCH, &path, None, Some(json!({"status": record.status}))).await?);
+        let answer = self.call(Method::PATCH, &path, None, Some(json!({"status": record.status}))).await?;
+        let cluster: Value = serde_json::from_slice(&answer).unwrap_or_default();
         if let Some(transition) =
             record.lifecycle.as_ref().filter(|transition| cluster["lifecycle_status"] == *transition.from)
         {
@@ -196,5 +198,18 @@ impl RegistryWriter for RestRegistry {
         self.call(Method::PUT, &[CLUSTERS, id.as_str(), "config-items", key], None, Some(json!({"value": value})))
             .await
             .map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_cannot_be_placed_fails_the_whole_listing() {
+        let (none, half) = (br#"{"items": []}"#, br#"{"items": [{"id": "a", "config_items": {"b": "\ud83d"}}]}"#);
+        assert!(listing(half, none).is_err() && listing(none, half).is_err());
+        let twice = listing(br#"{"items": [{"id": "a", "id": "b"}]}"#, none).unwrap();
+        assert_eq!(twice.entries[0].cluster.id.as_str(), "b");
     }
 }

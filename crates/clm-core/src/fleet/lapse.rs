@@ -33,7 +33,10 @@ fn is_left_behind(view: &View, revision: &Revision) -> bool {
         .flat_map(|lane| lane.target.iter().chain(&lane.proofs).chain(&lane.heads));
     // The head of a track that only another controller follows is not known here.
     let tracks: BTreeSet<&str> = view.members.iter().map(|member| member.track).collect();
+    // Only the halt may be what keeps an approval from taking effect.
+    let admits = |order: &&Order| matches!(order.verb, Verb::Approve | Verb::Override { .. });
     remembered.all(is_other)
+        && view.orders.0.iter().filter(admits).all(|order| is_other(&order.revision))
         && !tracks.is_empty()
         && view.foreigners.iter().all(|foreigner| tracks.contains(foreigner.track) && is_unnamed(foreigner.cluster))
         && view.members.iter().all(|member| {

@@ -41,6 +41,7 @@ pub struct Order {
 }
 
 impl Order {
+    /// Stored halts are known by these words.
     pub(super) const SPENT_BUDGET: &str = "which spends the failure budget of stage";
 
     /// The name alone could be that of the user who runs `clm halt`.

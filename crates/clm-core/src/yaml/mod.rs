@@ -7,7 +7,7 @@ mod tree;
 use std::borrow::Cow;
 
 use serde::de::DeserializeOwned;
-use serde_saphyr::DuplicateKeyPolicy;
+use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 pub use tree::{Kind, Node, Reader, documents};
 
@@ -64,6 +64,8 @@ fn deserialize<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
         // The parser would hold them back as it looks ahead, and give up after a few in a row.
         emit_comments: false,
         legacy_octal_numbers: true,
+        // A short commit id can look like a number that is too large, also under a key that is passed over.
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         // A snippet would print the secrets beside the mistake.
         with_snippet: false,

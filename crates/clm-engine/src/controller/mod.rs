@@ -239,16 +239,13 @@ impl Controller {
 
     /// The state of a large fleet takes long to copy, so that is done only if there is something to store.
     async fn store(&self, lanes: Lanes, given: &[Order], lapsed: &[Order]) -> Result<()> {
-        let (journal, scope, orders) = (&self.parts.records.journal, self.parts.config.filter.scope(), self.orders());
+        let (journal, scope) = (&self.parts.records.journal, self.parts.config.filter.scope());
         let before = journal.state();
-        if before.lanes == lanes
-            && before.scope == scope
-            && given.is_empty()
-            && lapsed.is_empty()
-            && !journal.is_blank()
-        {
+        let keeps_orders = given.is_empty() && lapsed.iter().all(|order| !before.orders.contains(order));
+        if before.lanes == lanes && before.scope == scope && keeps_orders && !journal.is_blank() {
             return Ok(());
         }
+        let orders = self.orders();
         let edit = |state: &mut State| {
             (state.lanes, state.scope) = (lanes, scope);
             given.iter().for_each(|order| orders.append(&mut state.orders, order.clone()));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use clm_core::cluster::Lifecycle;
-use clm_core::fleet::{Action, Decision, LaneReport, Step};
+use clm_core::fleet::{Action, Decision, LaneReport, Lanes, Step};
 use clm_core::waiting::Reason;
 use jiff::Timestamp;
 
@@ -17,11 +17,11 @@ impl Controller {
     pub(super) fn publish(&mut self, decisions: &[Decision], stages: Vec<LaneReport>) {
         let fetched: Vec<bool> = self.fleet.clusters.values().map(|known| self.fleet.is_fetched(known)).collect();
         let (mut members, now) = (self.fleet.clusters.values_mut().collect::<Vec<_>>(), self.parts.clock.now());
-        let mut clusters = Vec::with_capacity(decisions.len());
+        let (mut clusters, state) = (Vec::with_capacity(decisions.len()), self.parts.records.journal.state());
         for decision in decisions {
             let known = &mut *members[decision.member];
             let job = self.jobs.get(&known.cluster.id);
-            clusters.extend(view(known, job, decision, fetched[decision.member], now));
+            clusters.extend(view(known, job, decision, &state.lanes, fetched[decision.member], now));
         }
         self.is_ready |=
             !fetched.contains(&false) && ["registry", "channel"].iter().all(|part| self.last_polls.contains_key(part));
@@ -48,6 +48,7 @@ fn view(
     known: &mut Known,
     job: Option<&Job>,
     decision: &Decision,
+    lanes: &Lanes,
     is_fetched: bool,
     now: Timestamp,
 ) -> Option<ClusterView> {
@@ -56,18 +57,16 @@ fn view(
         Step::Stop(wait) | Step::Wait(wait) => Some(wait.clone()),
         _ => None,
     };
+    // Of a failure that an earlier process saw, only the stored lane knows.
+    let lane = || lanes.get(&known.track)?.get(&decision.stage);
+    let has_failed = || lane().is_some_and(|lane| lane.trial.failed.contains(&cluster.id));
     let mut status = cluster.status.clone();
     let state = match (job.and_then(|job| job.update.as_ref()), waiting.as_ref().map(|wait| wait.reason)) {
         (Some(update), _) => {
             status.begin(&update.version);
             Standing::Updating
         }
-        // An earlier process's failure shows only in the status.
-        (None, Some(Reason::Halt))
-            if known.failure.is_some() || status.is_unfinished() && !status.problems.is_empty() =>
-        {
-            Standing::Failed
-        }
+        (None, Some(Reason::Halt)) if known.failure.is_some() || has_failed() => Standing::Failed,
         (None, Some(Reason::Invalid)) if !is_fetched => Standing::Waiting,
         (None, Some(Reason::Backoff | Reason::Invalid)) => Standing::Failed,
         (None, _) if decision.action == Action::None => Standing::UpToDate,

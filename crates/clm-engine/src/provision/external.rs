@@ -115,40 +115,59 @@ impl Site<'_> {
         for pool in &unlisted {
             inventory = self.steer(pool, Aim::Removal, None, inventory).await?;
         }
+        if inventory.replacement == Replacement::Surge && !self.options.apply_only {
+            self.sweep_orphans(&inventory).await?;
+        }
         self.sweep_strays(&inventory).await.map(|()| Report::default())
     }
 
-    /// The Nodes whose machines are in no pool, and whether any other Node has its machine.
-    async fn strays(&self, inventory: &Inventory) -> Result<(Vec<Node>, bool), Halt> {
+    /// The Nodes whose machines are in no pool.
+    async fn strays(&self, inventory: &Inventory) -> Result<Vec<Node>, Halt> {
         let api = self.api().await?;
         let nodes = self.task.read("list the nodes", || api.nodes("")).await?;
         let kept =
             inventory.machines.iter().filter(|it| inventory.is_alive(it) || self.listed_pool(&it.pool).is_some());
         let kept: BTreeSet<&str> = kept.filter_map(|machine| Some(machine.node(&nodes)?.name.as_str())).collect();
-        Ok((nodes.iter().filter(|node| !kept.contains(node.name.as_str())).cloned().collect(), !kept.is_empty()))
+        Ok(nodes.iter().filter(|node| !kept.contains(node.name.as_str())).cloned().collect())
     }
 
-    /// A stray that was drained and has gone silent was deleted. So was a silent one whose machine `clm` made: it
-    /// may have joined just as that was given up.
-    async fn sweep_strays(&self, inventory: &Inventory) -> Result<(), Halt> {
-        let (task, api, cluster) = (self.task, self.api().await?.as_ref(), self.cluster().id.as_str());
-        let deadline = task.clock.after(FALLING_SILENT);
+    /// A machine may have joined just as it was given up, and then its Node has no marks. That it is gone is believed
+    /// only after a finished roll, of a Node that is silent, and from a fresh list in which every pool is whole.
+    async fn sweep_orphans(&self, inventory: &Inventory) -> Result<(), Halt> {
+        let (task, deadline) = (self.task, self.task.clock.after(FALLING_SILENT));
+        let orphans = async |inventory: &Inventory| {
+            let mut strays = self.strays(inventory).await?;
+            strays.retain(|node| was_made_for(self.cluster().id.as_str(), node));
+            Ok::<_, Halt>(strays)
+        };
         let look = || async {
-            let (strays, nodes_match) = self.strays(inventory).await?;
-            let is_fading = |node: &&Node| node.is_ready() && (marks::is_draining(node) || was_made_for(cluster, node));
-            Ok(match strays.iter().find(is_fading).filter(|_| task.clock.now() < deadline) {
+            let found = orphans(inventory).await?;
+            Ok(match found.iter().find(|node| node.is_ready() && task.clock.now() < deadline) {
                 Some(node) => Err(format!("node {} still reports, although its machine is not listed", node.name)),
-                None => Ok((strays, nodes_match)),
+                None => Ok(found),
             })
         };
-        let (strays, nodes_match) = task.until(Reason::Deletion, FALLING_SILENT * 2, look).await?;
-        let is_orphan =
-            |node: &Node| nodes_match && node.readiness == Readiness::Unreachable && was_made_for(cluster, node);
-        for node in &strays {
+        if task.until(Reason::Deletion, FALLING_SILENT * 2, look).await?.is_empty() {
+            return Ok(());
+        }
+        let fresh = self.list_machines().await?;
+        let is_whole = |pool: &NodePool| {
+            fresh.machines.iter().filter(|machine| machine.pool == pool.name).count() as i64 >= pool.min_size
+        };
+        if !fresh.machines.is_empty() && self.cluster().node_pools.iter().all(is_whole) {
+            for node in orphans(&fresh).await?.iter().filter(|node| node.readiness == Readiness::Unreachable) {
+                machines::forget(task, self.api().await?.as_ref(), node).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A stray that was drained and has gone silent was deleted.
+    async fn sweep_strays(&self, inventory: &Inventory) -> Result<(), Halt> {
+        let (task, api) = (self.task, self.api().await?.as_ref());
+        for node in &self.strays(inventory).await? {
             match marks::assign(node, marks::Role::Free, task.clock.now()) {
-                _ if marks::is_draining(node) && !node.is_ready() || is_orphan(node) => {
-                    machines::forget(task, api, node).await?
-                }
+                _ if marks::is_draining(node) && !node.is_ready() => machines::forget(task, api, node).await?,
                 Some(patch) => {
                     let patch = NodePatch { resource_version: String::new(), ..patch };
                     task.write(format!("release node {}", node.name), || api.patch_node(&patch)).await?;

@@ -112,10 +112,14 @@ impl<'a> Courier<'a> {
         let (leave, mut pauses) = (Termination { decrement, until: task.clock.after(LEAVE) }, pauses(RETRY * 2));
         let patch = Grant::on(node).and_then(|grant| grant.with(Some(leave)).put_on(node));
         api.patch_node(&patch.ok_or(Error::new(Kind::Conflict, "the node has no grant yet"))?).await?;
+        let unknown = |error| Error { kind: Kind::Unknown, ..error };
         while task.clock.now() < leave.until && task.sleep(pauses.next().unwrap_or(RETRY)).await.is_ok() {
             let found = cloud.groups(&[group.to_owned()]).await.unwrap_or_default();
             if found.first().is_some_and(|group| group.instances.iter().all(|instance| instance.id != id)) {
-                return Ok(());
+                return match decrement && cloud.was_lost(group, id).await.map_err(unknown)? {
+                    true => Err(Error::new(Kind::Conflict, format!("instance {id} has ended in another way"))),
+                    false => Ok(()),
+                };
             }
         }
         let refusal = lock(&self.granted).get(id).and_then(Account::on).and_then(|account| account.refusal);

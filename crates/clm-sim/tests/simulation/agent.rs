@@ -20,14 +20,15 @@ fn install(rig: &Rig) {
 }
 
 /// A crash ends it as it does the controller, and another takes its place.
-fn start(rig: &Rig) {
+fn start(rig: &Rig) -> tokio::task::AbortHandle {
     let (world, clock) = (rig.world.clone(), rig.fleet.clock);
     tokio::spawn(async move {
         let (api, task): (Arc<dyn ClusterApi>, _) =
             (Arc::new(world.clone()), Task::new(clock, CancellationToken::new(), Arc::new(())));
         world.look(|state| state.chaos.crashed.clone()).run_until_cancelled(agent::replace(&api, &world, &task)).await;
         agent::replace(&api, &world, &task).await;
-    });
+    })
+    .abort_handle()
 }
 
 fn old_nodes(rig: &Rig) -> usize {
@@ -111,4 +112,24 @@ async fn an_agent_that_does_not_run_fails_the_update_by_name() {
     rig.image("ami-v2");
     assert!(rig.failure("test").await.contains("clm-agent does not report"));
     assert_eq!(old_nodes(&rig), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_that_spot_takes_before_the_agent_does_repays_no_surge() {
+    let rig = Rig::one(vec![pool("a", 2, 4, &[("update_strategy", "clc")])]).await;
+    install(&rig);
+    let agent = start(&rig);
+    let commit = rig.image("ami-v2");
+    let meant = |state: &clm_sim::State| {
+        let ledger = state.aws.groups.values().next()?.tags.get("clm/ledger")?;
+        ledger.split(' ').find_map(|field| field.strip_prefix("repay=")).map(str::to_owned)
+    };
+    rig.world.until(|state| meant(state).is_some()).await;
+    agent.abort();
+    let victim = rig.world.look(meant).unwrap();
+    rig.world.edit(|state| state.aws.terminate(&victim, false, clm_sim::SPOT)).unwrap();
+    pass(1).await;
+    start(&rig);
+    rig.reach(&commit).await;
+    assert_eq!(rig.sizes(), [(2, 2, 4)]);
 }

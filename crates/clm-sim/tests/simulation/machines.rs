@@ -208,3 +208,19 @@ async fn a_node_that_outlives_a_machine_of_clms_making_is_removed_and_no_other_i
     let is_left = |name: &str| rig.world.look(|state| state.kube.nodes.contains_key(name));
     assert_eq!((is_left(ours), others.map(is_left)), (false, [true; 2]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_node_that_a_partial_list_leaves_out_is_kept() {
+    let rig = external(true, vec![pool("a", 3, 3, &[])]).await;
+    rig.image("broken");
+    rig.until_waiting("test", Reason::Replacement).await;
+    let cut_off = rig.world.edit(|state| {
+        let name = state.kube.nodes.keys().next().unwrap().clone();
+        state.metal.machines.remove(&name);
+        state.kube.edit_node(&name, |node| node.readiness = Readiness::Unreachable);
+        name
+    });
+    rig.set_item("test", "cluster_update_block", "");
+    pass(30).await;
+    assert!(rig.view("test").update.is_none() && rig.world.look(|state| state.kube.nodes.contains_key(&cut_off)));
+}

@@ -209,7 +209,8 @@ impl Trial {
         let (id, referee) = (cluster.id.as_str(), &mut self.referee);
         let kept: Vec<Value> = lock(&self.fleet.stored).values().flat_map(|it| serde_json::from_slice(it)).collect();
         let orders = || kept.iter().filter_map(|state| state["orders"].as_array()).flatten();
-        let is_pinned = |commit: &str| orders().any(|order| order["to"]["id"] == commit);
+        let given = |order: &Value| order["at"].as_str().unwrap().parse::<Timestamp>().unwrap();
+        let is_pinned = |commit: &str, at| orders().any(|order| order["to"]["id"] == commit && given(order) <= at);
         // A decommissioning is of no revision.
         let counts = |change: &str| advances(change) && (id != OLD || !change.starts_with("delete"));
         for (at, change) in state.changes.iter().filter(|(_, change)| counts(change)) {
@@ -229,7 +230,7 @@ impl Trial {
                     .all(|at| referee.last_order(id, *at, [Command::Halt, Command::Resume]) == Some(Command::Halt))
             };
             // A rollback's target is let through, even if it is halted.
-            let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id) || is_pinned(&commit.id));
+            let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id) || is_pinned(&commit.id, *at));
             referee.require(4, is_allowed, || format!("not on the record, or halted: {}", told()));
             referee.require(5, begun.is_empty() || begun.iter().any(|commit| commit.renders), told);
             let is_frozen = referee.freezes.iter().any(|(from, until)| (*from + HEARING..*until).contains(at));

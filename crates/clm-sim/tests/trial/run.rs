@@ -180,9 +180,13 @@ impl Trial {
             // An order counts once it is stored, although the process dies before it answers.
             None => (ours(&self.fleet) > before).then_some(())?,
         }
-        self.referee.orders.extend(
-            (is_whole || command == Command::Approve).then(|| (self.fleet.clock.now(), command, revision.to_owned())),
-        );
+        let effect = match command {
+            Command::Rollback => Some(Command::Halt),
+            // With a stage, a resume lifts no halt.
+            Command::Resume if !is_whole => None,
+            _ => Some(command),
+        };
+        self.referee.orders.extend(effect.map(|effect| (self.fleet.clock.now(), effect, revision.to_owned())));
         Some(())
     }
 
