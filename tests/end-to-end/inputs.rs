@@ -272,6 +272,9 @@ async fn a_misspelt_key_comes_with_the_nearest_right_one() -> Result<()> {
         (REGISTRY, CLUSTERS.replace("office", "drain_forse"), "did you mean \"drain_force\""),
         (REGISTRY, format!("{CLUSTERS}        discount_strategy: Spot\n"), "did you mean \"spot\""),
         (REGISTRY, format!("{CLUSTERS}Clusters: [{{id: two}}]\n"), "did you mean \"clusters\""),
+        (REGISTRY, format!("{CLUSTERS}        config_items: {{cluster_update_block: x}}\n"), "does nothing in a pool"),
+        ("channel/cluster/manifest/a/a.yaml", CONFIG_MAP.to_owned(), "cluster/manifest: it is ignored; did you mean"),
+        ("channel/cluster/config-default.yaml", String::new(), "did you mean \"config-defaults.yaml\""),
         ("channel/cluster/manifests/deletions.yml", String::new(), "did you mean \"deletions.yaml\""),
         ("channel/cluster/manifests/map.yaml", CONFIG_MAP.to_owned(), "manifests/map.yaml: it is ignored"),
     ];
@@ -288,6 +291,13 @@ async fn a_slip_that_would_lose_clusters_pools_or_a_guard_is_an_error() -> Resul
         (POLICY, format!("{STAGES}    approval: manual\n    approval: auto\n"), "\"approval\" is given twice"),
         (POLICY, format!("{STAGES}{freeze}freezes: []\n"), "\"freezes\" is given twice"),
         (REGISTRY, format!("{CLUSTERS}    node_pools: []\n"), "\"node_pools\" is given twice"),
+        (REGISTRY, CLUSTERS.replace("    node_pools", "node_pools"), ":10: the key \"node_pools\" is outside any"),
+        (REGISTRY, CLUSTERS.replace("node_pools", "pools"), "did you mean \"node_pools\""),
+        (REGISTRY, format!("{CLUSTERS}        name: other\n"), ":16: the key \"name\" is given twice; is a dash"),
+        (REGISTRY, format!("{CLUSTERS}    id: two\n"), ":16: the key \"id\" is given twice; is a dash"),
+        (REGISTRY, format!("{CLUSTERS}cluster_update_block: x\n"), "is outside any cluster"),
+        (REGISTRY, format!("{CLUSTERS}    cluster_update_block: x\n"), "belongs in the cluster's config_items"),
+        (REGISTRY, CLUSTERS.replace("config_items: {", "settings: {cluster_update_block: x, "), "\"config_items\"?"),
         (DELETIONS, "pre_apply: []\npre_apply: []".to_owned(), "\"pre_apply\" is given twice"),
         (STACK_DELETIONS, "post_apply: []\npost_apply: []".to_owned(), "\"post_apply\" is given twice"),
     ];

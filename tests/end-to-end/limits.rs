@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::body::{Body, Bytes};
 use axum::extract::RawQuery;
-use clm_engine::ports::{Event, Nodes};
+use clm_engine::ports::{Event, Gates, Nodes};
 use clm_lab::Controller;
 use clm_lab::programs::{attempt, fail};
 use futures::StreamExt;
@@ -126,11 +126,15 @@ async fn anchors_clusters_and_pools_are_counted() -> Result<()> {
 
 #[tokio::test]
 async fn a_runaway_template_is_refused_at_its_line() -> Result<()> {
+    let long_name = "{{$N := 1}}{{range 1000}}{{$N = 2}}{{end}}".replace('N', &"n".repeat(MIB));
+    let many_items = r#"{{$a := indent 100000 "x"}}{{range 70}}{{$b := split $a ""}}{{end}}"#.to_owned();
     for (text, words) in [
         (
             r#"{{define "a"}}{{template "a"}}{{end}}{{template "a"}}"#,
             ":2: templates and blocks nest more than 256 deep",
         ),
+        (&*long_name, "more than 2000000 steps"),
+        (&*many_items, "more than 2000000 steps"),
         ("{{range 9000000000}}{{end}}", ":2: the template takes more than 2000000 steps"),
         (r#"{{$s := "ab"}}{{range 64}}{{$s = print $s $s}}{{end}}"#, ":2: print: a value is larger than 32 MiB"),
         (r#"{{range 40}}{{printf "%1000000d" 1}}{{end}}"#, ":2: the output is larger than 32 MiB"),
@@ -160,7 +164,7 @@ async fn files_that_are_each_within_a_limit_are_limited_together() -> Result<()>
     // The output is never read as YAML, since each file fails in the end. It counts all the same.
     let output = r#"{{$s := printf "%1000000d" 1}}{{range 30}}{{$s}}{{end}}{{.Absent}}"#.to_owned();
     for (text, words) in [
-        (CONFIG_MAP.to_owned() + &doubling(17), "2000000 values"),
+        (CONFIG_MAP.to_owned() + &doubling(17), "1500000 values"),
         (output, "128 MiB of output"),
         ("{{range 1900000}}{{end}}".to_owned(), "10000000 steps"),
     ] {
@@ -258,8 +262,8 @@ async fn watch(events: &'static [usize]) -> Result<clm_engine::ports::Result<()>
 
 #[tokio::test]
 async fn a_watch_is_limited_for_each_event_and_not_as_a_whole() -> Result<()> {
-    assert!(watch(&[1, 300]).await?.is_err_and(|error| error.message.contains("larger than 256 MiB")));
-    Ok(watch(&[10; 27]).await??)
+    assert!(watch(&[1, 65]).await?.is_err_and(|error| error.message.contains("larger than 64 MiB")));
+    Ok(watch(&[10; 7]).await??)
 }
 
 #[tokio::test]
@@ -308,5 +312,24 @@ async fn a_body_that_never_comes_is_not_waited_for() -> Result<()> {
         tokio::time::timeout(PATIENCE, stream.read_exact(&mut answer)).await??;
         assert_eq!(String::from_utf8_lossy(&answer), format!("HTTP/1.1 {status}"));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn stages_and_unknown_keys_are_counted() -> Result<()> {
+    let many = |head: &str, line: fn(usize) -> String| head.to_owned() + &(0..1001).map(line).collect::<String>();
+    let stages = many("stages:\n", |n| format!("- {{name: s{n}, match: {{}}}}\n"));
+    assert_file_refused(POLICY, &stages, ":1002: more than 1000 stages").await?;
+    let keys = many(CLUSTERS, |n| format!("    key{n}: a\n"));
+    assert_file_refused(REGISTRY, &keys, "more than 1000 different unknown keys").await
+}
+
+#[tokio::test]
+async fn a_gate_fails_on_an_answer_that_is_too_large() -> Result<()> {
+    let (url, _server) = verbose_server(20).await?;
+    let gate = clm_core::policy::Check::Prometheus { url, query: "up".into(), min: None, max: None };
+    let checker = clm_sources::Checker::new(clm_engine::Processes::new(1, PATIENCE));
+    let fault = checker.check(&gate, &[Default::default()], "abc").await.err().context("it has passed")?;
+    assert!(fault.message.contains("larger than 16 MiB"), "{fault:?}");
     Ok(())
 }

@@ -105,7 +105,8 @@ async fn pools_change_market_and_type_shrink_and_go() -> Result<()> {
 
 #[tokio::test]
 async fn the_scaling_activities_tell_whether_a_machine_that_is_gone_has_repaid_the_surge() -> Result<()> {
-    let lab = Lab::start(&["test"], &[("workers", 2, 5)]).await?;
+    let mut lab = Lab::start(&["test"], &[("workers", 2, 5)]).await?;
+    lab.repository.commit(&[]).await?;
     run(&mut lab.clm(CLM, "provision"), "").await?;
     let account = &lab.sites[0].account;
     let edit = |edit: &dyn Fn(&mut clm_sim::aws::Group)| lock(account).pool("workers").map(edit);

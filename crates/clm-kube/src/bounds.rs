@@ -1,5 +1,7 @@
 //! Limits what an API server can make this process hold.
 
+use std::fmt;
+
 use futures::StreamExt;
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use kube::Client;
@@ -7,10 +9,23 @@ use kube::client::Body;
 
 /// Room for a page of 500 large objects.
 const LARGEST_ANSWER: usize = 256 << 20;
+/// Of Nodes, pods and budgets. Many watches run at once.
+const LARGEST_WATCHED: usize = 64 << 20;
 
 pub fn too_large() -> String {
     format!("the answer is larger than {} MiB", LARGEST_ANSWER >> 20)
 }
+
+#[derive(Debug)]
+pub struct Overflow;
+
+impl fmt::Display for Overflow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an event or a page of a watch is larger than {} MiB", LARGEST_WATCHED >> 20)
+    }
+}
+
+impl std::error::Error for Overflow {}
 
 /// `None` if it is too large.
 pub async fn read_body(mut body: Body) -> Result<Option<Vec<u8>>, kube::Error> {
@@ -40,7 +55,7 @@ pub fn for_watching(client: Client) -> Client {
                     let data = frame.data_ref().map_or(&[][..], |data| data);
                     let line_end = has_events.then(|| data.iter().rposition(|byte| *byte == b'\n')).flatten();
                     size = line_end.map_or(size + data.len(), |at| data.len() - at);
-                    if size > LARGEST_ANSWER { Err(kube::Error::Service(too_large().into())) } else { Ok(frame) }
+                    if size > LARGEST_WATCHED { Err(kube::Error::Service(Overflow.into())) } else { Ok(frame) }
                 }))
             }))
         }

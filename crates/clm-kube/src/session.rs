@@ -15,7 +15,7 @@ use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::bounds::{for_watching, read_body, too_large};
+use crate::bounds::{Overflow, for_watching, read_body, too_large};
 use crate::discovery::Catalogue;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
@@ -114,9 +114,8 @@ fn failure(error: &kube::Error) -> Error {
     let unreachable = Error::chain(Kind::Unknown, error);
     match error {
         kube::Error::Api(status) => refusal(status),
-        _ if ["invalid peer certificate", &too_large()].iter().any(|words| unreachable.message.contains(words)) => {
-            Error { kind: Kind::Permanent, ..unreachable }
-        }
+        _ if unreachable.message.contains(&Overflow.to_string()) => Error::permanent(Overflow),
+        _ if unreachable.message.contains("invalid peer certificate") => Error { kind: Kind::Permanent, ..unreachable },
         _ => unreachable,
     }
 }
@@ -199,7 +198,12 @@ impl Session {
                 let code = head.status.as_u16();
                 read_body(body).await.map(|body| body.map(|body| Reply { code, warnings, body }))
             };
-            let late = |_| Error::new(Kind::Unknown, format!("{} did not answer in time", self.server()));
+            let late = |_| {
+                Error::new(
+                    Kind::Unknown,
+                    format!("{} did not answer in time, which is {REQUEST_TIMEOUT:?}", self.server()),
+                )
+            };
             let reply = tokio::time::timeout(REQUEST_TIMEOUT, exchange)
                 .await
                 .map_err(late)?

@@ -42,14 +42,14 @@ fn packed(map: &ConfigMap) -> Option<&[u8]> {
 
 fn unpack(map: &ConfigMap) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read =
-        flate2::read::GzDecoder::new(packed(map).unwrap_or_default()).take(MOST_UNPACKED).read_to_end(&mut bytes);
-    read.map(|_| bytes).map_err(|_| {
-        Error::permanent(format!(
-            "ConfigMap {} has no readable {KEY}",
-            map.metadata.name.as_deref().unwrap_or_default()
-        ))
-    })
+    let (name, input) = (map.metadata.name.as_deref().unwrap_or_default(), packed(map).unwrap_or_default());
+    match flate2::read::GzDecoder::new(input).take(MOST_UNPACKED + 1).read_to_end(&mut bytes) {
+        Ok(size) if size as u64 > MOST_UNPACKED => {
+            Err(Error::permanent(format!("ConfigMap {name} unpacks to more than {} MiB", MOST_UNPACKED >> 20)))
+        }
+        Ok(_) => Ok(bytes),
+        Err(_) => Err(Error::permanent(format!("ConfigMap {name} has no readable {KEY}"))),
+    }
 }
 
 impl ConfigMapStore {
@@ -121,9 +121,9 @@ impl StateStore for ConfigMapStore {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Compression::default());
         let ours = encoder.write_all(bytes).and_then(|()| encoder.finish()).map_err(Error::permanent)?;
         if ours.len() > MOST_PACKED {
-            return Err(Error::permanent(
-                "it has outgrown a ConfigMap; split the fleet among controllers, or use a REST registry",
-            ));
+            return Err(Error::permanent(format!(
+                "it has outgrown a ConfigMap's {MOST_PACKED} bytes; split the fleet among controllers, or use a REST registry"
+            )));
         }
         match self.write(&ours).await {
             Err(conflict) if conflict.kind == Kind::Conflict => {

@@ -18,6 +18,9 @@ use crate::records::{Record, cluster_value};
 /// An item that starts with this is the base64 of a KMS ciphertext.
 pub const KMS_PREFIX: &str = "aws:kms:";
 
+/// The spelling of this many defaults is checked, since that is slow.
+const MOST_SPELT: usize = 10_000;
+
 /// Such a key may hold a map or a list, as a place for anchors.
 fn may_hold_anchors(key: &str) -> bool {
     key.starts_with("x-") || key.starts_with('.')
@@ -92,7 +95,7 @@ pub fn defaults(
             files.parse(&output, read_defaults)
         });
         let (items, has_more) = read.unwrap_or_default();
-        for warning in items.keys().filter_map(|name| item_warning(name)) {
+        for warning in items.keys().take(MOST_SPELT).filter_map(|name| item_warning(name)) {
             files.warn(format!("{}: {warning}", files.name(&place)));
         }
         defaults.extend(items);

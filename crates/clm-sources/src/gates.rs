@@ -10,7 +10,9 @@ use clm_core::policy::Check;
 use clm_engine::Processes;
 use clm_engine::ports::{Error, Gates, Kind, Result};
 use futures::{StreamExt, TryStreamExt, stream};
-use serde_json::Value;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use tokio::sync::Semaphore;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -68,24 +70,52 @@ async fn get(url: &str, query: &[(&str, &str)]) -> Result<(reqwest::StatusCode, 
         }
         Ok((response.status(), body))
     };
-    exchange.await.map_err(|error: reqwest::Error| Error::chain(Kind::Transient, &error.without_url()))
+    exchange.await.map_err(|error| crate::http_failure(Kind::Transient, error, TIMEOUT))
 }
+
+/// What is read of Prometheus's answer. As a tree, the whole would take a hundred times the memory of its text.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Answer<'a> {
+    #[serde(borrow)]
+    data: Data<'a>,
+    error: String,
+}
+
+#[derive(Default, Deserialize)]
+struct Data<'a> {
+    #[serde(rename = "resultType")]
+    kind: Option<String>,
+    #[serde(borrow)]
+    result: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Series {
+    value: Option<Sample>,
+}
+
+/// A time, and a number as text.
+type Sample = (IgnoredAny, Box<str>);
 
 /// Every sample must be within the bounds. Without bounds, it must not be 0, so that both `a < b` and `a < bool b` work.
 async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>) -> Result<()> {
     let (status, body) = get(&format!("{}/api/v1/query", url.trim_end_matches('/')), &[("query", query)]).await?;
-    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let (kind, result) = (answer["data"]["resultType"].as_str(), &answer["data"]["result"]);
-    let samples: Vec<&Value> = match kind.filter(|_| status.is_success()) {
-        Some("scalar") => vec![&result[1]],
-        Some("vector") => result.as_array().into_iter().flatten().map(|series| &series["value"][1]).collect(),
-        Some(kind) => return Err(Error::permanent(format!("it gives a {kind}, and must give a vector or a scalar"))),
-        None => {
-            return Err(Error::transient(format!(
-                "Prometheus answers {status} {:.200}",
-                answer["error"].as_str().unwrap_or_default()
-            )));
+    if body.len() > MOST_BYTES {
+        return Err(Error::permanent(format!("the answer is larger than {} MiB", MOST_BYTES >> 20)));
+    }
+    let Answer { data: Data { kind, result }, error } = serde_json::from_slice(&body).unwrap_or_default();
+    let result = result.map_or("", RawValue::get);
+    let samples: Vec<Option<Sample>> = match kind.as_deref().filter(|_| status.is_success()) {
+        Some("scalar") => vec![serde_json::from_str(result).ok()],
+        Some("vector") => {
+            let all: Vec<Series> = serde_json::from_str(result).unwrap_or_default();
+            all.into_iter().map(|series| series.value).collect()
         }
+        Some(kind) => {
+            return Err(Error::permanent(format!("it gives a {kind:.20}, and must give a vector or a scalar")));
+        }
+        None => return Err(Error::transient(format!("Prometheus answers {status} {error:.200}"))),
     };
     let passes = |value: f64| {
         !value.is_nan()
@@ -93,9 +123,10 @@ async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>) 
             && min.is_none_or(|min| value >= min)
             && max.is_none_or(|max| value <= max)
     };
-    match samples.iter().find(|sample| !sample.as_str().and_then(|text| text.parse().ok()).is_some_and(passes)) {
+    let mut texts = samples.iter().map(|sample| sample.as_ref().map_or("no number", |(_, text)| text));
+    match texts.find(|text| !text.parse().is_ok_and(passes)) {
         _ if samples.is_empty() => Err(Error::transient("it gives no data")),
-        Some(sample) => Err(Error::transient(format!("it gives {}", sample.as_str().unwrap_or("no number")))),
+        Some(text) => Err(Error::transient(format!("it gives {text:.200}"))),
         None => Ok(()),
     }
 }

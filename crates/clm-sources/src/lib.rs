@@ -9,24 +9,34 @@ mod policy_file;
 mod rest_registry;
 mod state_file;
 mod tokens;
+mod whole_file;
 
 use std::io::Write;
 use std::path::Path;
+use std::time::Duration;
 
 pub use directory::Directory;
 pub use file_registry::FileRegistry;
 pub use gates::Checker;
 pub use git::{Git, GitOptions};
 pub use notifier::Webhook;
-pub use policy_file::PolicyFile;
+pub use policy_file::{PolicyFile, WatchedPolicy};
 pub use rest_registry::RestRegistry;
 pub use state_file::{ReadOnly, StateFile};
 pub use tokens::{FixedToken, TokenFile};
 
-use clm_engine::ports::{Error, Result};
+use clm_engine::ports::{Error, Kind, Result};
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(Error::permanent)?
+}
+
+/// An address can hold a password, so it is left out.
+fn http_failure(kind: Kind, error: reqwest::Error, timeout: Duration) -> Error {
+    match error.is_timeout() {
+        true => Error::new(kind, format!("there is no whole answer within {} s", timeout.as_secs())),
+        false => Error::chain(kind, &error.without_url()),
+    }
 }
 
 /// A reader finds the old content or the new, whenever the process or the machine stops.

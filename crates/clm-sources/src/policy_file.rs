@@ -1,18 +1,50 @@
 //! The rollout policy in a file.
 
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use async_trait::async_trait;
 use clm_core::policy::Policy;
+use clm_core::registry::Ending;
+use clm_engine::lock;
 use clm_engine::ports::{Error, PolicySource, Result};
 
-use crate::file_registry::read_stable;
+use crate::whole_file::{check_ending, confirm, read_stable};
 
+/// For one reading.
 pub struct PolicyFile(pub PathBuf);
+
+/// For a file that is read again and again. One that is cut off may still be a policy, without its freezes.
+pub struct WatchedPolicy {
+    path: PathBuf,
+    last: Mutex<Option<(Vec<u8>, Ending)>>,
+}
 
 #[async_trait]
 impl PolicySource for PolicyFile {
     async fn policy(&self) -> Result<Policy> {
-        Policy::parse(&self.0.display().to_string(), &read_stable(&self.0).await?).map_err(Error::permanent)
+        WatchedPolicy::new(self.0.clone()).policy().await
+    }
+}
+
+impl WatchedPolicy {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, last: Mutex::default() }
+    }
+}
+
+#[async_trait]
+impl PolicySource for WatchedPolicy {
+    async fn policy(&self) -> Result<Policy> {
+        let (name, bytes) = (self.path.display().to_string(), read_stable(&self.path).await?);
+        let before = lock(&self.last).as_ref().filter(|(last, _)| *last != bytes).map(|(_, ending)| *ending);
+        if before.is_some() {
+            confirm(&self.path, &bytes).await?;
+        }
+        let policy = Policy::parse(&name, &bytes).map_err(Error::permanent)?;
+        let is_bracketed = bytes.trim_ascii_end().ends_with(b"}") || bytes.trim_ascii_end().ends_with(b"]");
+        let ending = check_ending(&name, &bytes, before, !is_bracketed)?;
+        *lock(&self.last) = Some((bytes, ending));
+        Ok(policy)
     }
 }

@@ -11,6 +11,8 @@ use clm_core::state::Record;
 use clm_core::yaml::{MAX_BYTES, MAX_NODES};
 use clm_engine::ports::{Error, Kind, Registry, RegistryWriter, Result, Tokens};
 use reqwest::{Method, Url};
+use serde::Deserialize;
+use serde::de::value::MapDeserializer;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -47,7 +49,7 @@ impl RestRegistry {
             .extend(path);
         url.set_query(query);
         let what = format!("{method} {}", url.path());
-        let lost = |error: reqwest::Error| Error::chain(Kind::Unknown, &error.without_url()).during(&what);
+        let lost = |error| crate::http_failure(Kind::Unknown, error, TIMEOUT).during(&what);
         let request = self.client.request(method, url).bearer_auth(self.tokens.token(false).await?.expose());
         let mut response = body.iter().fold(request, |request, body| request.json(body)).send().await.map_err(lost)?;
         let status = response.status();
@@ -82,10 +84,10 @@ fn items<'a>(path: &str, answer: &'a [u8]) -> Result<Vec<&'a RawValue>> {
     let mut fields: BTreeMap<String, &RawValue> = serde_json::from_slice(answer).unwrap_or_default();
     match fields.remove("items").and_then(|list| serde_json::from_str::<Vec<_>>(list.get()).ok()) {
         Some(items) if items.len() > MAX_CLUSTERS => {
-            Err(Error::permanent(format!("GET {path}: the answer has more than {MAX_CLUSTERS} records")))
+            Err(Error::permanent(format!("GET /{path}: the answer has more than {MAX_CLUSTERS} records")))
         }
         Some(items) => Ok(items),
-        None => Err(Error::transient(format!("GET {path}: the answer has no list of items"))),
+        None => Err(Error::transient(format!("GET /{path}: the answer has no list of items"))),
     }
 }
 
@@ -121,18 +123,16 @@ fn read(record: &RawValue) -> Result<(Cluster, Option<String>)> {
         return Ok((cluster, None));
     }
     // Here, of a field that is given twice, the last counts.
-    let record = value(record)?;
-    let fields = || record.as_object().into_iter().flatten();
-    let is_readable =
-        |(key, value): &(&String, &Value)| serde_json::from_value::<Cluster>(json!({*key: value})).is_ok();
-    if let Ok(cluster) = serde_json::from_value(record.clone()) {
-        return Ok((cluster, None));
-    }
-    let readable: serde_json::Map<_, _> =
-        fields().filter(is_readable).map(|(key, value)| (key.clone(), value.clone())).collect();
-    let bad: Vec<&str> = fields().filter(|field| !is_readable(field)).map(|(key, _)| key.as_str()).collect();
-    let cluster = serde_json::from_value(Value::Object(readable)).unwrap_or_default();
-    Ok((cluster, Some(format!("a value in {} has the wrong type", bad.join(" and in ")))))
+    let Value::Object(mut fields) = value(record)? else {
+        return Ok((Cluster::default(), Some("a record is no object".to_owned())));
+    };
+    let mut bad = Vec::new();
+    fields.retain(|key, value| {
+        let field = MapDeserializer::new([(key.as_str(), &*value)].into_iter());
+        Cluster::deserialize(field).map_err(|_| bad.push(key.clone())).is_ok()
+    });
+    let fault = (!bad.is_empty()).then(|| format!("a value in {} has the wrong type", bad.join(" and in ")));
+    Ok((serde_json::from_value(Value::Object(fields)).unwrap_or_default(), fault))
 }
 
 fn listing(records: &[u8], accounts: &[u8]) -> Result<Listing> {

@@ -1,11 +1,11 @@
-//! A registry file that is caught half written.
+//! A registry or policy file that is caught half written.
 #![allow(clippy::unwrap_used)]
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use clm_engine::ports::Registry;
-use clm_sources::FileRegistry;
+use clm_engine::ports::{PolicySource, Registry};
+use clm_sources::{FileRegistry, WatchedPolicy};
 
 /// With a time that does not give the writing away.
 fn write(path: &Path, text: &str) {
@@ -47,4 +47,18 @@ async fn a_change_counts_once_two_readings_agree() {
     let (listed, ()) = tokio::join!(registry.list(), finish);
     assert!(listed.unwrap_err().message.contains("is being written to"));
     assert_eq!(registry.list().await.unwrap().entries.len(), 2);
+}
+
+#[tokio::test]
+async fn a_policy_that_is_cut_off_before_its_freezes_is_refused() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let policy = WatchedPolicy::new(file.path().to_owned());
+    let (stages, freezes) =
+        ("stages: [{name: a, match: {}}]\n", "freezes: [{name: a, from: 2027-01-01, until: 2027-01-02}]\n");
+    write(file.path(), &format!("{stages}{freezes}...\n"));
+    assert_eq!(policy.policy().await.unwrap().freezes.len(), 1);
+    write(file.path(), stages);
+    assert!(policy.policy().await.unwrap_err().message.contains("may be cut off"));
+    write(file.path(), &format!("{stages}...\n"));
+    assert_eq!(policy.policy().await.unwrap().freezes.len(), 0);
 }

@@ -13,7 +13,7 @@ use clm_engine::{Clock, Fence, Journal, Processes, Records, Sources};
 use clm_external::Plugins;
 use clm_kube::{ConfigMapStore, KubeConnector, Lease, Session};
 use clm_sources::{
-    Checker, Directory, FileRegistry, FixedToken, Git, GitOptions, PolicyFile, RestRegistry, StateFile, TokenFile,
+    Checker, Directory, FileRegistry, FixedToken, Git, GitOptions, RestRegistry, StateFile, TokenFile, WatchedPolicy,
     Webhook,
 };
 
@@ -152,7 +152,7 @@ impl Inputs {
 
 impl Daemon {
     pub fn policy(&self) -> Option<Arc<dyn PolicySource>> {
-        self.rollout_policy.clone().map(|path| Arc::new(PolicyFile(path)) as _)
+        self.rollout_policy.clone().map(|path| Arc::new(WatchedPolicy::new(path)) as _)
     }
 
     pub fn address_for_replicas(&self, port: u16) -> Option<String> {

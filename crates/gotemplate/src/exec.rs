@@ -5,6 +5,8 @@ use crate::{Cost, Error, Functions, Value, builtins, limits};
 
 const BYTES_PER_STEP: usize = 256;
 const VARIABLES_PER_STEP: usize = 32;
+/// An item of a list takes far more memory than its text.
+const ITEMS_PER_STEP: usize = 4;
 
 /// Output that can be traced back to its source.
 #[derive(Debug, Clone, Default)]
@@ -168,6 +170,7 @@ impl<'a> Machine<'a> {
 
     fn call(&mut self, name: &str, argument: Option<&'a Pipeline>, line: u32, dot: &Value) -> Result<Flow, String> {
         self.line = line;
+        self.spend(name.len() / BYTES_PER_STEP)?;
         let body = self.file.defined.get(name).ok_or_else(|| format!("template {name:?} is not defined"))?;
         let dot = argument.map_or(Ok(Value::Nil), |pipeline| self.pipeline(pipeline, dot))?;
         let outer = std::mem::replace(&mut self.variables, vec![("$", dot.clone())]);
@@ -177,7 +180,7 @@ impl<'a> Machine<'a> {
     }
 
     fn variable(&mut self, name: &str) -> Result<&mut Value, String> {
-        self.spend(self.variables.len() / VARIABLES_PER_STEP)?;
+        self.spend((1 + self.variables.len() / VARIABLES_PER_STEP) * (1 + name.len() / BYTES_PER_STEP) - 1)?;
         let found = self.variables.iter_mut().rev().find(|(declared, _)| *declared == name);
         found.map(|(_, value)| value).ok_or_else(|| format!("variable {name} is not defined"))
     }
@@ -215,7 +218,7 @@ impl<'a> Machine<'a> {
         piped: Option<Value>,
         dot: &Value,
     ) -> Result<Value, String> {
-        self.spend(1 + of.fields.len())?;
+        self.spend(1 + of.fields.iter().map(|name| 1 + name.len() / BYTES_PER_STEP).sum::<usize>())?;
         let has_arguments = !args.is_empty() || piped.is_some();
         let mut value = match &of.term {
             Term::Function(name) if of.fields.is_empty() => return self.function(name, args, piped, dot),
@@ -278,7 +281,8 @@ impl<'a> Machine<'a> {
         if extent.depth > limits::NESTING {
             return Err(format!("{name}: a value is nested more than {} deep", limits::NESTING));
         }
-        self.spend(1 + extent.bytes / BYTES_PER_STEP)?;
+        let items = if let Value::List(list) = &value { list.items.len() } else { 0 };
+        self.spend(1 + extent.bytes / BYTES_PER_STEP + items / ITEMS_PER_STEP)?;
         Ok(value)
     }
 }

@@ -20,6 +20,7 @@ mod lex;
 pub mod limits;
 mod literal;
 mod parse;
+mod scope;
 mod value;
 
 pub use exec::Rendered;

@@ -12,8 +12,8 @@ pub const TOKENS: usize = 1_000_000;
 /// Variables in scope at once. Each use of one searches them all.
 pub const VARIABLES: usize = 1_000;
 
-/// Actions, loop turns, operands and function calls in one rendering. Every 256 bytes that a function reads or returns
-/// count as one.
+/// Actions, loop turns, operands and function calls in one rendering. Every 256 bytes of a name, or that a function
+/// reads or returns, count as one. So do every 4 items of a list that it returns.
 pub const STEPS: usize = 2_000_000;
 
 /// The size of the output, and of any one value.

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use crate::ast::{Command, Conditional, File, Node, Operand, Pipeline, Term};
 use crate::lex::{Kind, Token};
+use crate::scope::Scope;
 use crate::{Error, Functions, Value, builtins, limits};
 
 pub fn file(tokens: Vec<Token<'_>>, functions: &dyn Functions) -> Result<File, Error> {
     let mut parser =
-        Parser { tokens, at: 0, functions, variables: vec!["$"], defined: HashMap::new(), depth: 0, loops: 0 };
+        Parser { tokens, at: 0, functions, variables: Scope::new(), defined: HashMap::new(), depth: 0, loops: 0 };
     match parser.nodes()? {
         (body, Stop::Eof) => Ok(File { body, defined: parser.defined }),
         (_, Stop::End) => Err(parser.error("unexpected {{end}}")),
@@ -27,7 +28,7 @@ struct Parser<'a> {
     tokens: Vec<Token<'a>>,
     at: usize,
     functions: &'a dyn Functions,
-    variables: Vec<&'a str>,
+    variables: Scope<'a>,
     defined: HashMap<String, Vec<Node>>,
     depth: usize,
     loops: usize,
@@ -166,7 +167,7 @@ impl<'a> Parser<'a> {
 
     /// A definition sees neither the variables nor the loops around it. A blank one yields to another of its name.
     fn definition(&mut self, name: String, line: u32) -> Result<(), Error> {
-        let outer = (std::mem::replace(&mut self.variables, vec!["$"]), std::mem::take(&mut self.loops));
+        let outer = (std::mem::replace(&mut self.variables, Scope::new()), std::mem::take(&mut self.loops));
         let body = self.nested(Self::nodes)?;
         let body = self.ended(body, "define", line)?;
         (self.variables, self.loops) = outer;
@@ -208,7 +209,7 @@ impl<'a> Parser<'a> {
         // Assigning to a variable again and again adds none.
         for name in &names {
             if !assigns || !self.variables.contains(name) {
-                self.variables.push(*name);
+                self.variables.push(name);
             }
         }
         if self.variables.len() > limits::VARIABLES {
@@ -260,7 +261,7 @@ impl<'a> Parser<'a> {
                 Term::Function(name.to_owned())
             }
             Some(Kind::Word(name)) => return Err(Error::at(line, format!("function {name:?} is not defined"))),
-            Some(Kind::Variable(name)) if self.variables.contains(&name) => Term::Variable(name.to_owned()),
+            Some(Kind::Variable(name)) if self.variables.contains(name) => Term::Variable(name.to_owned()),
             Some(Kind::Variable(name)) => return Err(Error::at(line, format!("variable {name} is not defined"))),
             Some(Kind::OpenParen) => {
                 let pipeline = self.nested(|parser| parser.pipeline(1))?;

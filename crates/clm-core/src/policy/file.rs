@@ -8,6 +8,8 @@ use crate::settings::{Amount, parse_switch};
 use crate::time::{parse_duration, positive_duration};
 use crate::yaml::{self, Error, Node, suggestion};
 
+const MAX_STAGES: usize = 1_000;
+
 const STAGE_KEYS: &str = "name match max_concurrent failure_budget soak approval auto_rollback windows \
     window_overrun health gates gate_interval";
 
@@ -207,6 +209,9 @@ fn read(text: &str) -> Result<Policy, Error> {
     };
     let mut stages: Vec<Stage> = Vec::new();
     for node in root.list("stages") {
+        if stages.len() >= MAX_STAGES {
+            return Err(Error::at(node.line, format!("more than {MAX_STAGES} stages")));
+        }
         let next = stage(node)?;
         if stages.iter().any(|earlier| earlier.name == next.name) {
             return Err(Error::at(node.line, format!("two stages are named {}", next.name)));

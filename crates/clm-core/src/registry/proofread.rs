@@ -1,12 +1,19 @@
 //! Finds what serde passes over in a registry file: keys that are unknown, misspelt, missing or given twice.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
 use super::{MAX_CLUSTERS, Notes};
 use crate::yaml::{self, Node, suggestion};
 
 /// Node pools in a file. An empty one is a single value, and takes far more memory than that.
 const MAX_POOLS: usize = 500_000;
+
+/// Different ones. Finding the nearest right word is slow.
+const MAX_UNKNOWN_KEYS: usize = 1_000;
+/// The spelling of this many different config items is checked.
+const MOST_SPELT: usize = 10_000;
+const MOST_WARNINGS: usize = 20_000;
 
 const CLUSTER_KEYS: &str = "id alias local_id api_server_url channel environment infrastructure_account \
     lifecycle_status provider region owner account_name criticality_level created_at config_items node_pools status";
@@ -15,6 +22,11 @@ const DISCOUNT_STRATEGIES: [&str; 3] = ["none", "spot", "spot_max_price"];
 
 /// If one of these goes unread, pools are removed or an update loses its guards.
 const VITAL_KEYS: [&str; 2] = ["node_pools", "config_items"];
+
+/// One of these given twice is two records that have run together, for want of a dash.
+const NAMING_KEYS: [&str; 2] = ["id", "name"];
+/// The config items that hold an update back. They count only in a cluster's own `config_items`.
+const GUARDS: [&str; 2] = ["cluster_update_block", "maintenance_window"];
 
 /// The config items that `clm` itself reads. Any other may be the channel's own.
 const OWN_ITEMS: &str = "allow_destructive_changes availability_zones cluster_update_block \
@@ -33,6 +45,19 @@ pub fn item_warning(word: &str) -> Option<String> {
     (meant != word).then(|| format!("the config item {word:?} means nothing to clm; did you mean {meant:?}?"))
 }
 
+fn is_among(word: &str, words: &str) -> bool {
+    words.split(' ').any(|known| known == word)
+}
+
+/// The vital key that a value looks like that of.
+fn resembles(value: &Node) -> Option<&'static str> {
+    let is_pool = |item: &Node| item.get("profile").is_some();
+    match value.items().first() {
+        Some(first) => is_pool(first).then_some("node_pools"),
+        None => GUARDS.iter().any(|guard| value.get(guard).is_some()).then_some("config_items"),
+    }
+}
+
 fn keys(map: &Node) -> impl Iterator<Item = (usize, &str)> {
     map.entries().iter().filter_map(|(key, _)| Some((key.line, key.text()?)))
 }
@@ -48,6 +73,8 @@ pub struct Proofreader<'a> {
     fault: Option<String>,
     /// By config item. A large fleet has the same few names over and over.
     item_warnings: HashMap<String, Option<String>>,
+    /// What each unknown key of a cluster, and of a pool, was meant to be.
+    meant_keys: [HashMap<String, Option<&'static str>>; 2],
 }
 
 impl<'a> Proofreader<'a> {
@@ -55,11 +82,15 @@ impl<'a> Proofreader<'a> {
         Self { name, ..Self::default() }
     }
 
-    fn warn(&mut self, line: usize, message: String) {
-        self.warnings.push(format!("{}:{line}: {message}", self.name));
+    fn warn(&mut self, line: usize, message: impl Display) {
+        match self.warnings.len() {
+            ..MOST_WARNINGS => self.warnings.push(format!("{}:{line}: {message}", self.name)),
+            MOST_WARNINGS => self.warnings.push(format!("{}:{line}: from here on, no warning is given", self.name)),
+            _ => {}
+        }
     }
 
-    fn fail(&mut self, line: usize, message: String) {
+    fn fail(&mut self, line: usize, message: impl Display) {
         if self.fault.is_none() {
             self.fault = Some(format!("{}:{line}: {message}", self.name));
         }
@@ -67,7 +98,11 @@ impl<'a> Proofreader<'a> {
 
     /// Whether the list is in brackets, so that the file could not have been read without its end.
     pub fn file(&mut self, text: &str) -> Result<bool, yaml::Error> {
-        let roots = yaml::Reader::default().visiting(text, "clusters", |record| self.cluster(record))?;
+        let mut reader = yaml::Reader::default();
+        let roots = reader.visiting(text, "clusters", |record| self.cluster(record))?;
+        if reader.anchored() > yaml::MAX_ANCHORED {
+            return Err(yaml::Error::at(1, yaml::anchors_too_large()));
+        }
         let Some(root) = roots.first() else { return Ok(false) };
         if let Some(key) = root.repeated_keys().find(|key| key.text() == Some("clusters")) {
             return Err(key.given_twice());
@@ -87,7 +122,23 @@ impl<'a> Proofreader<'a> {
                 self.warn(key.line, slip);
             }
         }
+        self.outdented(root);
         Ok(list.and_then(|list| text.get(list.span.start..)).is_some_and(|list| list.starts_with('[')))
+    }
+
+    /// What follows the list can hold no anchor for it. It may be the rest of the last cluster, without its indent.
+    fn outdented(&mut self, root: &Node) {
+        for (line, word) in keys(root).skip_while(|(_, word)| *word != "clusters").skip(1) {
+            let slip = format_args!("the key {word:?} is outside any cluster; indent it");
+            if VITAL_KEYS.contains(&word) || GUARDS.contains(&word) {
+                self.fail(line, slip);
+            } else if is_among(word, CLUSTER_KEYS) || is_among(word, POOL_KEYS) || is_among(word, OWN_ITEMS) {
+                self.warn(line, slip);
+            }
+        }
+        if let Some(last) = self.notes.last_mut() {
+            last.fault = last.fault.take().or(self.fault.take());
+        }
     }
 
     fn cluster(&mut self, record: &Node) -> Result<(), yaml::Error> {
@@ -99,8 +150,9 @@ impl<'a> Proofreader<'a> {
         if self.pools > MAX_POOLS {
             return Err(yaml::Error::at(record.line, format!("more than {MAX_POOLS} node pools")));
         }
-        self.fields(record, CLUSTER_KEYS);
+        self.fields(record, false)?;
         for pool in pools {
+            self.fields(pool, true)?;
             self.pool(pool);
         }
         self.items(record);
@@ -114,7 +166,9 @@ impl<'a> Proofreader<'a> {
     }
 
     fn pool(&mut self, pool: &Node) {
-        self.fields(pool, POOL_KEYS);
+        for (line, word) in pool.get("config_items").into_iter().flat_map(keys).filter(|(_, it)| GUARDS.contains(it)) {
+            self.warn(line, format_args!("the config item {word:?} does nothing in a pool; give it to the cluster"));
+        }
         let given = |key: &str| pool.get(key).filter(|value| !value.to_json().is_null());
         let text = |key: &str| given(key).and_then(Node::text).unwrap_or_default();
         // Absent would mean 0, and every node of the pool would be drained and terminated.
@@ -129,23 +183,41 @@ impl<'a> Proofreader<'a> {
         }
     }
 
-    fn fields(&mut self, record: &Node, known: &'static str) {
+    fn fields(&mut self, record: &Node, is_pool: bool) -> Result<(), yaml::Error> {
+        let known = if is_pool { POOL_KEYS } else { CLUSTER_KEYS };
         for key in record.repeated_keys() {
-            if key.text().is_some_and(|word| VITAL_KEYS.contains(&word)) {
-                self.fail(key.line, key.given_twice().message);
-            } else {
-                self.repeat(key);
-            }
-        }
-        for (line, word) in keys(record).filter(|&(_, word)| !known.split(' ').any(|key| key == word)) {
-            match yaml::meant(word, known.split(' ')) {
-                Some(key) if VITAL_KEYS.contains(&key) => {
-                    self.fail(line, format!("there is no key {word:?}; did you mean {key:?}?"));
+            match key.text().filter(|word| is_among(word, known)).unwrap_or_default() {
+                word if VITAL_KEYS.contains(&word) => self.fail(key.line, key.given_twice().message),
+                word if NAMING_KEYS.contains(&word) => {
+                    self.fail(key.line, format_args!("the key {word:?} is given twice; is a dash missing?"))
                 }
-                Some(key) => self.warn(line, format!("the key {word:?} is ignored; did you mean {key:?}?")),
-                None => self.warn(line, format!("the key {word:?} is ignored")),
+                _ => self.repeat(key),
             }
         }
+        // Beside the right key, a look-alike may be there to hold anchors.
+        let lacking: Vec<_> = VITAL_KEYS.into_iter().filter(|key| record.get(key).is_none()).collect();
+        for (key, value) in record.entries() {
+            let Some(word) = key.text().filter(|word| !is_among(word, known)) else { continue };
+            let (line, seen) = (key.line, &mut self.meant_keys[usize::from(is_pool)]);
+            if !seen.contains_key(word) {
+                seen.insert(word.to_owned(), yaml::meant(word, known.split(' ')));
+            }
+            if seen.len() > MAX_UNKNOWN_KEYS {
+                return Err(yaml::Error::at(line, format!("more than {MAX_UNKNOWN_KEYS} different unknown keys")));
+            }
+            let (meant, alike) = (seen[word], resembles(value).filter(|key| !is_pool && lacking.contains(key)));
+            match alike.or(meant) {
+                _ if GUARDS.contains(&word) => {
+                    self.fail(line, format_args!("{word:?} belongs in the cluster's config_items"))
+                }
+                Some(key) if VITAL_KEYS.contains(&key) => {
+                    self.fail(line, format_args!("there is no key {word:?}; did you mean {key:?}?"));
+                }
+                Some(key) => self.warn(line, format_args!("the key {word:?} is ignored; did you mean {key:?}?")),
+                None => self.warn(line, format_args!("the key {word:?} is ignored")),
+            }
+        }
+        Ok(())
     }
 
     fn items(&mut self, record: &Node) {
@@ -154,8 +226,10 @@ impl<'a> Proofreader<'a> {
             self.repeat(key);
         }
         for (line, word) in keys(items) {
-            let warning = self.item_warnings.entry(word.to_owned()).or_insert_with(|| item_warning(word));
-            if let Some(warning) = warning.clone() {
+            if self.item_warnings.len() < MOST_SPELT && !self.item_warnings.contains_key(word) {
+                self.item_warnings.insert(word.to_owned(), item_warning(word));
+            }
+            if let Some(warning) = self.item_warnings.get(word).cloned().flatten() {
                 self.warn(line, warning);
             }
         }

@@ -25,9 +25,7 @@ pub fn error(cause: &Cause, text: &str) -> Error {
         Cause::Unexpected { expected: "sequence start", .. } => wanted("a list"),
         Cause::Unexpected { expected: "mapping start", .. } => wanted("a map"),
         Cause::Budget { breach: BudgetBreach::RecordedAnchorEvents { .. }, .. }
-        | Cause::AliasReplayLimitExceeded { .. } => {
-            "the anchors hold too many values, with aliases expanded".to_owned()
-        }
+        | Cause::AliasReplayLimitExceeded { .. } => super::anchors_too_large(),
         other => {
             let message = other.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message).to_owned()

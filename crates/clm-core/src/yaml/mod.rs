@@ -19,6 +19,8 @@ pub const MAX_NODES: usize = 4_000_000;
 pub const MAX_TYPED_NODES: usize = 200_000;
 /// Anchors in one file.
 pub const MAX_ANCHORS: usize = 100_000;
+/// Values within anchors, where serde's reader records them. A list or a map counts twice.
+pub(crate) const MAX_ANCHORED: usize = 1_000_000;
 /// Text in one file, with aliases expanded.
 pub const MAX_BYTES: usize = 64 << 20;
 
@@ -34,6 +36,10 @@ impl Error {
     pub fn at(line: usize, message: impl Into<String>) -> Self {
         Self { line, message: message.into() }
     }
+}
+
+pub(crate) fn anchors_too_large() -> String {
+    format!("the anchors hold too many values: more than {MAX_ANCHORED}, with aliases expanded")
 }
 
 /// UTF-8, or UTF-16 that has a byte order mark or starts with two Latin characters.
@@ -76,6 +82,7 @@ fn deserialize<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
             max_events: 2 * MAX_NODES,
             max_aliases: MAX_NODES,
             max_anchors: MAX_NODES,
+            max_recorded_anchor_events: MAX_ANCHORED,
             max_merge_keys: MAX_NODES,
             max_total_scalar_bytes: MAX_BYTES,
             enforce_alias_anchor_ratio: false,

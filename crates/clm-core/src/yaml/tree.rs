@@ -38,6 +38,8 @@ pub enum Kind {
 #[derive(Debug, Clone, Copy, Default)]
 struct Weight {
     nodes: usize,
+    /// The lists and maps among them.
+    collections: usize,
     bytes: usize,
     depth: usize,
 }
@@ -114,6 +116,7 @@ pub struct Reader {
     unique_keys: bool,
     total: Weight,
     first_reuse: Option<usize>,
+    anchored: usize,
 }
 
 impl Default for Reader {
@@ -124,7 +127,7 @@ impl Default for Reader {
 
 impl Reader {
     pub fn within(most_nodes: usize, most_bytes: usize) -> Self {
-        Self { most_nodes, most_bytes, unique_keys: false, total: Weight::default(), first_reuse: None }
+        Self { most_nodes, most_bytes, unique_keys: false, total: Weight::default(), first_reuse: None, anchored: 0 }
     }
 
     /// A key that any map has twice is an error.
@@ -140,6 +143,11 @@ impl Reader {
     /// The line of the first alias or merge key that it has met.
     pub fn first_reuse(&self) -> Option<usize> {
         self.first_reuse
+    }
+
+    /// The values within anchors, with a list or a map counted twice.
+    pub(crate) fn anchored(&self) -> usize {
+        self.anchored
     }
 
     /// Every document that is not empty.
@@ -231,7 +239,7 @@ impl Builder<'_> {
                 return self.count(Weight { nodes: 1, ..Weight::default() }).map(|()| None);
             }
             Event::Scalar(text, style, anchor, tag) => {
-                self.count(Weight { nodes: 1, bytes: text.len(), depth: 0 })?;
+                self.count(Weight { nodes: 1, bytes: text.len(), ..Weight::default() })?;
                 let kind = Kind::Scalar { text: text.into_owned(), plain: style == ScalarStyle::Plain };
                 (Open::new(span, anchor, tag.as_deref(), false), kind, 0)
             }
@@ -262,6 +270,7 @@ impl Builder<'_> {
             if self.anchors.len() >= MAX_ANCHORS {
                 return Err(format!("more than {MAX_ANCHORS} anchors"));
             }
+            self.reader.anchored += node.weight.nodes + node.weight.collections;
             self.anchors.insert(open.anchor, node.clone());
         }
         Ok(Some(node))
@@ -292,10 +301,11 @@ impl Builder<'_> {
 fn weigh(kind: &Kind) -> Weight {
     let add = |sum: Weight, node: &Rc<Node>| Weight {
         nodes: sum.nodes + node.weight.nodes,
+        collections: sum.collections + node.weight.collections,
         bytes: sum.bytes + node.weight.bytes,
         depth: sum.depth.max(node.weight.depth + 1),
     };
-    let own = Weight { nodes: 1, ..Weight::default() };
+    let own = Weight { nodes: 1, collections: usize::from(!matches!(kind, Kind::Scalar { .. })), ..Weight::default() };
     match kind {
         Kind::Scalar { text, .. } => Weight { bytes: text.len(), ..own },
         Kind::List(items) => items.iter().fold(own, add),

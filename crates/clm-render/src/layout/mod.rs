@@ -22,6 +22,8 @@ use crate::node_files::NodeFiles;
 use crate::records::{cluster_value, instance_value};
 use crate::user_data::UserData;
 
+const TOP_ENTRIES: [&str; 6] =
+    ["cf-manifests", "channel.yaml", "cluster.yaml", "config-defaults.yaml", "manifests", "node-pools"];
 const DELETIONS: &str = "cluster/manifests/deletions.yaml";
 
 pub struct Input<'a> {
@@ -362,6 +364,14 @@ impl Renderer<'_> {
 
     /// A manifest that lies beside the components is never applied, and a `deletions.yml` deletes nothing.
     fn warn_of_strays(&self) {
+        for top in self.files.everywhere("cluster") {
+            for place in [true, false].into_iter().flat_map(|directories| self.files.list_all(&top, directories)) {
+                let entry = place.path.rsplit('/').next().unwrap_or_default();
+                if let Some(meant) = yaml::nearest(entry, TOP_ENTRIES, 2).filter(|meant| *meant != entry) {
+                    self.files.warn(format!("{}: it is ignored; did you mean {meant:?}?", self.files.name(&place)));
+                }
+            }
+        }
         for directory in self.files.everywhere("cluster/manifests") {
             for place in self.files.list_all(&directory, false) {
                 let file = place.path.rsplit('/').next().unwrap_or_default();
