@@ -137,7 +137,7 @@ async fn a_runaway_template_is_refused_at_its_line() -> Result<()> {
         (&*many_items, "more than 2000000 steps"),
         ("{{range 9000000000}}{{end}}", ":2: the template takes more than 2000000 steps"),
         (r#"{{$s := "ab"}}{{range 64}}{{$s = print $s $s}}{{end}}"#, ":2: print: a value is larger than 32 MiB"),
-        (r#"{{range 40}}{{printf "%1000000d" 1}}{{end}}"#, ":2: the output is larger than 32 MiB"),
+        (r#"{{$s := printf "%1000000d" 1}}{{range 40}}{{$s}}{{end}}"#, ":2: the output is larger than 32 MiB"),
         (r#"{{indent 9000000000 "a"}}"#, ":2: indent: the result would be over 32 MiB"),
         (r#"{{$s := "\n"}}{{range 24}}{{$s = print $s $s}}{{end}}{{indent 1 $s}}"#, ":2: indent: the result would"),
         ("{{1}}".repeat(400_000).as_str(), ":2: the template has more than 1000000 tokens"),
@@ -164,7 +164,7 @@ async fn files_that_are_each_within_a_limit_are_limited_together() -> Result<()>
     // The output is never read as YAML, since each file fails in the end. It counts all the same.
     let output = r#"{{$s := printf "%1000000d" 1}}{{range 30}}{{$s}}{{end}}{{.Absent}}"#.to_owned();
     for (text, words) in [
-        (CONFIG_MAP.to_owned() + &doubling(17), "1500000 values"),
+        (CONFIG_MAP.to_owned() + &doubling(16), "1000000 values"),
         (output, "128 MiB of output"),
         ("{{range 1900000}}{{end}}".to_owned(), "10000000 steps"),
     ] {
@@ -320,6 +320,7 @@ async fn stages_and_unknown_keys_are_counted() -> Result<()> {
     let many = |head: &str, line: fn(usize) -> String| head.to_owned() + &(0..1001).map(line).collect::<String>();
     let stages = many("stages:\n", |n| format!("- {{name: s{n}, match: {{}}}}\n"));
     assert_file_refused(POLICY, &stages, ":1002: more than 1000 stages").await?;
+    assert_file_refused(POLICY, &doubling(17), "more than 200000 values").await?;
     let keys = many(CLUSTERS, |n| format!("    key{n}: a\n"));
     assert_file_refused(REGISTRY, &keys, "more than 1000 different unknown keys").await
 }

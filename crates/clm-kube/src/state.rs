@@ -1,6 +1,6 @@
 //! The controller's state in a ConfigMap beside its Lease.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::sync::Mutex;
 
 use async_trait::async_trait;
@@ -38,6 +38,21 @@ struct Known {
 
 fn packed(map: &ConfigMap) -> Option<&[u8]> {
     Some(&map.binary_data.as_ref()?.get(KEY)?.0)
+}
+
+/// It refuses what [`unpack`] would, so that no state is stored that could not be read again.
+fn pack(bytes: &[u8]) -> Result<Vec<u8>> {
+    let outgrown = |limit: String| {
+        Error::permanent(format!("it has outgrown {limit}; split the fleet among controllers, or use a REST registry"))
+    };
+    if bytes.len() as u64 > MOST_UNPACKED {
+        return Err(outgrown(format!("{} MiB", MOST_UNPACKED >> 20)));
+    }
+    let (encoder, mut packed) = (flate2::bufread::GzEncoder::new(bytes, Compression::default()), Vec::new());
+    match encoder.take(MOST_PACKED as u64 + 1).read_to_end(&mut packed).map_err(Error::permanent)? {
+        ..=MOST_PACKED => Ok(packed),
+        _ => Err(outgrown(format!("a ConfigMap's {MOST_PACKED} bytes"))),
+    }
 }
 
 fn unpack(map: &ConfigMap) -> Result<Vec<u8>> {
@@ -118,13 +133,7 @@ impl StateStore for ConfigMapStore {
 
     /// A conflict with what we wrote ourselves, or with a label that someone added, is none. Nor is a deletion.
     async fn save(&self, bytes: &[u8]) -> Result<()> {
-        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Compression::default());
-        let ours = encoder.write_all(bytes).and_then(|()| encoder.finish()).map_err(Error::permanent)?;
-        if ours.len() > MOST_PACKED {
-            return Err(Error::permanent(format!(
-                "it has outgrown a ConfigMap's {MOST_PACKED} bytes; split the fleet among controllers, or use a REST registry"
-            )));
-        }
+        let ours = pack(bytes)?;
         match self.write(&ours).await {
             Err(conflict) if conflict.kind == Kind::Conflict => {
                 let found = self.read().await?;
@@ -152,5 +161,23 @@ impl StateStore for ConfigMapStore {
         let others =
             maps.iter().filter_map(|map| Some((map.metadata.name.clone().filter(|name| *name != self.name)?, map)));
         others.map(|(name, map)| Ok(PeerState { leads: name < self.name, bytes: unpack(map)?, name })).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+    use super::*;
+
+    #[test]
+    fn only_what_can_be_read_again_is_packed() {
+        let data = [(KEY.to_owned(), ByteString(pack(b"{}").unwrap()))];
+        assert_eq!(unpack(&ConfigMap { binary_data: Some(data.into()), ..ConfigMap::default() }).unwrap(), b"{}");
+        // It would shrink to a quarter of what a ConfigMap holds.
+        assert!(pack(&vec![0; MOST_UNPACKED as usize + 1]).unwrap_err().message.contains("outgrown 256 MiB"));
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let noise: Vec<u8> = (0..MOST_PACKED).map(|n| hasher.hash_one(n) as u8).collect();
+        assert!(pack(&noise).unwrap_err().message.contains("outgrown a ConfigMap's 1000000 bytes"));
     }
 }

@@ -18,7 +18,7 @@ use crate::functions::Library;
 // For all the files of one rendering together, since it holds all their results at once.
 const MOST_STEPS: usize = 10_000_000;
 const MOST_BYTES: usize = 128 << 20;
-const MOST_VALUES: usize = 1_500_000;
+const MOST_VALUES: usize = 1_000_000;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Fault {

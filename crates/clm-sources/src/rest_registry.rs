@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::registry::{Listing, MAX_CLUSTERS};
 use clm_core::state::Record;
-use clm_core::yaml::{MAX_BYTES, MAX_NODES};
+use clm_core::yaml::MAX_BYTES;
 use clm_engine::ports::{Error, Kind, Registry, RegistryWriter, Result, Tokens};
 use reqwest::{Method, Url};
 use serde::Deserialize;
@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CLUSTERS: &str = "kubernetes-clusters";
 const ACCOUNTS: &str = "infrastructure-accounts";
+const MOST_VALUES: usize = 4_000_000;
 /// In one answer. An object takes some twenty times the memory of another value.
 const MOST_OBJECTS: usize = 500_000;
 
@@ -72,7 +73,7 @@ impl RestRegistry {
             }
         }
         if has_too_many_values(&bytes) {
-            let limits = format!("{MAX_NODES} values or {MOST_OBJECTS} objects");
+            let limits = format!("{MOST_VALUES} values or {MOST_OBJECTS} objects");
             return Err(Error::permanent(format!("{what}: the answer has more than {limits}")));
         }
         Ok(bytes)
@@ -114,7 +115,7 @@ fn has_too_many_values(json: &[u8]) -> bool {
             _ => {}
         }
     }
-    values > MAX_NODES || objects > MOST_OBJECTS
+    values > MOST_VALUES || objects > MOST_OBJECTS
 }
 
 /// A record that cannot be read keeps what places it in the fleet. The reason names the field and not its value.

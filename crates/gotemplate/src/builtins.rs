@@ -14,6 +14,14 @@ pub fn has(name: &str) -> bool {
     NAMES.contains(&name)
 }
 
+/// Whether the call does no more with a string's bytes than to copy or compare them.
+pub fn only_copies(name: &str, args: &[Value]) -> bool {
+    match name {
+        "print" | "println" => args.iter().all(|arg| !matches!(arg, Value::List(_) | Value::Map(_))),
+        _ => matches!(name, "eq" | "ne" | "lt" | "le" | "gt" | "ge" | "index" | "slice"),
+    }
+}
+
 pub fn call(name: &str, args: &[Value]) -> Result<Value, String> {
     let first_and_rest = || args.split_first().ok_or("takes at least 1 argument");
     Ok(match name {

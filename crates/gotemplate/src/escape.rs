@@ -22,6 +22,17 @@ pub fn is_printable(c: char) -> bool {
         )
 }
 
+pub const LOWER: &[u8; 16] = b"0123456789abcdef";
+pub const UPPER: &[u8; 16] = b"0123456789ABCDEF";
+
+/// With at least `width` digits. `format!` for each byte would take ten times as long.
+pub fn push_hex(out: &mut String, prefix: &str, code: u32, width: u32, digits: &[u8; 16]) {
+    out.push_str(prefix);
+    for place in (0..width.max((32 - code.leading_zeros()).div_ceil(4))).rev() {
+        out.push(digits[(code >> (4 * place)) as usize % 16].into());
+    }
+}
+
 /// A Go literal between `quote`s.
 pub fn quoted(bytes: &[u8], quote: char, ascii_only: bool) -> String {
     let mut out = String::from(quote);
@@ -31,14 +42,14 @@ pub fn quoted(bytes: &[u8], quote: char, ascii_only: bool) -> String {
                 Some((letter, _)) => out.extend(['\\', *letter]),
                 None if c == quote || c == '\\' => out.extend(['\\', c]),
                 None if is_printable(c) && (c.is_ascii() || !ascii_only) => out.push(c),
-                None => out.push_str(&match u32::from(c) {
-                    code @ ..0x80 => format!("\\x{code:02x}"),
-                    code @ ..0x1_0000 => format!("\\u{code:04x}"),
-                    code => format!("\\U{code:08x}"),
-                }),
+                None => match u32::from(c) {
+                    code @ ..0x80 => push_hex(&mut out, "\\x", code, 2, LOWER),
+                    code @ ..0x1_0000 => push_hex(&mut out, "\\u", code, 4, LOWER),
+                    code => push_hex(&mut out, "\\U", code, 8, LOWER),
+                },
             }
         }
-        out.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
+        chunk.invalid().iter().for_each(|byte| push_hex(&mut out, "\\x", (*byte).into(), 2, LOWER));
     }
     out.push(quote);
     out
@@ -65,7 +76,7 @@ pub fn js(bytes: &[u8]) -> String {
         match c {
             '\\' | '\'' | '"' => out.extend(['\\', c]),
             c if !"<>&=".contains(c) && (is_printable(c) || c == '\x7f') => out.push(c),
-            c => out.push_str(&format!("\\u{:04X}", u32::from(c))),
+            c => push_hex(&mut out, "\\u", c.into(), 4, UPPER),
         }
     }
     out
@@ -77,7 +88,7 @@ pub fn url_query(bytes: &[u8]) -> String {
         match byte {
             b' ' => out.push('+'),
             _ if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) => out.push(byte.into()),
-            _ => out.push_str(&format!("%{byte:02X}")),
+            _ => push_hex(&mut out, "%", byte.into(), 2, UPPER),
         }
     }
     out

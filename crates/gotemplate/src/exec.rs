@@ -4,6 +4,8 @@ use crate::ast::{Command, Conditional, File, Node, Operand, Pipeline, Term};
 use crate::{Cost, Error, Functions, Value, builtins, limits};
 
 const BYTES_PER_STEP: usize = 256;
+/// Of the strings that a function works through, as to hash or to escape them.
+const WORKED_BYTES_PER_STEP: usize = 16;
 const VARIABLES_PER_STEP: usize = 32;
 /// An item of a list takes far more memory than its text.
 const ITEMS_PER_STEP: usize = 4;
@@ -270,7 +272,12 @@ impl<'a> Machine<'a> {
         }
         // These take no longer on a large first argument, which is often the map of all config items.
         let unread = usize::from(matches!(name, "index" | "len" | "not"));
-        self.spend(size(args.get(unread..).unwrap_or_default()) / BYTES_PER_STEP)?;
+        let only_copies = builtins::only_copies(name, &args);
+        let steps = |value: &Value| match value {
+            Value::Str(text) if !only_copies => text.len() / WORKED_BYTES_PER_STEP,
+            _ => value.extent().bytes / BYTES_PER_STEP,
+        };
+        self.spend(args.iter().skip(unread).map(steps).sum())?;
         let result =
             if self.functions.has(name) { self.functions.call(name, &args) } else { builtins::call(name, &args) };
         let value = result.map_err(|reason| format!("{name}: {reason}"))?;
@@ -282,7 +289,7 @@ impl<'a> Machine<'a> {
             return Err(format!("{name}: a value is nested more than {} deep", limits::NESTING));
         }
         let items = if let Value::List(list) = &value { list.items.len() } else { 0 };
-        self.spend(1 + extent.bytes / BYTES_PER_STEP + items / ITEMS_PER_STEP)?;
+        self.spend(1 + steps(&value) + items / ITEMS_PER_STEP)?;
         Ok(value)
     }
 }

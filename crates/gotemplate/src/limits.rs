@@ -13,7 +13,8 @@ pub const TOKENS: usize = 1_000_000;
 pub const VARIABLES: usize = 1_000;
 
 /// Actions, loop turns, operands and function calls in one rendering. Every 256 bytes of a name, or that a function
-/// reads or returns, count as one. So do every 4 items of a list that it returns.
+/// reads or returns, count as one. So do every 16 bytes of a string that it does more with than to copy or compare,
+/// and every 4 items of a list that it returns.
 pub const STEPS: usize = 2_000_000;
 
 /// The size of the output, and of any one value.

@@ -182,6 +182,8 @@ impl Value {
             Self::Str(bytes) => Extent { bytes: bytes.len(), depth: 0 },
             Self::List(list) => list.extent,
             Self::Map(map) => map.extent,
+            // Its size is not known, and a function may read its fields.
+            Self::Object(_) => Extent { bytes: 1024, depth: 0 },
             _ => Extent { bytes: 8, depth: 0 },
         }
     }

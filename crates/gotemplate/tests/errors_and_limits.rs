@@ -33,7 +33,7 @@ fn runaway_templates_are_refused() {
         (r#"{{define "a"}}{{template "a"}}{{end}}{{template "a"}}"#.to_owned(), "nest more than"),
         ("{{range 9000000000}}{{end}}".to_owned(), "steps"),
         (r#"{{$s := "ab"}}{{range 64}}{{$s = print $s $s}}{{end}}"#.to_owned(), "larger than"),
-        (r#"{{range 40}}{{printf "%1000000d" 1}}{{end}}"#.to_owned(), "output is larger"),
+        (r#"{{$s := printf "%1000000d" 1}}{{range 40}}{{$s}}{{end}}"#.to_owned(), "output is larger"),
         (format!("{{{{{}1{}}}}}", "(".repeat(5000), ")".repeat(5000)), "nested more than"),
         ("{{if 1}}".repeat(5000), "nested more than"),
         (r#"{{$s := printf "%1000000d" 1}}{{range 1000}}{{if eq $s $s}}{{end}}{{end}}"#.to_owned(), "steps"),
@@ -50,6 +50,16 @@ fn runaway_templates_are_refused() {
 fn looking_into_a_large_value_is_cheap() {
     let source = r#"{{$s := printf "%1000000d" 1}}{{range 10000}}{{if and (len $s) (index $s 0)}}{{end}}{{end}}"#;
     assert_eq!(render(source).unwrap(), b"");
+}
+
+#[test]
+fn escaping_a_string_costs_more_than_copying_it() {
+    let with =
+        |call: &str| render(&r#"{{$s := printf "%1000000d" 1}}{{range 50}}{{$x := F $s}}{{end}}"#.replace('F', call));
+    assert_eq!(with("print").unwrap(), b"");
+    for call in ["js", "urlquery", r#"printf "%x""#] {
+        assert!(with(call).unwrap_err().message.contains("steps"), "{call}");
+    }
 }
 
 #[test]

@@ -105,9 +105,12 @@ impl<'a> Census<'a> {
             let order = (instance.current, Reverse(instance.launched), &instance.id);
             // No node makes room for a machine that may never boot.
             let is_unproven = view.goal == Goal::Fit && self.is_barren(machine);
+            // Where no machine has a Node, only the surge is known to hold no pods.
+            let is_spare = !view.nodes_match && instance.current && view.groups[group].ledger.surge > 0;
             // Then the fullest zone, or AZRebalance would terminate an undrained node there.
             (
                 !is_unproven,
+                !(is_unproven && is_spare),
                 !machine.is_draining(),
                 Reverse(in_zone),
                 node.is_some(),

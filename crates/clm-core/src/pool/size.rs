@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::books::Books;
-use super::census::short_zones;
+use super::census::{Machine, short_zones};
 use super::turn::Turn;
 use super::{Clock, Goal, Process};
 use crate::time;
@@ -151,13 +151,14 @@ impl Turn<'_> {
         }
     }
 
-    /// The surge of an abandoned configuration has joined and holds pods, so none of it can make room for a trial of
-    /// the present one.
+    /// The surge of an abandoned configuration may hold pods, so none of it can make room for a trial of the present
+    /// one: it has joined, or no machine has and this may be the wrong cluster.
     fn lacks_canary(&self) -> bool {
         let is_at_rest = self.books.iter().all(|books| books.unfilled() == 0 && books.steps.is_empty());
+        let is_empty = |machine: &Machine| machine.node.is_none() && self.view.nodes_match;
         is_at_rest
             && self.margins().0 > 0
-            && self.census.count(|machine| machine.instance.current || machine.node.is_none()) == 0
+            && self.census.count(|machine| machine.instance.current || is_empty(machine)) == 0
     }
 
     /// Surge in groups whose remaining nodes are all blocked. It cannot move to another zone, so it is not counted.
@@ -169,9 +170,8 @@ impl Turn<'_> {
                 || self.memory.since.contains_key(&(super::Clock::Parked, id.to_owned()))
         };
         let can_go = |at: usize| {
-            let blocked = |machine: &super::census::Machine| {
-                machine.node.is_some_and(|node| is_blocked(&machine.instance.id, &node.name))
-            };
+            let blocked =
+                |machine: &Machine| machine.node.is_some_and(|node| is_blocked(&machine.instance.id, &node.name));
             self.census.count(|machine| machine.group == at && machine.doomed && !blocked(machine))
         };
         let groups = self.books.iter().enumerate();

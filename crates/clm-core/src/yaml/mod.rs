@@ -14,7 +14,7 @@ pub use tree::{Kind, Node, Reader, documents};
 /// Nesting of maps and lists.
 pub const MAX_DEPTH: usize = 100;
 /// Nodes in one file, with aliases expanded.
-pub const MAX_NODES: usize = 4_000_000;
+pub const MAX_NODES: usize = 2_000_000;
 /// The same in a file of settings. Serde's reader copies what an alias stands for, which takes far longer.
 pub const MAX_TYPED_NODES: usize = 200_000;
 /// Anchors in one file.

@@ -7,6 +7,9 @@ use gotemplate::{Value, exactly};
 
 use super::{Function, Outcome};
 
+/// A pool has hundreds of items, and these functions read only a few.
+const ITEMS: [&str; 3] = ["labels", "taints", "availability_zones"];
+
 pub fn find(name: &str) -> Option<Function> {
     Some(match name {
         "zoneDistributedNodePoolGroups" => zone_distributed,
@@ -20,7 +23,9 @@ fn pool(value: &Value) -> Result<NodePool, String> {
         if let Value::Object(object) = value { object.field(name) } else { None }.ok_or("expected a list of node pools")
     };
     let items = field("ConfigItems")?;
-    let items = items.as_map()?.iter().map(|(key, value)| Ok((key.clone(), value.as_str()?.to_owned())));
+    let items = items.as_map()?;
+    let items = ITEMS.iter().filter_map(|key| items.get_key_value(*key));
+    let items = items.map(|(key, value)| Ok((key.clone(), value.as_str()?.to_owned())));
     Ok(NodePool {
         profile: field("Profile")?.as_str()?.to_owned(),
         config_items: items.collect::<Result<_, String>>()?,

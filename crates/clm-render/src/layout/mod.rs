@@ -200,6 +200,10 @@ impl Renderer<'_> {
 
     /// Without a name, the template has to give one, and may be empty.
     fn stack(&self, output: &Output, name: Option<String>, own_tags: Strings) -> Option<StackSpec> {
+        if output.bytes().len() > 1_000_000 {
+            let fault = format!("it renders to {} bytes, and CloudFormation takes 1 MB", output.bytes().len());
+            return self.files.fault(&output.name, None, fault);
+        }
         let (body, outline) = self.files.parse_yaml(output, |text| Ok((text.to_owned(), Outline::read(text)?)))?;
         let Some(outline) = outline else {
             return name.and_then(|_| self.files.fault(&output.name, None, "it renders to nothing"));
@@ -214,13 +218,6 @@ impl Renderer<'_> {
                 "the stack would be named {name:?}, but a name has up to 128 letters, digits and hyphens, and starts with a letter"
             );
             return self.files.fault(&output.name, None, fault);
-        }
-        if body.len() > 1_000_000 {
-            return self.files.fault(
-                &output.name,
-                None,
-                format!("it renders to {} bytes, and CloudFormation takes 1 MB", body.len()),
-            );
         }
         for (id, _) in outline.groups.iter().filter(|(_, group)| group.fixes_capacity) {
             let warning =

@@ -71,6 +71,24 @@ async fn an_image_that_never_joins_removes_no_old_node_however_often_it_is_tried
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fix_reaches_a_pool_that_has_lost_its_last_node_to_two_broken_images() {
+    for max in [1, 9] {
+        let rig = Rig::workers(1, max, &[]).await;
+        let last = rig.world.look(|state| state.aws.instances().next().unwrap().1.id.clone());
+        rig.image("ami-broken");
+        rig.until_state(|state| state.aws.instances().count() == 2).await;
+        rig.world.edit(|state| state.aws.terminate(&last, false, SPOT)).unwrap();
+        pass(3).await;
+        rig.image("ami-broken-too");
+        rig.until_state(|state| state.aws.instances().any(|(_, it)| it.image == "ami-broken-too")).await;
+        let commit = rig.image("ami-v2");
+        rig.reach(&commit).await;
+        assert_eq!((rig.images(), rig.sizes()), (vec!["ami-v2".to_owned()], vec![(1, 1, max as u32)]));
+        rig.assert_clean();
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_revert_replaces_only_the_nodes_that_changed() {
     let rig = Rig::workers(8, 8, &[]).await;
     rig.image("ami-v2");

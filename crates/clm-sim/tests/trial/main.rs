@@ -15,7 +15,7 @@ use run::Outcome;
 
 const QUICK: std::ops::Range<u64> = 0..40;
 /// Each of these once failed.
-const ONCE_FAILED: &[u64] = &[391, 2162, 2494, 4010, 5584, 7370];
+const ONCE_FAILED: &[u64] = &[391, 685, 2162, 2494, 4010, 5584, 7370];
 /// So did these, which do not draw the faults of `faults::LATER`.
 const EARLY_SEEDS: &[u64] = &[
     0, 7, 8, 9, 12, 27, 29, 45, 59, 64, 105, 109, 146, 184, 206, 219, 231, 245, 263, 270, 275, 278, 281, 405, 761, 818,

@@ -160,8 +160,11 @@ impl Spec {
             'x' | 'X' => {
                 let prefix = if self.alternate && !bytes.is_empty() { "0x" } else { "" };
                 let between = if self.space { format!(" {prefix}") } else { String::new() };
-                let pairs: Vec<String> = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-                let text = format!("{prefix}{}", pairs.join(&between));
+                let mut text = String::new();
+                for (at, byte) in bytes.iter().enumerate() {
+                    let lead = if at == 0 { prefix } else { &between };
+                    escape::push_hex(&mut text, lead, (*byte).into(), 2, escape::LOWER);
+                }
                 if self.verb == 'X' { text.to_uppercase() } else { text }
             }
             _ => return None,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
-use crate::{Bench, median, peak_memory};
+use crate::{Bench, cpu_seconds, median, peak_memory};
 
 const CLUSTERS: usize = 10_000;
 const POLLS: usize = 10;
@@ -54,23 +54,16 @@ fn clm(bench: &Bench, folder: &Path, aws: &str, arguments: &str) -> Result<Comma
     Ok(command)
 }
 
-/// Of the children that this process has waited for, and of theirs.
-fn children_seconds() -> Result<f64> {
-    let stat = std::fs::read_to_string("/proc/self/stat")?;
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    Ok(fields.skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
-}
-
 /// The seconds of CPU, and the MiB.
 async fn schedule_once(mut command: Command, clusters: usize) -> Result<(f64, f64)> {
-    let (before, mut child) = (children_seconds()?, command.stdout(Stdio::piped()).spawn()?);
+    let (before, mut child) = (cpu_seconds("self")?.1, command.stdout(Stdio::piped()).spawn()?);
     let mut output = child.stdout.take().context("it has no output")?;
     // The list is longer than a pipe holds, so the process is still there after its first byte.
     let mut text = vec![output.read_u8().await?];
     let peak = child.id().and_then(peak_memory).context("it has ended")?;
     output.read_to_end(&mut text).await?;
     ensure!(child.wait().await?.success() && serde_json::from_slice::<Vec<Value>>(&text)?.len() == clusters);
-    Ok((children_seconds()? - before, peak))
+    Ok((cpu_seconds("self")?.1 - before, peak))
 }
 
 pub async fn schedule(bench: &Bench) -> Result<()> {

@@ -3,6 +3,8 @@
 mod apply;
 mod drain;
 mod fleet;
+mod oversized;
+mod refusals;
 mod render;
 mod roll;
 mod simulated;
@@ -28,6 +30,7 @@ enum Case {
     Idle,
     Crowd,
     Month,
+    Refusals,
 }
 
 #[derive(Parser)]
@@ -39,6 +42,9 @@ struct Bench {
     cases: Vec<Case>,
     #[arg(long, default_value_t = 3)]
     runs: usize,
+    /// For the case `refusals`: only those that have this in their name
+    #[arg(long, default_value = "")]
+    only: String,
     /// For the case `render`: the arguments of `clm validate` for one cluster
     #[arg(last = true)]
     validate: Vec<String>,
@@ -73,6 +79,14 @@ fn peak_memory(process: impl std::fmt::Display) -> Option<f64> {
     let kib =
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<f64>().ok());
     kib.map(|kib| kib / 1024.0)
+}
+
+/// Those of a process itself, and those of the children that it has waited for.
+fn cpu_seconds(process: impl std::fmt::Display) -> Result<(f64, f64)> {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat"))?;
+    let fields = || stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let seconds = |at| fields().skip(at).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>().map(|it| it / 100.0);
+    Ok((seconds(11)?, seconds(13)?))
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -122,6 +136,7 @@ async fn main() -> Result<()> {
             Case::Idle => fleet::idle(&bench).await?,
             Case::Crowd => simulated::crowd().await?,
             Case::Month => tokio::task::spawn_blocking(simulated::month).await??,
+            Case::Refusals => refusals::measure_all(&bench).await?,
         }
     }
     Ok(())
