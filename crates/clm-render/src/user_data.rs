@@ -6,6 +6,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 /// What EC2 accepts, before base64.
 pub const LIMIT: usize = 16_384;
+/// Text that is far too large is not compressed to its end.
+const PIECE: usize = 512 << 10;
 /// How the base64 of any gzip stream begins.
 const GZIP_START: &str = "H4sI";
 
@@ -18,12 +20,17 @@ pub struct UserData {
 impl UserData {
     pub fn new(text: &[u8]) -> Result<Self, String> {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
-        let packed = encoder.write_all(text).and_then(|()| encoder.finish()).map_err(|error| error.to_string())?;
+        let too_large =
+            |size| format!("it is {size} bytes when compressed, and EC2 takes {LIMIT}; move content to files.yaml");
+        for piece in text.chunks(PIECE) {
+            if encoder.get_ref().len() > LIMIT {
+                return Err(too_large(format!("more than {}", encoder.get_ref().len())));
+            }
+            encoder.write_all(piece).map_err(|error| error.to_string())?;
+        }
+        let packed = encoder.finish().map_err(|error| error.to_string())?;
         if packed.len() > LIMIT {
-            return Err(format!(
-                "it is {} bytes when compressed, and EC2 takes {LIMIT}; move content to files.yaml",
-                packed.len()
-            ));
+            return Err(too_large(packed.len().to_string()));
         }
         Ok(Self { text: text.to_vec(), encoded: BASE64_STANDARD.encode(packed) })
     }

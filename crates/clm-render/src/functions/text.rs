@@ -130,8 +130,18 @@ fn append(args: &[Value]) -> Outcome {
 fn indexed_list(args: &[Value]) -> Outcome {
     let [pattern, count] = exactly(args)?;
     let (pattern, count) = (pattern.as_str()?, usize::try_from(count.as_int()?).map_err(|_| "the count is negative")?);
-    bounded(count, size_of::<String>() + 8 * pattern.len())?;
-    Ok((0..count).map(|index| pattern.replace('$', &index.to_string())).collect::<Vec<_>>().join(",").into())
+    bounded(count.max(1), size_of::<String>() + 8 * pattern.len())?;
+    let (pieces, mut list) = (pattern.split('$').collect::<Vec<_>>(), String::new());
+    for index in 0..count {
+        list.push_str(if index == 0 { "" } else { "," });
+        for (at, piece) in pieces.iter().enumerate() {
+            if at > 0 {
+                list.push_str(itoa::Buffer::new().format(index));
+            }
+            list.push_str(piece);
+        }
+    }
+    Ok(list.into())
 }
 
 fn group_size(args: &[Value]) -> Outcome {
