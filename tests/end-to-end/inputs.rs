@@ -297,6 +297,12 @@ async fn a_slip_that_would_lose_clusters_pools_or_a_guard_is_an_error() -> Resul
         (REGISTRY, format!("{CLUSTERS}    id: two\n"), ":16: the key \"id\" is given twice; is a dash"),
         (REGISTRY, format!("{CLUSTERS}cluster_update_block: x\n"), "is outside any cluster"),
         (REGISTRY, format!("{CLUSTERS}    cluster_update_block: x\n"), "belongs in the cluster's config_items"),
+        (REGISTRY, format!("{CLUSTERS}    cluster_update_blok: x\n"), "\"cluster_update_block\" belongs in"),
+        (
+            REGISTRY,
+            CLUSTERS.replace("config_items: {", "config_items:\n    a: {"),
+            ":10: config_items is empty; indent",
+        ),
         (REGISTRY, CLUSTERS.replace("config_items: {", "settings: {cluster_update_block: x, "), "\"config_items\"?"),
         (DELETIONS, "pre_apply: []\npre_apply: []".to_owned(), "\"pre_apply\" is given twice"),
         (STACK_DELETIONS, "post_apply: []\npost_apply: []".to_owned(), "\"post_apply\" is given twice"),

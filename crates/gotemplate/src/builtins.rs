@@ -48,7 +48,7 @@ pub fn call(name: &str, args: &[Value]) -> Result<Value, String> {
             Value::bytes(format::printf(pattern.as_str()?, args)?)
         }
         "html" => Value::bytes(escape::html(&to_escape(args))),
-        "js" => escape::js(&to_escape(args)).into(),
+        "js" => Value::bytes(escape::js(&to_escape(args))),
         "urlquery" => escape::url_query(&to_escape(args)).into(),
         _ => return Err("is not defined".to_owned()),
     })

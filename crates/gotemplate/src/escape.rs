@@ -55,6 +55,12 @@ pub fn quoted(bytes: &[u8], quote: char, ascii_only: bool) -> String {
     out
 }
 
+/// A raw Go literal, if the text can stand in one on a single line.
+pub fn backquoted(bytes: &[u8]) -> Option<String> {
+    let is_barred = |c: char| c.is_ascii_control() && c != '\t' || c == '`' || c == '\u{feff}';
+    std::str::from_utf8(bytes).ok().filter(|text| !text.contains(is_barred)).map(|text| format!("`{text}`"))
+}
+
 pub fn html(bytes: &[u8]) -> Vec<u8> {
     let replace = |byte| -> &[u8] {
         match byte {
@@ -70,9 +76,19 @@ pub fn html(bytes: &[u8]) -> Vec<u8> {
     bytes.iter().flat_map(replace).copied().collect()
 }
 
-pub fn js(bytes: &[u8]) -> String {
+/// Bytes that are not UTF-8 stay as they are.
+pub fn js(bytes: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    for chunk in bytes.utf8_chunks() {
+        out.extend(js_text(chunk.valid()).as_bytes());
+        out.extend(chunk.invalid());
+    }
+    out
+}
+
+fn js_text(text: &str) -> String {
     let mut out = String::new();
-    for c in String::from_utf8_lossy(bytes).chars() {
+    for c in text.chars() {
         match c {
             '\\' | '\'' | '"' => out.extend(['\\', c]),
             c if !"<>&=".contains(c) && (is_printable(c) || c == '\x7f') => out.push(c),

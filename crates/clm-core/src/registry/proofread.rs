@@ -196,22 +196,30 @@ impl<'a> Proofreader<'a> {
         }
         // Beside the right key, a look-alike may be there to hold anchors.
         let lacking: Vec<_> = VITAL_KEYS.into_iter().filter(|key| record.get(key).is_none()).collect();
+        let mut follows_no_items = false;
         for (key, value) in record.entries() {
+            let has_no_items = key.text() == Some("config_items") && value.text() == Some("");
+            let is_outdented = std::mem::replace(&mut follows_no_items, has_no_items);
             let Some(word) = key.text().filter(|word| !is_among(word, known)) else { continue };
             let (line, seen) = (key.line, &mut self.meant_keys[usize::from(is_pool)]);
             if !seen.contains_key(word) {
-                seen.insert(word.to_owned(), yaml::meant(word, known.split(' ')));
+                let meant = yaml::meant(word, known.split(' ')).or_else(|| yaml::meant(word, OWN_ITEMS.split(' ')));
+                seen.insert(word.to_owned(), meant);
             }
             if seen.len() > MAX_UNKNOWN_KEYS {
                 return Err(yaml::Error::at(line, format!("more than {MAX_UNKNOWN_KEYS} different unknown keys")));
             }
             let (meant, alike) = (seen[word], resembles(value).filter(|key| !is_pool && lacking.contains(key)));
             match alike.or(meant) {
-                _ if GUARDS.contains(&word) => {
-                    self.fail(line, format_args!("{word:?} belongs in the cluster's config_items"))
+                _ if is_outdented => self.fail(line, format_args!("config_items is empty; indent {word:?} under it")),
+                Some(guard) if GUARDS.contains(&guard) => {
+                    self.fail(line, format_args!("{guard:?} belongs in the cluster's config_items"))
                 }
                 Some(key) if VITAL_KEYS.contains(&key) => {
                     self.fail(line, format_args!("there is no key {word:?}; did you mean {key:?}?"));
+                }
+                Some(item) if is_among(item, OWN_ITEMS) => {
+                    self.warn(line, format_args!("the key {word:?} is ignored; did you mean {item:?} in config_items?"))
                 }
                 Some(key) => self.warn(line, format_args!("the key {word:?} is ignored; did you mean {key:?}?")),
                 None => self.warn(line, format_args!("the key {word:?} is ignored")),

@@ -114,6 +114,11 @@ impl Spec {
                 let text = match verb {
                     'c' => character(),
                     'q' => escape::quoted(character().as_bytes(), '\'', self.plus),
+                    'U' if self.alternate
+                        && u32::try_from(value).ok().and_then(char::from_u32).is_some_and(escape::is_printable) =>
+                    {
+                        format!("U+{value:04X} '{}'", character())
+                    }
                     'U' => format!("U+{value:04X}"),
                     _ => return None,
                 };
@@ -123,7 +128,11 @@ impl Spec {
         };
         let prefix = if self.alternate || self.verb == 'O' { prefix } else { "" };
         let spec = Self { zero: self.zero && self.precision.is_none(), ..*self };
-        spec.pad_number(out, value < 0, prefix, &digits, self.precision.unwrap_or(0));
+        if value == 0 && self.precision == Some(0) {
+            spec.pad(out, b"");
+        } else {
+            spec.pad_number(out, value < 0, prefix, &digits, self.precision.unwrap_or(0));
+        }
         Some(())
     }
 
@@ -151,7 +160,10 @@ impl Spec {
         });
         let bytes = &bytes[..end.unwrap_or(bytes.len())];
         let text = match self.verb {
-            'q' => escape::quoted(bytes, '"', self.plus),
+            'q' => {
+                let raw = self.alternate.then(|| escape::backquoted(bytes)).flatten();
+                raw.unwrap_or_else(|| escape::quoted(bytes, '"', self.plus))
+            }
             'v' if self.alternate => escape::quoted(bytes, '"', false),
             'v' | 's' => {
                 self.pad(out, bytes);
