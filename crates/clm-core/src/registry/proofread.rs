@@ -198,7 +198,7 @@ impl<'a> Proofreader<'a> {
         let lacking: Vec<_> = VITAL_KEYS.into_iter().filter(|key| record.get(key).is_none()).collect();
         let mut follows_no_items = false;
         for (key, value) in record.entries() {
-            let has_no_items = key.text() == Some("config_items") && value.text() == Some("");
+            let has_no_items = key.text() == Some("config_items") && value.is_null();
             let is_outdented = std::mem::replace(&mut follows_no_items, has_no_items);
             let Some(word) = key.text().filter(|word| !is_among(word, known)) else { continue };
             let (line, seen) = (key.line, &mut self.meant_keys[usize::from(is_pool)]);

@@ -79,7 +79,7 @@ impl Node {
         Error::at(self.line, format!("the key {:?} is given twice", self.text().unwrap_or_default()))
     }
 
-    fn is_null(&self) -> bool {
+    pub(crate) fn is_null(&self) -> bool {
         matches!(self.kind, Kind::Scalar { .. }) && self.to_json().is_null()
     }
 
