@@ -25,7 +25,7 @@ pub fn is_printable(c: char) -> bool {
 pub const LOWER: &[u8; 16] = b"0123456789abcdef";
 pub const UPPER: &[u8; 16] = b"0123456789ABCDEF";
 
-/// With at least `width` digits. `format!` for each byte would take ten times as long.
+/// With at least `width` digits. `format!` would allocate for each byte.
 pub fn push_hex(out: &mut String, prefix: &str, code: u32, width: u32, digits: &[u8; 16]) {
     out.push_str(prefix);
     for place in (0..width.max((32 - code.leading_zeros()).div_ceil(4))).rev() {

@@ -200,7 +200,7 @@ fn policy(bytes: &[u8]) -> Result<Policy, Error> {
 }
 
 fn read(text: &str) -> Result<Policy, Error> {
-    let documents = yaml::Reader::within(yaml::MAX_TYPED_NODES, yaml::MAX_BYTES).documents(text)?;
+    let documents = yaml::Reader::for_settings().documents(text)?;
     let root = match &documents[..] {
         // The free keys are a place for anchors, spelt as in Compose and in GitLab CI.
         [root] => Record::with_free_keys(root, "a policy", "stages freezes", &["x-", "."])?,

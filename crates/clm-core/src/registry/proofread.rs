@@ -169,7 +169,7 @@ impl<'a> Proofreader<'a> {
         for (line, word) in pool.get("config_items").into_iter().flat_map(keys).filter(|(_, it)| GUARDS.contains(it)) {
             self.warn(line, format_args!("the config item {word:?} does nothing in a pool; give it to the cluster"));
         }
-        let given = |key: &str| pool.get(key).filter(|value| !value.to_json().is_null());
+        let given = |key: &str| pool.get(key).filter(|value| !value.is_null());
         let text = |key: &str| given(key).and_then(Node::text).unwrap_or_default();
         // Absent would mean 0, and every node of the pool would be drained and terminated.
         if text("profile") != "worker-karpenter" && given("max_size").is_none() {

@@ -60,7 +60,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
 
 /// Every document that is not empty. Where a string is wanted, an unquoted scalar keeps its spelling.
 pub fn typed<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
-    Reader::within(MAX_TYPED_NODES, MAX_BYTES).documents(text)?;
+    Reader::for_settings().documents(text)?;
     deserialize(text)
 }
 
@@ -94,7 +94,7 @@ fn deserialize<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Error> {
 /// The only document, or the default if there is none. A second one would be lost, so it is an error, and so is a
 /// top-level key that is given twice.
 pub fn single<T: DeserializeOwned + Default>(text: &str) -> Result<T, Error> {
-    for root in Reader::within(MAX_TYPED_NODES, MAX_BYTES).documents(text)? {
+    for root in Reader::for_settings().documents(text)? {
         root.repeated_keys().next().map_or(Ok(()), |key| Err(key.given_twice()))?;
     }
     deserialize_single(text)

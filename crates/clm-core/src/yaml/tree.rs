@@ -7,7 +7,7 @@ use std::rc::Rc;
 use granit_parser::{Event, Options, Parser, ScalarStyle, Span, Tag};
 use serde_json::Value;
 
-use super::{Error, MAX_ANCHORS, MAX_BYTES, MAX_DEPTH, MAX_NODES, scalar};
+use super::{Error, MAX_ANCHORS, MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_TYPED_NODES, scalar};
 
 #[derive(Debug)]
 pub struct Node {
@@ -128,6 +128,10 @@ impl Default for Reader {
 impl Reader {
     pub fn within(most_nodes: usize, most_bytes: usize) -> Self {
         Self { most_nodes, most_bytes, unique_keys: false, total: Weight::default(), first_reuse: None, anchored: 0 }
+    }
+
+    pub(crate) fn for_settings() -> Self {
+        Self::within(MAX_TYPED_NODES, MAX_BYTES)
     }
 
     /// A key that any map has twice is an error.

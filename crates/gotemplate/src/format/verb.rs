@@ -102,7 +102,8 @@ impl Spec {
 
     fn integer(&self, out: &mut Vec<u8>, value: i64) -> Option<()> {
         let magnitude = value.unsigned_abs();
-        let character = || u32::try_from(value).ok().and_then(char::from_u32).unwrap_or('\u{fffd}').to_string();
+        let valid = u32::try_from(value).ok().and_then(char::from_u32);
+        let character = || valid.unwrap_or('\u{fffd}').to_string();
         let (prefix, digits) = match self.verb {
             'v' | 'd' => ("", magnitude.to_string()),
             'b' => ("0b", format!("{magnitude:b}")),
@@ -114,9 +115,7 @@ impl Spec {
                 let text = match verb {
                     'c' => character(),
                     'q' => escape::quoted(character().as_bytes(), '\'', self.plus),
-                    'U' if self.alternate
-                        && u32::try_from(value).ok().and_then(char::from_u32).is_some_and(escape::is_printable) =>
-                    {
+                    'U' if self.alternate && valid.is_some_and(escape::is_printable) => {
                         format!("U+{value:04X} '{}'", character())
                     }
                     'U' => format!("U+{value:04X}"),

@@ -1,7 +1,5 @@
 //! Files that are past a limit, each made to be as dear to refuse as is known.
 
-use std::fmt::Write;
-
 pub const MIB: usize = 1 << 20;
 pub const REGISTRY: &str = "clusters.yaml";
 pub const POLICY: &str = "policy.yaml";
@@ -29,12 +27,11 @@ fn many(count: usize, piece: impl Fn(usize) -> String) -> String {
 
 /// No two config items have the same name.
 fn fleet(clusters: usize, items: usize) -> String {
-    let mut text = "clusters:\n".to_owned();
-    for cluster in 0..clusters {
+    let record = |cluster| {
         let items = many(items, |item| format!("drain_{cluster}_{item}: a, "));
-        let _ = writeln!(text, "- {{id: c{cluster}, config_items: {{{items}}}}}");
-    }
-    text
+        format!("- {{id: c{cluster}, config_items: {{{items}}}}}\n")
+    };
+    "clusters:\n".to_owned() + &many(clusters, record)
 }
 
 /// So many MiB once its aliases are expanded.
