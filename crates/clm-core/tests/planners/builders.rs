@@ -1,0 +1,137 @@
+//! The clock, nodes, drain reports and wording that the tables share.
+
+use clm_core::Strings;
+use clm_core::drain::{Blocker, Cause, Report, Stage};
+use clm_core::machines::VERSION_LABEL;
+use clm_core::marks::{self, Role};
+use clm_core::node::{Node, NodePatch, Readiness};
+use clm_core::pool::Outcome;
+use clm_core::settings::{Amount, RollSettings};
+use jiff::{SignedDuration, Timestamp};
+
+/// Noon on a Monday.
+pub fn now() -> Timestamp {
+    "2027-03-01T12:00:00Z".parse().expect("a valid time")
+}
+
+pub fn in_minutes(minutes: i64) -> Timestamp {
+    now() + SignedDuration::from_mins(minutes)
+}
+
+pub fn minutes_ago(minutes: i64) -> Timestamp {
+    in_minutes(-minutes)
+}
+
+pub fn surge_and_unavailable(surge: u32, unavailable: u32) -> RollSettings {
+    RollSettings { max_surge: Amount::Count(surge), max_unavailable: Amount::Count(unavailable), ..Default::default() }
+}
+
+/// How far a machine and its node have come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum State {
+    /// The machine runs, and has no node.
+    NotJoined,
+    NotReady,
+    /// Ready, with no marks.
+    Ready,
+    /// Ready, and marked as waiting for its turn.
+    Waiting,
+    /// Cordoned, like all that follow, and its pods are leaving.
+    Evicting,
+    /// A budget holds its last pod, and may allow the eviction later.
+    Blocked,
+    /// Its last pod has `do-not-disrupt`, so only a person can unblock it.
+    Stuck,
+    TimedOut,
+    Drained,
+}
+
+/// The machine of the node `old-1` is `i-old-1`.
+pub fn machine_id(name: &str) -> String {
+    format!("i-{name}")
+}
+
+pub fn ready_node(name: &str) -> Node {
+    Node {
+        name: name.to_owned(),
+        uid: format!("uid-{name}"),
+        provider_id: format!("cloud:///zone-a/{}", machine_id(name)),
+        readiness: Readiness::Ready,
+        ..Default::default()
+    }
+}
+
+pub fn node(name: &str, state: State) -> Option<Node> {
+    let ready = ready_node(name);
+    match state {
+        State::NotJoined => None,
+        State::NotReady => Some(Node { readiness: Readiness::NotReady, ..ready }),
+        State::Ready => Some(ready),
+        State::Waiting => Some(with_marks(ready, Role::Waiting { repel: false })),
+        _ => Some(with_marks(ready, Role::Draining { repel: false })),
+    }
+}
+
+/// Gives a node that has no labels or annotations yet the marks of a role.
+fn with_marks(node: Node, role: Role) -> Node {
+    let patch = marks::assign(&node, role, now()).expect("the role has marks");
+    let labels: Strings = patch.labels.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    let annotations: Strings = patch.annotations.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    Node {
+        labels,
+        annotations,
+        taints: patch.taints.unwrap_or_default(),
+        unschedulable: patch.unschedulable.unwrap_or_default(),
+        ..node
+    }
+}
+
+pub fn drain_report(name: &str, state: State) -> Option<Report> {
+    let evicting = Report {
+        node: name.to_owned(),
+        stage: Stage::Evicting,
+        started: now(),
+        deadline: in_minutes(72 * 60),
+        pods_left: 1,
+        pods_gone: 0,
+        blockers: Vec::new(),
+        stalled_since: None,
+        disturbed: Default::default(),
+    };
+    let blocked_by = |cause: Cause| Report {
+        blockers: vec![Blocker { pod: "default/web-1".to_owned(), cause, since: now() }],
+        stalled_since: Some(now()),
+        ..evicting.clone()
+    };
+    let budget = Cause::Budget { budget: "default/web".to_owned(), healthy: 2, required: 2, never_allows: false };
+    match state {
+        State::NotJoined | State::NotReady | State::Ready | State::Waiting => None,
+        State::Blocked => Some(blocked_by(budget)),
+        State::Stuck => Some(blocked_by(Cause::DoNotDisrupt)),
+        State::Evicting => Some(evicting),
+        State::TimedOut => Some(Report { stage: Stage::TimedOut, ..evicting }),
+        State::Drained => Some(Report { stage: Stage::Drained, pods_left: 0, ..evicting }),
+    }
+}
+
+/// Names a patch by its most important change. One that changes only annotations is left out.
+pub fn describe_patch(patch: &NodePatch) -> Option<String> {
+    let change = if let Some(cordoned) = patch.unschedulable {
+        if cordoned { "cordon" } else { "uncordon" }
+    } else if let Some(taints) = &patch.taints {
+        if taints.is_empty() { "unmark" } else { "mark" }
+    } else if patch.labels.get(VERSION_LABEL) == Some(&None) {
+        "remove the version label of"
+    } else {
+        return None;
+    };
+    Some(format!("{change} {}", patch.name))
+}
+
+pub fn describe_outcome(outcome: &Outcome) -> String {
+    match outcome {
+        Outcome::Done => "done".to_owned(),
+        Outcome::Waiting(wait) => format!("wait: {}", wait.reason),
+        Outcome::Failed(why) => format!("failed: {why}"),
+    }
+}
