@@ -15,6 +15,9 @@ use crate::programs::{self, free_port, serve};
 /// the rights of `manifests/clm-rbac.yaml`, and no others.
 const USERS: [&str; 3] = ["lab", "clm", "peer"];
 
+/// The first address of the range for Services.
+const API_SERVICE_ADDRESS: &str = "10.96.0.1";
+
 pub struct ControlPlane {
     pub client: kube::Client,
     pub server: String,
@@ -44,12 +47,17 @@ fn kubeconfig(planes: &[(&str, &str, &str)], user: &str) -> Value {
 
 impl ControlPlane {
     pub async fn start() -> Result<Self> {
+        Self::start_at("127.0.0.1").await
+    }
+
+    /// At any address but loopback, pods reach the API server too, through the Service `kubernetes`.
+    pub async fn start_at(address: &str) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("clm-lab-").tempdir()?;
         let write = |name: &str, text: String| std::fs::write(folder.path().join(name), text);
         let (etcd, peer, port) =
             (format!("http://127.0.0.1:{}", free_port()), format!("http://127.0.0.1:{}", free_port()), free_port());
-        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
-        let (server, authority) = (format!("https://127.0.0.1:{port}"), identity.cert.pem());
+        let identity = rcgen::generate_simple_self_signed([address.to_owned(), API_SERVICE_ADDRESS.to_owned()])?;
+        let (server, authority) = (format!("https://{address}:{port}"), identity.cert.pem());
         write("server.crt", authority.clone())?;
         write("server.key", identity.signing_key.serialize_pem())?;
         write(
@@ -67,8 +75,10 @@ impl ControlPlane {
         let store = format!(
             "--data-dir etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
         );
+        let reconciler = if address == "127.0.0.1" { "none" } else { "lease" };
         let api = format!(
-            "--etcd-servers {etcd} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {port} --endpoint-reconciler-type none
+            "--etcd-servers {etcd} --bind-address {address} --advertise-address {address} --secure-port {port}
+             --endpoint-reconciler-type {reconciler} --kubelet-preferred-address-types InternalIP
              --tls-cert-file server.crt --tls-private-key-file server.key --token-auth-file tokens.csv --authorization-mode RBAC
              --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer {server} --service-account-key-file server.crt
              --service-account-signing-key-file server.key --allow-privileged --audit-policy-file audit.json --audit-log-path audit.log"
@@ -93,7 +103,10 @@ impl ControlPlane {
         programs.push(serve(
             "kube-controller-manager",
             folder.path(),
-            &format!("{shared} --controllers=*,-persistentvolume-attach-detach-controller"),
+            &format!(
+                "{shared} --controllers=*,-persistentvolume-attach-detach-controller 
+                 --root-ca-file server.crt --service-account-private-key-file server.key"
+            ),
         )?);
         programs.push(serve("kube-scheduler", folder.path(), shared)?);
         crate::eventually("the controllers", async || {

@@ -5,17 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
+use async_trait::async_trait;
 use futures::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::lock;
+use crate::{ControlPlane, Machine, NodeRunner, lock, nodes};
 
 /// A pod takes this many seconds to start and to stop, unless its annotation of the same name says otherwise.
 pub const SECONDS: &str = "lab/seconds";
@@ -33,13 +34,30 @@ fn now() -> String {
     format!("{:.0}", Timestamp::now())
 }
 
-impl Kubelets {
-    pub fn start(client: Client) -> Self {
+#[async_trait]
+impl NodeRunner for Kubelets {
+    const API_ADDRESS: &str = "127.0.0.1";
+
+    async fn start(plane: &ControlPlane) -> Result<Self> {
+        let client = plane.client.clone();
         let nodes = Arc::<Mutex<BTreeSet<String>>>::default();
         let tasks = [tokio::spawn(run_pods(client.clone())), tokio::spawn(renew_leases(client.clone(), nodes.clone()))];
-        Self { client, nodes, _tasks: tasks.map(AbortOnDropHandle::new) }
+        Ok(Self { client, nodes, _tasks: tasks.map(AbortOnDropHandle::new) })
     }
 
+    async fn add(&self, machine: &Machine) -> Result<()> {
+        self.join(machine.name, machine.provider_id, machine.pool).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<Vec<Pod>> {
+        lock(&self.nodes).remove(name);
+        let pods = self.pods(name).await?;
+        nodes::delete(&self.client, name, &pods).await?;
+        Ok(pods)
+    }
+}
+
+impl Kubelets {
     pub async fn join(&self, name: &str, provider_id: &str, pool: &str) -> Result<()> {
         let room = json!({"pods": "250", "cpu": "64", "memory": "256Gi"});
         let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": now(), "lastTransitionTime": now()});
@@ -70,8 +88,7 @@ impl Kubelets {
     }
 
     pub async fn pods(&self, node: &str) -> Result<Vec<Pod>> {
-        let on_it = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        Ok(Api::<Pod>::all(self.client.clone()).list(&on_it).await?.items)
+        nodes::pods_on(&self.client, node).await
     }
 
     /// For a machine whose Node outlasts a reboot. False if there is no such Node.
@@ -86,17 +103,7 @@ impl Kubelets {
     }
 
     pub async fn label(&self, name: &str, key: &str, value: &str) -> Result<()> {
-        let patch = Patch::Merge(json!({"metadata": {"labels": {key: value}}}));
-        Ok(Api::<Node>::all(self.client.clone()).patch(name, &PatchParams::default(), &patch).await.map(drop)?)
-    }
-
-    /// The machine is gone. Gives the pods that were on it.
-    pub async fn leave(&self, name: &str) -> Result<Vec<Pod>> {
-        lock(&self.nodes).remove(name);
-        let pods = self.pods(name).await?;
-        Api::<Node>::all(self.client.clone()).delete(name, &DeleteParams::default()).await?;
-        futures::future::join_all(pods.iter().map(|pod| remove(self.client.clone(), pod))).await;
-        Ok(pods)
+        nodes::label(&self.client, name, key, value).await
     }
 }
 
@@ -108,7 +115,7 @@ async fn persist<T, F: Future<Output = kube::Result<T>>>(request: impl Fn() -> F
     }
 }
 
-async fn remove(client: Client, pod: &Pod) {
+pub async fn remove(client: Client, pod: &Pod) {
     let options =
         DeleteParams::default().grace_period(0).preconditions(Preconditions { uid: pod.uid(), resource_version: None });
     let (pods, name) = (Api::<Pod>::namespaced(client, &pod.namespace().unwrap_or_default()), pod.name_any());

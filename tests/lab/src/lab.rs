@@ -16,23 +16,31 @@ use tokio::process::Command;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::aws::Endpoint;
-use crate::{ControlPlane, Kubelets, Repository, Watchdog, lock};
+use crate::{ControlPlane, Kubelets, Machine, NodeRunner, Repository, Watchdog, lock, nodes};
 
-/// A control plane with kubelets, and no cloud.
-pub struct Cluster {
+/// A control plane with faked or real nodes, and no cloud.
+pub struct Cluster<Nodes = Kubelets> {
     pub plane: ControlPlane,
-    pub kubelets: Arc<Kubelets>,
+    pub kubelets: Arc<Nodes>,
     pub watchdog: Watchdog,
 }
 
 impl Cluster {
+    /// With faked nodes of these names.
     pub async fn start(nodes: &[&str]) -> Result<Self> {
-        let plane = ControlPlane::start().await?;
-        let (kubelets, watchdog) =
-            (Arc::new(Kubelets::start(plane.client.clone())), Watchdog::start(plane.client.clone()));
+        let cluster = Self::empty().await?;
         for name in nodes {
-            kubelets.join(name, "", "default").await?;
+            cluster.kubelets.join(name, "", "default").await?;
         }
+        Ok(cluster)
+    }
+}
+
+impl<Nodes: NodeRunner> Cluster<Nodes> {
+    pub async fn empty() -> Result<Self> {
+        let plane = ControlPlane::start_at(Nodes::API_ADDRESS).await?;
+        let kubelets = Arc::new(Nodes::start(&plane).await?);
+        let watchdog = Watchdog::start(plane.client.clone());
         Ok(Self { plane, kubelets, watchdog })
     }
 
@@ -53,7 +61,12 @@ impl Cluster {
             "pool",
             "kubernetes.io/hostname",
             "kubernetes.io/os",
+            "kubernetes.io/arch",
             "beta.kubernetes.io/os",
+            "beta.kubernetes.io/arch",
+            "volumes.kubernetes.io/controller-managed-attach-detach",
+            "alpha.kubernetes.io/provided-node-ip",
+            crate::real::services::INGRESS,
             "node.alpha.kubernetes.io/ttl",
             "node.kubernetes.io/unschedulable",
         ];
@@ -62,17 +75,17 @@ impl Cluster {
 }
 
 /// A cluster with an account of its own.
-pub struct Site {
+pub struct Site<Nodes = Kubelets> {
     pub name: String,
-    pub cluster: Cluster,
+    pub cluster: Cluster<Nodes>,
     pub account: Arc<Mutex<Account>>,
     /// Instances that ended with pods on them, or in a load balancer.
     pub violations: Arc<Mutex<Vec<String>>>,
     _machines: AbortOnDropHandle<()>,
 }
 
-pub struct Lab {
-    pub sites: Vec<Site>,
+pub struct Lab<Nodes = Kubelets> {
+    pub sites: Vec<Site<Nodes>>,
     pub aws: Endpoint,
     pub repository: Repository,
     /// The registry's records. [`Lab::save_registry`] writes them out.
@@ -80,7 +93,11 @@ pub struct Lab {
     pub folder: TempDir,
 }
 
-async fn run_machines(account: Arc<Mutex<Account>>, kubelets: Arc<Kubelets>, violations: Arc<Mutex<Vec<String>>>) {
+async fn run_machines(
+    account: Arc<Mutex<Account>>,
+    kubelets: Arc<impl NodeRunner>,
+    violations: Arc<Mutex<Vec<String>>>,
+) {
     let mut joined = BTreeSet::new();
     loop {
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -98,16 +115,15 @@ async fn run_machines(account: Arc<Mutex<Account>>, kubelets: Arc<Kubelets>, vio
         };
         ended.retain(|ended| joined.remove(&ended.instance.id));
         let joins = new.iter().map(async |(it, pool)| {
-            kubelets.join(&node_name(&it.id), &format!("aws:///{}/{}", it.zone, it.id), pool).await.map(|()| Vec::new())
+            let provider_id = format!("aws:///{}/{}", it.zone, it.id);
+            let machine = Machine { name: &node_name(&it.id), provider_id: &provider_id, pool, image: &it.image };
+            kubelets.add(&machine).await.map(|()| Vec::new())
         });
         let leaves = ended.iter().map(async |ended| {
-            let pods = kubelets.leave(&node_name(&ended.instance.id)).await?;
-            let lost = pods
-                .into_iter()
-                .filter(|pod| pod.metadata.owner_references.iter().flatten().all(|owner| owner.kind != "DaemonSet"));
+            let lost = nodes::workload_pods(kubelets.remove(&node_name(&ended.instance.id)).await?);
             let in_balancer = matches!(ended.instance.target, Target::Healthy | Target::Draining)
                 .then(|| "open connections".to_owned());
-            let losses = lost.filter_map(|pod| pod.metadata.name).chain(in_balancer);
+            let losses = lost.into_iter().chain(in_balancer);
             anyhow::Ok(losses.map(|loss| format!("{} ended {} with {loss}", ended.cause, ended.instance.id)).collect())
         });
         let (joins, leaves) = tokio::join!(join_all(joins), join_all(leaves));
@@ -128,16 +144,26 @@ impl Lab {
         deregistration: Duration::from_millis(500),
     };
 
-    /// A cluster whose name starts with `prod` is in production. Each has the same pools: name, minimum and maximum.
+    /// For a command that runs in the lab's folder.
+    pub const FLAGS: &str = "--registry clusters.yaml --config-source main:git:channel --kubeconfig kubeconfig --workdir work --assumed-role clm";
+
+    /// With faked nodes.
     pub async fn start(names: &[&str], pools: &[(&str, u32, u32)]) -> Result<Self> {
+        Self::with_pools(names, pools).await
+    }
+}
+
+impl<Nodes: NodeRunner> Lab<Nodes> {
+    /// A cluster whose name starts with `prod` is in production. Each has the same pools: name, minimum and maximum.
+    pub async fn with_pools(names: &[&str], pools: &[(&str, u32, u32)]) -> Result<Self> {
         let (folder, mut sites, mut records) =
             (tempfile::Builder::new().prefix("clm-lab-").tempdir()?, Vec::new(), Vec::new());
         for (number, (name, cluster)) in
-            names.iter().zip(try_join_all(names.iter().map(|_| Cluster::start(&[]))).await?).enumerate()
+            names.iter().zip(try_join_all(names.iter().map(|_| Cluster::<Nodes>::empty())).await?).enumerate()
         {
             let id = (number + 1).to_string().repeat(12);
             let (account, violations) =
-                (Arc::new(Mutex::new(Account::new(&id, Self::DELAYS))), Arc::<Mutex<Vec<String>>>::default());
+                (Arc::new(Mutex::new(Account::new(&id, Lab::DELAYS))), Arc::<Mutex<Vec<String>>>::default());
             let machines = AbortOnDropHandle::new(tokio::spawn(run_machines(
                 account.clone(),
                 cluster.kubelets.clone(),
@@ -186,13 +212,10 @@ impl Lab {
         Ok(std::fs::rename(self.path("clusters.new"), self.path("clusters.yaml"))?)
     }
 
-    /// For a command that runs in the lab's folder.
-    pub const FLAGS: &str = "--registry clusters.yaml --config-source main:git:channel --kubeconfig kubeconfig --workdir work --assumed-role clm";
-
     /// `arguments` come after the lab's flags, and so override them.
     pub fn clm(&self, binary: impl AsRef<Path>, arguments: &str) -> Command {
         let mut command = Command::new(binary.as_ref());
-        command.current_dir(&self.folder).args(Self::FLAGS.split(' ')).args(arguments.split_whitespace());
+        command.current_dir(&self.folder).args(Lab::FLAGS.split(' ')).args(arguments.split_whitespace());
         crate::aws::confine(&mut command, &self.aws.url);
         command
     }

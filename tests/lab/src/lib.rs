@@ -1,12 +1,14 @@
-//! The lab: real control planes on loopback, fake kubelets, and a stateful AWS endpoint for the real SDK.
+//! The lab: real control planes, faked or real nodes, and a stateful AWS endpoint for the real SDK.
 
 pub mod aws;
 mod control_plane;
 mod controller;
 mod kubelet;
 mod lab;
+mod nodes;
 pub mod programs;
 mod rack;
+pub mod real;
 mod registry;
 mod relay;
 mod repository;
@@ -20,6 +22,7 @@ pub use control_plane::ControlPlane;
 pub use controller::Controller;
 pub use kubelet::Kubelets;
 pub use lab::{Cluster, Lab, Site};
+pub use nodes::{Machine, NodeRunner};
 pub use rack::Rack;
 pub use registry::RestRegistry;
 pub use relay::Relay;

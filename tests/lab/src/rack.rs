@@ -10,7 +10,7 @@ use tokio::process::{Child, Command};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::programs::{self, free_port, serve};
-use crate::{Kubelets, lock};
+use crate::{Kubelets, lock, nodes};
 
 /// The simulator calls it to read and to set the power and the boot device.
 const HOOK: &str = r#"#!/bin/sh
@@ -49,10 +49,8 @@ impl Machine {
     async fn obey(&self, call: &str) -> Result<()> {
         let name = &self.name;
         if call == "power 0" {
-            let pods = self.kubelets.pods(name).await?.into_iter();
-            let lost =
-                pods.filter(|pod| pod.metadata.owner_references.iter().flatten().all(|it| it.kind != "DaemonSet"));
-            let lost = lost.filter_map(|pod| Some(format!("! {name} lost power with pod {}", pod.metadata.name?)));
+            let lost = nodes::workload_pods(self.kubelets.pods(name).await?);
+            let lost = lost.iter().map(|pod| format!("! {name} lost power with pod {pod}"));
             lock(&self.events).extend(lost.chain([format!("{name} off")]));
             self.kubelets.set_ready(name, false).await?;
         } else if call == "power 1" {
