@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use clm_core::calendar::{self, Gate};
+use clm_core::calendar::{self, Opening};
 use clm_core::cluster::{Cluster, NodePool};
 use clm_render::{Facts, Library, cluster_value, pool_value};
 use gotemplate::{Error, Functions, Template, Value};
@@ -31,7 +31,7 @@ pub fn template(source: &str) {
 }
 
 pub fn is_open(windows: &[calendar::Window], at: Timestamp) -> bool {
-    matches!(calendar::consult(windows, &[], at), Gate::Open(_))
+    matches!(calendar::consult(windows, &[], at), Opening::Open(_))
 }
 
 /// Each answer holds until the time that it gives, also across both changes of daylight saving and a leap day.
@@ -41,8 +41,8 @@ pub fn window(text: &str) {
         let mut now: Timestamp = start.parse().unwrap_or_default();
         for _ in 0..3 {
             let (was_open, until) = match calendar::consult(&windows, &[], now) {
-                Gate::Open(until) => (true, until),
-                Gate::Shut(wait) => (false, wait.until),
+                Opening::Open(until) => (true, until),
+                Opening::Shut(wait) => (false, wait.until),
             };
             let Some(until) = until else { break };
             assert!(until > now, "at {now}, it says to ask again at {until}");

@@ -7,7 +7,7 @@ use aws_config::imds::client::error::ImdsError;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, imds};
-use clm_engine::ports::{Doom, Error, Host, Kind, Reaper, Result};
+use clm_engine::ports::{Error, Host, Kind, Result, TerminationNotice, Terminator};
 
 use crate::errors::Fault;
 
@@ -25,7 +25,7 @@ impl AutoScaling {
 }
 
 #[async_trait]
-impl Reaper for AutoScaling {
+impl Terminator for AutoScaling {
     async fn terminate(&self, instance: &str, decrement: bool) -> Result<()> {
         let request = self.0.terminate_instance_in_auto_scaling_group().instance_id(instance);
         request.should_decrement_desired_capacity(decrement).send().await.map(drop).map_err(Fault::into_error)
@@ -82,12 +82,12 @@ impl Host for Instance {
         self.read("instance-id").await?.ok_or(Error::transient("the metadata has no instance id"))
     }
 
-    async fn doom(&self) -> Result<Option<Doom>> {
+    async fn termination_notice(&self) -> Result<Option<TerminationNotice>> {
         let is_ending =
             self.read("autoscaling/target-lifecycle-state").await?.is_some_and(|state| state == "Terminated");
         Ok(match self.read("spot/instance-action").await? {
-            Some(_) => Some(if is_ending { Doom::SpotAtHook } else { Doom::Spot }),
-            None => is_ending.then_some(Doom::Hook),
+            Some(_) => Some(if is_ending { TerminationNotice::SpotAtHook } else { TerminationNotice::Spot }),
+            None => is_ending.then_some(TerminationNotice::Hook),
         })
     }
 

@@ -6,7 +6,7 @@ use aws_sdk_elasticloadbalancing::types::Instance;
 use aws_sdk_elasticloadbalancingv2::types::{
     TargetDescription, TargetHealthReasonEnum as Why, TargetHealthStateEnum as State,
 };
-use clm_core::pool::Balancing;
+use clm_core::roll::groups::Balancing;
 use clm_engine::lock;
 use clm_engine::ports::Result;
 

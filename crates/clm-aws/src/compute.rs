@@ -5,7 +5,7 @@ use aws_sdk_ec2::types::{Filter, InstanceAttributeName, NetworkInterfaceStatus, 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::Strings;
 use clm_core::remnants::Tagged;
-use clm_engine::ports::{Compute, Error, Loose, Machine, Remnants, Result};
+use clm_engine::ports::{Compute, Error, Loose, Machine, Result};
 
 use crate::account::Account;
 use crate::errors::{Fault, done_if};
@@ -26,10 +26,6 @@ const GONE: &[&str] = &["InvalidInstanceID.NotFound", "InvalidVolume.NotFound", 
 
 #[async_trait]
 impl Compute for Account {
-    fn remnants(&self) -> Option<&dyn Remnants> {
-        Some(self)
-    }
-
     async fn machines(&self, tags: &Strings) -> Result<Vec<Machine>> {
         let alive = Filter::builder()
             .name("instance-state-name")
@@ -91,11 +87,7 @@ impl Compute for Account {
         done_if(GONE, aws_sdk_ec2::Client::new(&self.writing).terminate_instances().instance_ids(instance).send().await)
     }
 
-    async fn loose(&self, kind: Loose, tags: &Strings) -> Result<Vec<(String, bool)>> {
-        Ok(self.loose_with_tags(kind, tags).await?.into_iter().map(|(it, is_free)| (it.id, is_free)).collect())
-    }
-
-    async fn loose_with_tags(&self, kind: Loose, tags: &Strings) -> Result<Vec<(Tagged, bool)>> {
+    async fn loose_things(&self, kind: Loose, tags: &Strings) -> Result<Vec<(Tagged, bool)>> {
         let tagged = |id, tags: Option<Vec<Tag>>| Tagged {
             id,
             tags: tags

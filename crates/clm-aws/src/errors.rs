@@ -3,7 +3,7 @@
 use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
 use aws_smithy_runtime_api::client::result::SdkError;
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
-use clm_engine::ports::{Error, Kind};
+use clm_engine::ports::{Code, Error, Kind};
 
 /// Throttling comes with status 400 from some services and 503 from others, so only the code tells.
 const PASSING: [&str; 14] = [
@@ -24,6 +24,7 @@ const PASSING: [&str; 14] = [
 ];
 /// Something still uses what was to be deleted.
 const IN_USE: [&str; 3] = ["DependencyViolation", "VolumeInUse", "InvalidNetworkInterface.InUse"];
+const FORBIDDEN: [&str; 3] = ["AccessDenied", "AccessDeniedException", "UnauthorizedOperation"];
 const LONGEST_MESSAGE: usize = 600;
 
 /// For a change where these codes mean that it has been made, or need not be.
@@ -79,6 +80,7 @@ impl<E: ProvideErrorMetadata + std::error::Error + 'static> Fault for SdkError<E
             .rsplit_once("' at 'templateBody'")
             .map_or(message.to_owned(), |(_, rest)| format!("the template{rest}"));
         let code = self.code().map_or(format!("HTTP {}", status.as_u16()), str::to_owned);
-        Error::new(kind, format!("{code}: {}", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]))
+        let error = Error::new(kind, format!("{code}: {}", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]));
+        if FORBIDDEN.contains(&code.as_str()) { Error { code: Code::Forbidden, ..error } } else { error }
     }
 }

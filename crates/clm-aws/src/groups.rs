@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use aws_sdk_autoscaling::types::{Activity, AutoScalingGroup, LifecycleState, ScalingActivityStatusCode, Tag};
 use aws_sdk_ec2::types::AvailabilityZoneState;
-use clm_core::pool::{Group, GroupChange, Instance, Process};
+use clm_core::roll::groups::{Group, GroupChange, Instance, Process};
 use clm_engine::ports::{Error, Groups, Kind, Result};
 use jiff::Timestamp;
 

@@ -10,7 +10,7 @@ use aws_credential_types::provider::SharedCredentialsProvider;
 use clm_aws::{Aws, AwsOptions};
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
-use clm_core::pool::{GroupChange, Ledger};
+use clm_core::roll::groups::{GroupChange, Ledger};
 use clm_core::stack::{Condition, Effect};
 use clm_engine::ports::{Cloud, Kind, Proposal, Provider, StackStep, Submission, Template};
 use clm_lab::programs::{free_port, serve};
@@ -182,7 +182,9 @@ async fn instances_volumes_and_interfaces_are_found_by_their_exact_tag() {
     cloud.terminate(&machine.id).await.unwrap();
     assert!(cloud.machines(&tag("blue")).await.unwrap().is_empty() && cloud.machines(&tag("blue*")).await.is_err());
     for kind in [clm_engine::ports::Loose::Volume, clm_engine::ports::Loose::Interface] {
-        let [(id, true)] = &cloud.loose(kind, &tag("blue")).await.unwrap()[..] else {
+        let [(clm_core::remnants::Tagged { id, .. }, true)] =
+            &cloud.loose_things(kind, &tag("blue")).await.unwrap()[..]
+        else {
             panic!("there is one, and it is free")
         };
         for _ in 0..2 {
@@ -190,8 +192,8 @@ async fn instances_volumes_and_interfaces_are_found_by_their_exact_tag() {
         }
         assert_eq!(
             (
-                cloud.loose(kind, &tag("blue")).await.unwrap().len(),
-                cloud.loose(kind, &tag("blue-2")).await.unwrap().len()
+                cloud.loose_things(kind, &tag("blue")).await.unwrap().len(),
+                cloud.loose_things(kind, &tag("blue-2")).await.unwrap().len()
             ),
             (0, 1)
         );

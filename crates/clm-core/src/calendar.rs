@@ -183,7 +183,7 @@ pub fn boundary(text: &str, zone: &TimeZone, is_end: bool) -> Result<Timestamp, 
 
 /// What the calendar says of one moment.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Gate {
+pub enum Opening {
     /// With the moment by which to ask again.
     Open(Option<Timestamp>),
     /// With the first moment that is inside a window and outside every freeze.
@@ -191,7 +191,7 @@ pub enum Gate {
 }
 
 /// Without any window, all times are inside one.
-pub fn consult(windows: &[Window], freezes: &[&Freeze], now: Timestamp) -> Gate {
+pub fn consult(windows: &[Window], freezes: &[&Freeze], now: Timestamp) -> Opening {
     let frozen = |at: Timestamp| freezes.iter().find(|freeze| freeze.from <= at && at < freeze.until);
     let next = |at: Timestamp| match windows {
         [] => Some((at, Timestamp::MAX)),
@@ -202,7 +202,7 @@ pub fn consult(windows: &[Window], freezes: &[&Freeze], now: Timestamp) -> Gate 
         match frozen(opens.max(at)) {
             Some(freeze) => moment = Some(freeze.until),
             None if opens.max(at) == now => {
-                return Gate::Open(
+                return Opening::Open(
                     freezes
                         .iter()
                         .map(|freeze| freeze.from)
@@ -211,10 +211,10 @@ pub fn consult(windows: &[Window], freezes: &[&Freeze], now: Timestamp) -> Gate 
                         .min(),
                 );
             }
-            None => return Gate::Shut(shut(frozen(now).copied()).until(opens.max(at))),
+            None => return Opening::Shut(shut(frozen(now).copied()).until(opens.max(at))),
         }
     }
-    Gate::Shut(shut(frozen(now).copied()))
+    Opening::Shut(shut(frozen(now).copied()))
 }
 
 fn shut(freeze: Option<&Freeze>) -> Wait {

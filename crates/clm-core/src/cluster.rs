@@ -147,6 +147,11 @@ pub enum Platform {
     External,
 }
 
+pub const BACKEND_ITEM: &str = "pool_backend";
+pub const AUTO_SCALING: &str = "auto-scaling";
+pub const KARPENTER: &str = "karpenter";
+pub const PLUGIN: &str = "plugin";
+
 /// The values of `provider` in the registry.
 pub const PROVIDERS: [(&str, Platform); 6] = [
     ("aws", Platform::Aws),
@@ -177,6 +182,22 @@ impl Cluster {
 
     pub fn is_on_aws(&self) -> bool {
         matches!(self.platform(), Some(Platform::Aws | Platform::Eks))
+    }
+
+    /// The name of the backend that runs a pool's machines. The item `pool_backend` overrides the default.
+    pub fn backend_of<'a>(&'a self, pool: &'a NodePool) -> &'a str {
+        let chosen = pool.item(BACKEND_ITEM).or(self.item(BACKEND_ITEM)).map(str::trim);
+        match chosen.filter(|name| !name.is_empty()) {
+            Some(name) => name,
+            None if self.platform() == Some(Platform::External) => PLUGIN,
+            None if pool.is_karpenter() => KARPENTER,
+            None => AUTO_SCALING,
+        }
+    }
+
+    pub fn needs_plugin(&self) -> bool {
+        self.platform() == Some(Platform::External)
+            || self.node_pools.iter().any(|pool| self.backend_of(pool) == PLUGIN)
     }
 
     pub fn account_id(&self) -> &str {

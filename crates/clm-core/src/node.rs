@@ -38,8 +38,11 @@ impl Node {
         self.readiness == Readiness::Ready
     }
 
-    /// The last part of the provider id: `i-0abc` of `aws:///eu-west-1a/i-0abc`.
+    /// The last part of the provider id: `i-0abc` of `aws:///eu-west-1a/i-0abc`. Without one, its name.
     pub fn machine_id(&self) -> &str {
+        if self.provider_id.is_empty() {
+            return &self.name;
+        }
         self.provider_id.rsplit('/').next().unwrap_or_default()
     }
 }

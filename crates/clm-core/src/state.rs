@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, ClusterId};
-use crate::fleet::{Lanes, Order};
+use crate::fleet::{Order, StageStates};
 use crate::status::Status;
 
 pub const FORMAT: u32 = 1;
@@ -15,7 +15,7 @@ pub const FORMAT: u32 = 1;
 pub struct State {
     /// Only for a registry that cannot hold statuses itself.
     pub clusters: BTreeMap<ClusterId, Record>,
-    pub lanes: Lanes,
+    pub lanes: StageStates,
     pub orders: Vec<Order>,
     pub scope: Scope,
 }

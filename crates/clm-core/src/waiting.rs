@@ -77,6 +77,11 @@ impl Wait {
         Self { reason, detail: detail.into(), until: None }
     }
 
+    /// Of several, the one to show: one that has a deadline, and of those a drain's.
+    pub fn most_telling(waits: impl IntoIterator<Item = Self>) -> Option<Self> {
+        waits.into_iter().min_by_key(|wait| (wait.until.is_none(), wait.reason != Reason::Drain))
+    }
+
     pub fn until(self, moment: Timestamp) -> Self {
         Self { until: Some(moment), ..self }
     }

@@ -1,7 +1,7 @@
 //! Windows, freezes, and the policy file that has them.
 #![allow(clippy::unwrap_used)]
 
-use clm_core::calendar::{Gate, consult, windows};
+use clm_core::calendar::{Opening, consult, windows};
 use clm_core::policy::Policy;
 use jiff::Timestamp;
 
@@ -12,8 +12,8 @@ fn utc(text: &str) -> Timestamp {
 /// `open until …` or `shut until …`, in UTC.
 fn state(window: &str, now: &str) -> String {
     let (word, until) = match consult(&windows(window).unwrap(), &[], utc(now)) {
-        Gate::Open(until) => ("open", until),
-        Gate::Shut(wait) => ("shut", wait.until),
+        Opening::Open(until) => ("open", until),
+        Opening::Shut(wait) => ("shut", wait.until),
     };
     format!("{word} until {}", until.unwrap().strftime("%m-%dT%R"))
 }
@@ -80,7 +80,7 @@ fn a_freeze_has_both_its_days_in_its_own_zone() {
     let text = "stages: [{name: a, match: {}}]\nfreezes: [{name: sale, from: 2027-11-25, until: 2027-11-29, timezone: Europe/Berlin}]";
     let freeze = Policy::parse("policy", text.as_bytes()).unwrap().freezes.remove(0);
     assert_eq!((freeze.from, freeze.until), (utc("11-24T23:00"), utc("11-29T23:00")));
-    let Gate::Shut(wait) = consult(&windows("Mon-Thu 22:00-04:00").unwrap(), &[&freeze], utc("11-25T12:00")) else {
+    let Opening::Shut(wait) = consult(&windows("Mon-Thu 22:00-04:00").unwrap(), &[&freeze], utc("11-25T12:00")) else {
         panic!("it is frozen")
     };
     assert_eq!(wait.until, Some(utc("11-29T23:00")));

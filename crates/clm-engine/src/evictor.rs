@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{Action, Answer, Cause, Order, Planner, Report, Stage, View, must_leave};
+use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, Report, Stage, must_leave};
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod};
 use clm_core::{marks, time};
@@ -14,17 +14,17 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::Task;
-use crate::board::{Attempt, Happening};
-use crate::mirror::{self, Mirror};
 use crate::ports::{self, ClusterApi, Pods};
+use crate::status::{Attempt, MetricEvent};
 use crate::task::{FIRST_REMINDER, RAREST_REMINDER};
+use crate::watch_cache::{self, WatchCache};
 
 struct Evictor<'a> {
     api: &'a Arc<dyn ClusterApi>,
     task: &'a Task,
-    planner: Planner,
-    pods: BTreeMap<String, Mirror<Pod>>,
-    budgets: BTreeMap<String, Mirror<Budget>>,
+    planner: DrainPlanner,
+    pods: BTreeMap<String, WatchCache<Pod>>,
+    budgets: BTreeMap<String, WatchCache<Budget>>,
     reminders: BTreeMap<String, Timestamp>,
 }
 
@@ -33,17 +33,20 @@ struct Evictor<'a> {
 pub async fn run(
     api: &Arc<dyn ClusterApi>,
     task: &Task,
-    mut orders: watch::Receiver<Vec<Order>>,
+    mut orders: watch::Receiver<Vec<DrainOrder>>,
     reports: watch::Sender<Vec<Report>>,
 ) {
     let (pods, budgets, reminders) = Default::default();
-    let mut evictor = Evictor { api, task, planner: Planner::default(), pods, budgets, reminders };
+    let mut evictor = Evictor { api, task, planner: DrainPlanner::default(), pods, budgets, reminders };
     let mut requests = FuturesUnordered::new();
     while task.check().is_ok() && orders.has_changed().is_ok() {
         let current = orders.borrow_and_update().clone();
         evictor.follow(&current);
-        let view =
-            View { orders: &current, pods: mirror::current(&evictor.pods), budgets: mirror::current(&evictor.budgets) };
+        let view = DrainInput {
+            orders: &current,
+            pods: watch_cache::current(&evictor.pods),
+            budgets: watch_cache::current(&evictor.budgets),
+        };
         let plan = evictor.planner.plan(&view, task.clock.now());
         plan.warnings.iter().for_each(|warning| task.warn(warning));
         for action in plan.actions {
@@ -57,8 +60,8 @@ pub async fn run(
         publish(task, plan.reports, &reports);
 
         let watches = std::future::poll_fn(|context| {
-            let changed =
-                mirror::poll_all(&mut evictor.pods, context) | mirror::poll_all(&mut evictor.budgets, context);
+            let changed = watch_cache::poll_all(&mut evictor.pods, context)
+                | watch_cache::poll_all(&mut evictor.budgets, context);
             if changed { Poll::Ready(()) } else { Poll::Pending }
         });
         tokio::select! {
@@ -78,20 +81,20 @@ pub async fn run(
 
 impl Evictor<'_> {
     /// Watches the pods of the ordered nodes, and the budgets of those pods' namespaces.
-    fn follow(&mut self, orders: &[Order]) {
+    fn follow(&mut self, orders: &[DrainOrder]) {
         self.pods.retain(|name, _| orders.iter().any(|order| order.node.name == *name));
-        for Order { node, .. } in orders {
+        for DrainOrder { node, .. } in orders {
             let (api, name) = (self.api.clone(), node.name.clone());
-            self.pods.entry(name.clone()).or_insert_with(|| Mirror::new(move || api.watch_pods(&name)));
+            self.pods.entry(name.clone()).or_insert_with(|| WatchCache::new(move || api.watch_pods(&name)));
         }
-        let pods = self.pods.values().filter_map(Mirror::items).flatten();
+        let pods = self.pods.values().filter_map(WatchCache::items).flatten();
         let namespaces: BTreeSet<&String> = pods.filter(|pod| must_leave(pod)).map(|pod| &pod.namespace).collect();
         if self.pods.values().all(|pods| pods.items().is_some()) {
             self.budgets.retain(|namespace, _| namespaces.contains(namespace));
         }
         for namespace in namespaces {
             let (api, name) = (self.api.clone(), namespace.clone());
-            self.budgets.entry(name.clone()).or_insert_with(|| Mirror::new(move || api.watch_budgets(&name)));
+            self.budgets.entry(name.clone()).or_insert_with(|| WatchCache::new(move || api.watch_budgets(&name)));
         }
         let broken = self
             .pods
@@ -104,7 +107,7 @@ impl Evictor<'_> {
     fn record(&mut self, action: &Action, answer: Answer) {
         let (task, now) = (self.task, self.task.clock.now());
         if let Action::Evict(pod) = action {
-            task.observer.note(Happening::Eviction(match answer {
+            task.observer.note(MetricEvent::Eviction(match answer {
                 Answer::Accepted => Attempt::Accepted,
                 Answer::Gone => Attempt::Gone,
                 Answer::Refused { .. } => Attempt::Refused,
@@ -115,7 +118,7 @@ impl Evictor<'_> {
                 progress.drains.iter().find(|drain| drain.node == pod.node).map(|drain| drain.started)
             });
             if let Some(started) = started.filter(|_| answer == Answer::Accepted) {
-                task.observer.note(Happening::Evicted { took: time::between(started, now) });
+                task.observer.note(MetricEvent::Evicted { took: time::between(started, now) });
                 task.progress.with(|progress| progress.last_step = now);
             }
         }
@@ -146,11 +149,11 @@ impl Evictor<'_> {
     }
 }
 
-pub(crate) fn publish(task: &Task, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) {
+fn publish(task: &Task, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) {
     fn gist(report: &Report) -> (&str, Stage, bool, bool) {
         (&report.node, report.stage, report.stalled_since.is_some(), report.is_stuck())
     }
-    task.progress.with(|progress| progress.drains.clone_from(&new));
+    task.show_drains(&new);
     reports.send_if_modified(|old| {
         let is_news = !old.iter().map(gist).eq(new.iter().map(gist));
         *old = new;
@@ -190,7 +193,7 @@ async fn force(
     if answer == Answer::Accepted {
         let message = format!("deleted by force to drain node {}, although {cause}", pod.node);
         tracing::warn!("pod {} was {message}", pod.path());
-        task.observer.note(Happening::Forced);
+        task.observer.note(MetricEvent::Forced);
         if let Err(error) = api.announce(pod, "ForcedDeletion", &message).await {
             task.warn(format_args!("cannot make an Event for pod {}: {error}", pod.path()));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{Forecast, Order, Report, Stage, forecast};
+use clm_core::drain::{DrainOrder, Forecast, Report, Stage, forecast};
 use clm_core::marks::{self, Manual};
 use clm_core::node::Node;
 use clm_core::settings::DrainSettings;
@@ -12,12 +12,12 @@ use clm_core::{list_briefly, time};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::mirror::{self, Mirror};
 use crate::ports::{ClusterApi, Pods};
-use crate::task::{PATIENCE, Trouble};
-use crate::{Halt, Task, evictor};
+use crate::task::{PATIENCE, Retry};
+use crate::watch_cache::{self, WatchCache};
+use crate::{Task, TaskError, evictor};
 
-type Mirrors = BTreeMap<String, Mirror<Node>>;
+type Caches = BTreeMap<String, WatchCache<Node>>;
 
 /// Cordons the nodes and drains them. One that is drained stays cordoned, and any other is put back as it was.
 /// The reports are the last ones, also after a cancellation.
@@ -26,7 +26,7 @@ pub async fn drain(
     task: &Task,
     names: &[String],
     settings: &DrainSettings,
-) -> Result<Vec<Report>, Halt> {
+) -> Result<Vec<Report>, TaskError> {
     let mut nodes = look_up(api, task, names).await?;
     let start = task.clock.now();
     let (order, orders) = watch::channel(Vec::new());
@@ -43,7 +43,7 @@ pub async fn drain(
             };
             known = names.iter().filter_map(now).collect();
             if let Some(node) = known.iter().find(|node| !node.unschedulable) {
-                return Err(Halt::Failed(format!("someone uncordoned node {}, so the drain has stopped", node.name)));
+                return Err(format!("someone uncordoned node {}, so the drain has stopped", node.name).into());
             }
             order.send_replace(known.iter().map(|node| order_for(node, settings, start)).collect());
             let is_over = |report: &Report| matches!(report.stage, Stage::Drained | Stage::TimedOut);
@@ -69,15 +69,18 @@ pub async fn drain(
     let tidying = Task::new(task.clock, CancellationToken::new(), task.observer.clone());
     mark(api.as_ref(), &tidying, &mut nodes, steps).await?;
     match result {
-        Err(Halt::Failed(message)) => Err(Halt::Failed(message)),
+        Err(TaskError::Failed(message)) => Err(TaskError::Failed(message)),
         _ => Ok(reports),
     }
 }
 
 /// The timeout counts from this command, and not from an earlier drain whose start is still on the node.
-fn order_for(node: &Node, settings: &DrainSettings, start: jiff::Timestamp) -> Order {
+fn order_for(node: &Node, settings: &DrainSettings, start: jiff::Timestamp) -> DrainOrder {
     let earlier = marks::time(node, marks::DRAIN_START).map(|began| time::between(began, start)).unwrap_or_default();
-    Order { node: node.clone(), settings: DrainSettings { timeout: settings.timeout + earlier, ..settings.clone() } }
+    DrainOrder {
+        node: node.clone(),
+        settings: DrainSettings { timeout: settings.timeout + earlier, ..settings.clone() },
+    }
 }
 
 /// What a drain would do with each pod, by node.
@@ -86,7 +89,7 @@ pub async fn preview(
     task: &Task,
     names: &[String],
     settings: &DrainSettings,
-) -> Result<Vec<(String, Vec<Forecast>)>, Halt> {
+) -> Result<Vec<(String, Vec<Forecast>)>, TaskError> {
     look_up(api, task, names).await?;
     let (mut budgets, mut nodes) = (BTreeMap::new(), Vec::new());
     for name in names {
@@ -105,18 +108,18 @@ pub async fn preview(
     Ok(nodes)
 }
 
-async fn changed(nodes: &mut Mirrors) {
-    std::future::poll_fn(|context| if mirror::poll_all(nodes, context) { Poll::Ready(()) } else { Poll::Pending })
+async fn changed(nodes: &mut Caches) {
+    std::future::poll_fn(|context| if watch_cache::poll_all(nodes, context) { Poll::Ready(()) } else { Poll::Pending })
         .await;
 }
 
 /// A person is waiting, so a cluster that cannot be reached at the start is an error at once.
-async fn look_up(api: &Arc<dyn ClusterApi>, task: &Task, names: &[String]) -> Result<Mirrors, Halt> {
+async fn look_up(api: &Arc<dyn ClusterApi>, task: &Task, names: &[String]) -> Result<Caches, TaskError> {
     let mirror = |name: &String| {
         let (api, name) = (api.clone(), name.clone());
-        (name.clone(), Mirror::new(move || api.watch_nodes(Some(&name))))
+        (name.clone(), WatchCache::new(move || api.watch_nodes(Some(&name))))
     };
-    let mut nodes: Mirrors = names.iter().map(mirror).collect();
+    let mut nodes: Caches = names.iter().map(mirror).collect();
     while nodes.values().any(|node| node.items().is_none()) {
         task.abortable(changed(&mut nodes)).await?;
         if let Some(error) = nodes.values().find_map(|node| node.error.clone()) {
@@ -125,19 +128,18 @@ async fn look_up(api: &Arc<dyn ClusterApi>, task: &Task, names: &[String]) -> Re
     }
     match list_briefly(names.iter().filter(|name| nodes[*name].get(name).is_none())) {
         absent if absent.is_empty() => Ok(nodes),
-        absent => Err(Halt::Failed(format!("the cluster has no node named {absent}"))),
+        absent => Err(format!("the cluster has no node named {absent}").into()),
     }
 }
 
 async fn mark(
     api: &dyn ClusterApi,
     task: &Task,
-    nodes: &mut Mirrors,
+    nodes: &mut Caches,
     steps: Vec<(&String, Manual)>,
-) -> Result<(), Halt> {
+) -> Result<(), TaskError> {
     for (name, step) in steps {
-        let (Some(mirror), mut trouble, deadline) =
-            (nodes.get_mut(name), Trouble::default(), task.clock.after(PATIENCE))
+        let (Some(mirror), mut retry, deadline) = (nodes.get_mut(name), Retry::default(), task.clock.after(PATIENCE))
         else {
             continue;
         };
@@ -156,7 +158,7 @@ async fn mark(
             match api.patch_node(&patch).await {
                 Ok(Some(node)) => mirror.upsert(node),
                 Ok(None) => mirror.remove(name),
-                Err(error) => trouble.endure(task, error.during(format_args!("cannot change node {name}"))).await?,
+                Err(error) => retry.pause_after(task, error.during(format_args!("cannot change node {name}"))).await?,
             }
         }
     }

@@ -8,11 +8,11 @@ use clm_core::registry::Listing;
 use clm_core::state::Record;
 
 use crate::ports::{Registry, Result};
-use crate::{Journal, lock};
+use crate::{StateCell, lock};
 
 pub struct Records {
     pub registry: Arc<dyn Registry>,
-    pub journal: Arc<Journal>,
+    pub state_cell: Arc<StateCell>,
     written: Mutex<Written>,
 }
 
@@ -28,8 +28,8 @@ struct Written {
 pub struct Moment(u64);
 
 impl Records {
-    pub fn new(registry: Arc<dyn Registry>, journal: Arc<Journal>) -> Self {
-        Self { registry, journal, written: Mutex::default() }
+    pub fn new(registry: Arc<dyn Registry>, state_cell: Arc<StateCell>) -> Self {
+        Self { registry, state_cell, written: Mutex::default() }
     }
 
     pub async fn list(&self) -> Result<(Listing, Moment)> {
@@ -40,7 +40,7 @@ impl Records {
     /// What has been written that a listing does not show.
     pub fn newer(&self, id: &ClusterId, listed: Moment) -> Option<Record> {
         match self.registry.writer() {
-            None => self.journal.state().clusters.get(id).cloned(),
+            None => self.state_cell.state().clusters.get(id).cloned(),
             Some(_) => lock(&self.written)
                 .last
                 .get(id)
@@ -63,7 +63,7 @@ impl Records {
         };
         let Some(writer) = self.registry.writer() else {
             return self
-                .journal
+                .state_cell
                 .change(|state| drop(state.clusters.insert(id.clone(), merged(state.clusters.get(id)))))
                 .await;
         };

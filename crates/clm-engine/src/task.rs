@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use clm_core::drain::Report;
 use clm_core::secret::Redactor;
 use clm_core::time;
 use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use crate::board::{Ending, Happening, Live, Observer, Phase};
 use crate::ports::{self, Kind};
+use crate::status::{Ending, Live, MetricEvent, Observer, Phase};
 use crate::{Clock, Fence, lock};
 
 /// How long a call that fails for a passing reason is tried again, before the update fails.
@@ -24,22 +25,22 @@ const MOST_WARNINGS: usize = 50;
 
 /// Why work ended early.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub enum Halt {
+pub enum TaskError {
     #[error("interrupted")]
     Cancelled,
     #[error("{0}")]
-    Failed(String),
+    Failed(ports::Error),
 }
 
-impl From<String> for Halt {
+impl From<String> for TaskError {
     fn from(message: String) -> Self {
-        Self::Failed(message)
+        Self::Failed(ports::Error::permanent(message))
     }
 }
 
-impl From<ports::Error> for Halt {
+impl From<ports::Error> for TaskError {
     fn from(error: ports::Error) -> Self {
-        Self::Failed(error.message)
+        Self::Failed(error)
     }
 }
 
@@ -61,7 +62,7 @@ pub struct Task {
 }
 
 /// Pauses that start short, since most waits are, and grow.
-pub fn pauses(longest: Duration) -> impl Iterator<Item = Duration> + Send {
+pub fn pauses(longest: Duration) -> impl Iterator<Item = Duration> + Send + Sync {
     let growing = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_factor(1.5);
     growing.with_max_delay(longest / 2).with_jitter().with_jitter_seed(fastrand::u64(..)).without_max_times().build()
 }
@@ -94,13 +95,13 @@ impl Task {
         lock(&self.redactor).mask(text)
     }
 
-    pub fn check(&self) -> Result<(), Halt> {
-        if self.cancel.is_cancelled() || !self.fence.is_open() { Err(Halt::Cancelled) } else { Ok(()) }
+    pub fn check(&self) -> Result<(), TaskError> {
+        if self.cancel.is_cancelled() || !self.fence.is_open() { Err(TaskError::Cancelled) } else { Ok(()) }
     }
 
     /// A point before a change that need not be made now.
-    pub fn checkpoint(&self) -> Result<(), Halt> {
-        if self.wind_down.is_cancelled() { Err(Halt::Cancelled) } else { self.check() }
+    pub fn checkpoint(&self) -> Result<(), TaskError> {
+        if self.wind_down.is_cancelled() { Err(TaskError::Cancelled) } else { self.check() }
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -114,7 +115,7 @@ impl Task {
     pub(crate) fn end_phase(&self, ending: Ending) {
         let (now, phase) = (self.clock.now(), self.progress.with(|progress| progress.phase));
         let began = std::mem::replace(&mut *lock(&self.phase_began), now);
-        self.observer.note(Happening::Phase { phase, took: time::between(began, now) });
+        self.observer.note(MetricEvent::Phase { phase, took: time::between(began, now) });
         self.observer.phase_ended(phase, ending);
     }
 
@@ -136,6 +137,24 @@ impl Task {
                 progress.warnings.extend((progress.warnings.len() < MOST_WARNINGS).then_some(message));
             }
         });
+    }
+
+    pub(crate) fn show_drains(&self, reports: &[Report]) {
+        let pods_gone = |reports: &[Report]| reports.iter().map(|report| report.pods_gone).sum::<usize>();
+        self.progress.with(|progress| {
+            if pods_gone(reports) > pods_gone(&progress.drains) {
+                progress.last_step = self.clock.now();
+            }
+            progress.drains = reports.to_vec();
+        });
+    }
+
+    /// The same error, with the secrets in it hidden.
+    pub(crate) fn masked(&self, error: TaskError) -> TaskError {
+        match error {
+            TaskError::Failed(error) => ports::Error { message: self.mask(&error.message), ..error }.into(),
+            TaskError::Cancelled => TaskError::Cancelled,
+        }
     }
 
     /// The whole work is given up then, so no wait shows a later time.
@@ -160,24 +179,24 @@ impl Task {
     }
 
     /// Gives `work` up as soon as the task is cancelled.
-    pub async fn abortable<T>(&self, work: impl Future<Output = T>) -> Result<T, Halt> {
+    pub async fn abortable<T>(&self, work: impl Future<Output = T>) -> Result<T, TaskError> {
         self.check()?;
-        self.cancel.run_until_cancelled(work).await.ok_or(Halt::Cancelled)
+        self.cancel.run_until_cancelled(work).await.ok_or(TaskError::Cancelled)
     }
 
-    pub async fn sleep(&self, duration: Duration) -> Result<(), Halt> {
+    pub async fn sleep(&self, duration: Duration) -> Result<(), TaskError> {
         self.abortable(tokio::time::sleep(duration)).await
     }
 
     /// A call that changes nothing. A permanent error is left for the caller to judge.
-    pub async fn ask<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<ports::Result<T>, Halt>
+    pub async fn ask<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<ports::Result<T>, TaskError>
     where
         F: Future<Output = ports::Result<T>>,
     {
         self.abortable(self.persist(what, call)).await?
     }
 
-    pub async fn read<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<T, Halt>
+    pub async fn read<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<T, TaskError>
     where
         F: Future<Output = ports::Result<T>>,
     {
@@ -185,7 +204,7 @@ impl Task {
     }
 
     /// A change that is safe to repeat. A request that has been sent is let finish.
-    pub async fn write<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<T, Halt>
+    pub async fn write<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<T, TaskError>
     where
         F: Future<Output = ports::Result<T>>,
     {
@@ -193,16 +212,16 @@ impl Task {
         Ok(self.persist(&what, call).await?.map_err(|error| error.during(format_args!("cannot {what}")))?)
     }
 
-    async fn persist<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<ports::Result<T>, Halt>
+    async fn persist<T, F>(&self, what: impl Display, call: impl Fn() -> F) -> Result<ports::Result<T>, TaskError>
     where
         F: Future<Output = ports::Result<T>>,
     {
-        let mut trouble = Trouble::default();
+        let mut retry = Retry::default();
         loop {
             self.check()?;
             match call().await {
                 Err(error) if error.kind != Kind::Permanent => {
-                    trouble.endure(self, error.during(format!("cannot {what}"))).await?
+                    retry.pause_after(self, error.during(format!("cannot {what}"))).await?
                 }
                 result => return Ok(result),
             }
@@ -210,9 +229,9 @@ impl Task {
     }
 
     /// Looks again and again until `look` has an answer. Without one, it says what is lacking.
-    pub async fn until<T, F>(&self, reason: Reason, limit: Duration, look: impl Fn() -> F) -> Result<T, Halt>
+    pub async fn until<T, F>(&self, reason: Reason, limit: Duration, look: impl Fn() -> F) -> Result<T, TaskError>
     where
-        F: Future<Output = Result<Result<T, String>, Halt>>,
+        F: Future<Output = Result<Result<T, String>, TaskError>>,
     {
         let (deadline, mut pauses) = (self.clock.after(limit), pauses(Duration::from_secs(10)));
         loop {
@@ -228,21 +247,34 @@ impl Task {
     }
 }
 
+/// All the results, or all the failures in one.
+pub fn gather<T>(results: Vec<Result<T, TaskError>>) -> Result<Vec<T>, TaskError> {
+    let failures = results.iter().filter_map(|result| match result {
+        Err(TaskError::Failed(error)) => Some(error.clone()),
+        _ => None,
+    });
+    match failures.reduce(|first, next| ports::Error { message: format!("{first}; {next}"), ..first }) {
+        Some(error) => Err(error.into()),
+        None => results.into_iter().collect(),
+    }
+}
+
 /// A run of failures that may pass.
 #[derive(Default)]
-pub struct Trouble(Option<(Timestamp, Box<dyn Iterator<Item = Duration> + Send>)>);
+pub struct Retry(Option<(Timestamp, Box<dyn Iterator<Item = Duration> + Send + Sync>)>);
 
-impl Trouble {
+impl Retry {
     /// Pauses before the next try, or gives up.
-    pub async fn endure(&mut self, task: &Task, error: ports::Error) -> Result<(), Halt> {
+    pub async fn pause_after(&mut self, task: &Task, error: ports::Error) -> Result<(), TaskError> {
         let (deadline, pauses) = self.0.get_or_insert_with(|| {
-            if error.kind != Kind::Conflict {
+            if !matches!(error.kind, Kind::Conflict | Kind::Permanent) {
                 tracing::info!("trying again: {}", task.mask(&error.message));
             }
             (task.clock.after(PATIENCE), Box::new(pauses(Duration::from_secs(20))))
         });
         if error.kind == Kind::Permanent || task.clock.now() >= *deadline {
-            return Err(error.into());
+            // No caller is to try it all over again.
+            return Err(ports::Error { kind: Kind::Permanent, ..error }.into());
         }
         task.waiting(Wait::new(Reason::Retry, error.message).until(*deadline));
         task.sleep(pauses.next().unwrap_or(PATIENCE)).await

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
-use clm_core::machines::{Act, Inventory};
+use clm_core::roll::machines::{Inventory, PluginCall};
 use clm_engine::Processes;
 use clm_engine::ports::{Cloud, Error, Kind, Plugin, Provider, Result};
 use clm_render::BootSpec;
@@ -122,11 +122,11 @@ impl Plugin for Program {
             .map_err(|error| self.blame(error))
     }
 
-    async fn act(&self, cluster: &Cluster, act: &Act, boot: Option<&BootSpec>) -> Result<()> {
+    async fn act(&self, cluster: &Cluster, act: &PluginCall, boot: Option<&BootSpec>) -> Result<()> {
         let request = match act {
-            Act::Install(id) => Request::new(Command::Install, cluster, Some(id), boot),
-            Act::Create(id) => Request::new(Command::Create, cluster, Some(id), boot),
-            Act::Delete(id) => Request::new(Command::Delete, cluster, Some(id), None),
+            PluginCall::Install(id) => Request::new(Command::Install, cluster, Some(id), boot),
+            PluginCall::Create(id) => Request::new(Command::Create, cluster, Some(id), boot),
+            PluginCall::Delete(id) => Request::new(Command::Delete, cluster, Some(id), None),
         };
         self.call(&request).await.map(drop).map_err(|error| self.blame(error))
     }

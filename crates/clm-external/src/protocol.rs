@@ -2,7 +2,7 @@
 
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
-use clm_core::machines::Inventory;
+use clm_core::roll::machines::Inventory;
 use clm_render::BootSpec;
 use serde::{Deserialize, Serialize};
 

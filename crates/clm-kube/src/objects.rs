@@ -130,7 +130,7 @@ impl Objects for Session {
         Ok(if ownership::essence(applied) == ownership::essence(live) { Difference::None } else { Difference::Changed })
     }
 
-    async fn rehearse(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
+    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
         let (_, resource, live) = self.live(manifest).await?;
         let applied = self.send_apply(manifest, &resource, "&dryRun=All").await?.json()?;
         Ok(Some([live.unwrap_or_default(), applied].map(|mut object| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use clm_core::secret::Secret;
 use clm_engine::lock;
-use clm_engine::ports::{Error, Event, Kind, Result, Tokens, Watch};
+use clm_engine::ports::{Code, Error, Event, Kind, Result, Tokens, Watch};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
 use kube::core::Status;
@@ -104,10 +104,11 @@ fn refusal(status: &Status) -> Error {
         500.. => Kind::Unknown,
         _ => Kind::Permanent,
     };
-    Error::new(
-        kind,
-        if status.code == 401 { "the API server does not accept the credentials" } else { &status.message },
-    )
+    match status.code {
+        401 => Error::new(kind, "the API server does not accept the credentials"),
+        403 => Error { code: Code::Forbidden, ..Error::new(kind, &status.message) },
+        _ => Error::new(kind, &status.message),
+    }
 }
 
 fn failure(error: &kube::Error) -> Error {

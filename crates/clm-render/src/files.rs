@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::rc::Rc;
 
-use clm_core::cluster::NodePool;
 use clm_core::yaml;
-use gotemplate::{Cost, Functions, Rendered, Template, Value, exactly};
+use gotemplate::{Cause, Cost, Functions, Rendered, Template, Value, exactly};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::channel::Channel;
 use crate::facts::{Facts, Lookup};
 use crate::functions::Library;
+
+const KEY_FUNCTIONS: [&str; 3] = ["publicKey", "certificateExpiry", "generateJWKSDocument"];
 
 // For all the files of one rendering together, since it holds all their results at once.
 const MOST_STEPS: usize = 10_000_000;
@@ -25,12 +26,23 @@ pub struct Fault {
     pub file: String,
     pub line: Option<usize>,
     pub message: String,
+    #[serde(skip)]
+    pub code: FaultCode,
+}
+
+/// What a caller may need to know of a fault, so that it need not read the message.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FaultCode {
+    Other,
+    /// The channel lacks the profile of the pool of this name.
+    MissingProfile(String),
+    /// A function that takes a key or a certificate was given something else.
+    BadKey,
 }
 
 impl Fault {
-    /// What the message begins with, if the channel does not have the pool's profile.
-    pub fn lack_of_profile(pool: &NodePool) -> String {
-        format!("node pool {} has the profile {:?}, which the channel lacks", pool.name, pool.profile)
+    pub fn new(file: &str, line: Option<usize>, message: impl Into<String>) -> Self {
+        Self { file: file.to_owned(), line, message: message.into(), code: FaultCode::Other }
     }
 }
 
@@ -67,7 +79,7 @@ pub struct Output {
     pub name: String,
     rendered: Rendered,
     /// It may hold a placeholder where a stack output will be.
-    provisional: bool,
+    pub provisional: bool,
 }
 
 impl Output {
@@ -122,8 +134,12 @@ impl<'a> Files<'a> {
     }
 
     pub fn fault<T>(&self, file: &str, line: Option<usize>, message: impl Into<String>) -> Option<T> {
+        self.report(Fault::new(file, line, message))
+    }
+
+    pub fn report<T>(&self, fault: Fault) -> Option<T> {
         if !self.budget.is_spent.get() {
-            self.findings.borrow_mut().faults.push(Fault { file: file.to_owned(), line, message: message.into() });
+            self.findings.borrow_mut().faults.push(fault);
         }
         None
     }
@@ -197,11 +213,10 @@ impl<'a> Files<'a> {
             yaml::decode(bytes).map_err(|error| self.fault::<()>(&name, Some(error.line), error.message)).ok()?;
         // A checkout on Windows must give the same user data and hashes, or it would replace nodes and pods.
         let source = source.replace("\r\n", "\n");
-        let report = |line: u32, message: String| self.fault::<()>(&name, Some(line as usize), message);
         let template = match Template::parse(&source, functions) {
             Ok(template) => template,
             Err(error) => {
-                report(error.line, error.message);
+                self.fault::<()>(&name, Some(error.line as usize), error.message);
                 // About the most tokens that it can have read before it failed.
                 self.charge(&name, Cost { steps: (source.len() / 2).min(gotemplate::limits::TOKENS), bytes: 0 });
                 return None;
@@ -213,13 +228,16 @@ impl<'a> Files<'a> {
         match result {
             Ok(rendered) => Some(Output { name, rendered, provisional }),
             Err(error) => {
-                let key = error.message.split_once("has no key \"").and_then(|(_, key)| key.split('"').next());
-                let reason =
-                    key.and_then(|key| self.facts.missing.get(key)).map(|reason| format!(", because {reason}"));
-                if key.is_some() || !provisional {
-                    report(error.line, format!("{}{}", error.message, reason.unwrap_or_default()));
+                let mut fault = Fault::new(&name, Some(error.line as usize), error.message);
+                match &error.cause {
+                    Cause::MissingKey(key) => {
+                        fault.message.extend(self.facts.missing.get(key).map(|reason| format!(", because {reason}")));
+                    }
+                    _ if provisional => return None,
+                    Cause::Function(name) if KEY_FUNCTIONS.contains(&name.as_str()) => fault.code = FaultCode::BadKey,
+                    _ => {}
                 }
-                None
+                self.report(fault)
             }
         }
     }
@@ -238,7 +256,6 @@ impl<'a> Files<'a> {
     pub fn parse<T>(&self, output: &Output, read: impl FnOnce(&str) -> Result<T, yaml::Error>) -> Option<T> {
         match yaml::decode(output.bytes()).and_then(|text| read(&text)) {
             Ok(value) => Some(value),
-            Err(error) if output.provisional && error.message.contains("base64") => None,
             Err(error) => self.fault(&output.name, Some(output.source_line(error.line)), error.message),
         }
     }

@@ -19,10 +19,12 @@ mod user_data;
 pub use boot::BootSpec;
 pub use channel::{Channel, Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
 pub use facts::{ClusterFacts, Fact, Facts, FactsFile, InstanceType, Lookup};
-pub use files::{Fault, Findings};
+pub use files::{Fault, FaultCode, Findings};
 pub use functions::Library;
 pub use items::{KMS_PREFIX, defaults, share_with_pools};
-pub use layout::{Component, EtcdSpec, Input, Machines, PoolSpec, Rendering, StackDeletion, pool_stack_name, render};
+pub use layout::{
+    Component, EtcdSpec, Input, PoolMachines, PoolSpec, Rendering, StackDeletion, pool_stack_name, render,
+};
 pub use network::{Certificate, Network, Subnet, Vpc, best_certificate, choose_vpc};
 pub use node_files::{NodeFile, NodeFiles};
 pub use records::{cluster_value, pool_value};

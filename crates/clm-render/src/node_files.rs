@@ -47,12 +47,16 @@ impl NodeFiles {
         format!("{local_id}/{kind}/{}.userdata", hex::encode(Sha512::digest(rendered)))
     }
 
-    pub fn parse(text: &str) -> Result<Vec<NodeFile>, yaml::Error> {
+    /// With `is_provisional`, data may hold the placeholder of a stack output, and is then left empty.
+    pub fn parse(text: &str, is_provisional: bool) -> Result<Vec<NodeFile>, yaml::Error> {
         let read = |listed: Spanned<ListedFile>| {
             let ListedFile { path, data, permissions, encrypted } = listed.value;
             let fault = |message| yaml::Error::at(listed.referenced.line() as usize, message);
-            let data =
-                decode_base64(data.as_bytes()).map_err(|_| fault(format!("the data of {path} is not base64")))?;
+            let data = match decode_base64(data.as_bytes()) {
+                Ok(data) => data,
+                Err(_) if is_provisional => Vec::new(),
+                Err(_) => return Err(fault(format!("the data of {path} is not base64"))),
+            };
             if path.is_empty() {
                 Err(fault("a file needs a path".to_owned()))
             } else {
@@ -98,7 +102,7 @@ mod tests {
         let text = format!(
             "files:\n- {{path: /etc/key, data: aGk=, permissions: 0400, encrypted: true}}\n- {{path: {long}, data: '', permissions: 420}}"
         );
-        let packed = NodeFiles::pack(&NodeFiles::parse(&text).unwrap()).unwrap();
+        let packed = NodeFiles::pack(&NodeFiles::parse(&text, false).unwrap()).unwrap();
         let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(packed.as_slice()));
         let entries = archive.entries().unwrap().map(Result::unwrap);
         let found: Vec<_> = entries

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use clm_core::cluster::{Cluster, Lifecycle, NodePool, Platform};
+use clm_core::cluster::{BACKEND_ITEM, Cluster, Lifecycle, NodePool, PLUGIN, Platform};
 use clm_core::yaml;
 use gotemplate::{Object, Value, exactly};
 use serde::Deserialize;
@@ -181,7 +181,9 @@ impl Object for ClusterRecord {
             "Status" => self.status(),
             "NodePools" => self.pools(|_| true),
             "KarpenterPools" => self.pools(NodePool::is_karpenter),
-            "ASGBackedPools" => self.pools(|pool| !pool.is_karpenter()),
+            "ASGBackedPools" => self.pools(|pool| {
+                !pool.is_karpenter() && pool.item(BACKEND_ITEM).is_none_or(|backend| backend.trim() != PLUGIN)
+            }),
             "AccountClusters" => Value::list(self.account().map(|other| self.relative(other))),
             "SiblingCluster" => {
                 let oldest =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use clm_core::Strings;
-use clm_core::pool::{Balancing, Group, GroupChange, Instance, Process};
+use clm_core::roll::groups::{Balancing, Group, GroupChange, Instance, Process};
 use clm_core::secret::Secret;
 use clm_core::stack::{Change, Effect, GROUP_TYPE, INLINE_LIMIT, Stack};
 use clm_engine::ports::*;

@@ -186,9 +186,13 @@ impl Objects for World {
         self.get(|cluster| cluster.objects.get(&key(manifest)).map_or(Difference::Absent, differs)).await
     }
 
-    async fn rehearse(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
+    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
         let live = self.get(|cluster| cluster.objects.get(&key(manifest)).cloned().unwrap_or_default()).await?;
         Ok(Some([live, manifest.object().clone()]))
+    }
+
+    async fn allows(&self, _verb: &str, _resource: &str) -> Result<bool> {
+        Ok(true)
     }
 
     async fn take_over(&self, _manifest: &Manifest) -> Result<()> {

@@ -57,11 +57,7 @@ impl Compute for World {
         .await
     }
 
-    async fn loose(&self, kind: Loose, tags: &Strings) -> Result<Vec<(String, bool)>> {
-        Ok(self.loose_with_tags(kind, tags).await?.into_iter().map(|(it, is_free)| (it.id, is_free)).collect())
-    }
-
-    async fn loose_with_tags(&self, kind: Loose, tags: &Strings) -> Result<Vec<(Tagged, bool)>> {
+    async fn loose_things(&self, kind: Loose, tags: &Strings) -> Result<Vec<(Tagged, bool)>> {
         self.read(|state| {
             let all: Vec<_> = match kind {
                 Loose::Volume => state.aws.volumes.iter().map(|(id, own)| (id, own, true)).collect(),
@@ -84,10 +80,6 @@ impl Compute for World {
             state.aws.delete_thing(id).map_err(refused)
         })
         .await
-    }
-
-    fn remnants(&self) -> Option<&dyn Remnants> {
-        Some(self)
     }
 }
 
@@ -125,7 +117,7 @@ impl Remnants for World {
 }
 
 #[async_trait]
-impl Reaper for World {
+impl Terminator for World {
     async fn terminate(&self, instance: &str, decrement: bool) -> Result<()> {
         let what = format!("the agent terminates {instance}");
         self.write(what, |state| state.aws.terminate(instance, decrement, "clm-agent").map_err(refused)).await

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::drain::Cause;
-use clm_engine::board::{ClusterView, Observer};
 use clm_engine::controller::Config;
-use clm_engine::provision::Options;
+use clm_engine::status::{ClusterView, Observer};
+use clm_engine::update::Options;
 use clm_engine::{Clock, lock};
 
 use crate::kube::App;

@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::fleet::Notice;
-use clm_core::machines::{Act, Inventory};
 use clm_core::policy::{Check, Policy};
 use clm_core::registry::Listing;
-use clm_engine::board::{Board, ClusterView, Observer, Snapshot, Standing};
-use clm_engine::controller::{Config, Controller, Desk, Handle, Parts};
+use clm_core::roll::machines::{Inventory, PluginCall};
+use clm_engine::controller::{Config, ControlChannel, Controller, Handle, Parts};
 use clm_engine::ports::*;
-use clm_engine::provision::{Options, Provisioner};
-use clm_engine::{Clock, Fence, Journal, Records, Sources, lock};
+use clm_engine::status::{Board, ClusterView, Observer, Snapshot, Standing};
+use clm_engine::update::{Options, Provisioner};
+use clm_engine::{Clock, Fence, Records, Sources, StateCell, lock};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -106,9 +106,12 @@ impl Fleet {
         observer: Arc<dyn Observer>,
     ) -> Result<Daemon> {
         let store = Store { fleet: self.clone(), name: config.filter.scope().include.unwrap_or_default() };
-        let records = Records::new(self.clone(), Arc::new(Journal::open(Arc::new(store)).await?));
-        let (policy, provisioner, desk) =
-            (lock(&self.policy).is_some().then(|| self.clone() as _), self.provisioner(options), Desk::default());
+        let records = Records::new(self.clone(), Arc::new(StateCell::open(Arc::new(store)).await?));
+        let (policy, provisioner, control) = (
+            lock(&self.policy).is_some().then(|| self.clone() as _),
+            self.provisioner(options),
+            ControlChannel::default(),
+        );
         let parts = Parts {
             config,
             clock: self.clock,
@@ -122,7 +125,7 @@ impl Fleet {
         };
         let fence = parts.fence.clone();
         let (handle, shutdown, controller) =
-            (desk.handle(), CancellationToken::new(), Controller::new(parts, desk).await?);
+            (control.handle(), CancellationToken::new(), Controller::new(parts, control).await?);
         Ok(Daemon {
             handle,
             running: Some(AbortOnDropHandle::new(tokio::spawn(controller.run(shutdown.clone())))),
@@ -266,7 +269,7 @@ impl Plugin for Racks {
         Plugin::list(&self.0[&cluster.id], cluster).await
     }
 
-    async fn act(&self, cluster: &Cluster, act: &Act, boot: Option<&clm_render::BootSpec>) -> Result<()> {
+    async fn act(&self, cluster: &Cluster, act: &PluginCall, boot: Option<&clm_render::BootSpec>) -> Result<()> {
         self.0[&cluster.id].act(cluster, act, boot).await
     }
 }

@@ -70,7 +70,7 @@ impl State {
             node.unschedulable
                 || !node.taints.is_empty()
                 || !node.annotations.is_empty()
-                || node.labels.keys().any(|key| key != "pool" && key != clm_core::machines::VERSION_LABEL)
+                || node.labels.keys().any(|key| key != "pool" && key != clm_core::roll::machines::VERSION_LABEL)
         });
         let groups = self
             .aws

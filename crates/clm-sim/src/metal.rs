@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
-use clm_core::machines::{Act, Inventory, Machine, Replacement, VERSION_LABEL};
 use clm_core::node::Readiness;
+use clm_core::roll::machines::{Inventory, Machine, PluginCall, Replacement, VERSION_LABEL};
 use clm_core::time::{self, Alarm};
 use clm_engine::ports::{Error, Plugin, Result};
 use clm_render::BootSpec;
@@ -18,7 +18,7 @@ pub struct Metal {
     pub surges: bool,
     pub machines: BTreeMap<String, Machine>,
     /// When each will be up. One whose boot files have the word `broken` never is.
-    booting: BTreeMap<String, Timestamp>,
+    pub booting: BTreeMap<String, Timestamp>,
     /// The version that was last asked for in each pool.
     wanted: clm_core::Strings,
 }
@@ -58,16 +58,16 @@ impl State {
         self.kube.edit_node(id, |node| node.readiness = Readiness::Unreachable);
     }
 
-    fn obey(&mut self, act: &Act, boot: Option<&BootSpec>) -> Result<()> {
+    fn obey(&mut self, act: &PluginCall, boot: Option<&BootSpec>) -> Result<()> {
         let (id, boot) = match (act, boot, self.metal.surges) {
-            (Act::Delete(id), _, surges) => {
+            (PluginCall::Delete(id), _, surges) => {
                 self.cut_power(id);
                 self.metal.machines.get_mut(id).into_iter().for_each(|machine| machine.running = false);
                 self.metal.machines.retain(|_, machine| machine.running || !surges);
                 return Ok(());
             }
-            (Act::Create(id), _, true) if self.metal.machines.contains_key(id) => return Ok(()),
-            (Act::Create(id), Some(boot), true) | (Act::Install(id), Some(boot), false) => (id, boot),
+            (PluginCall::Create(id), _, true) if self.metal.machines.contains_key(id) => return Ok(()),
+            (PluginCall::Create(id), Some(boot), true) | (PluginCall::Install(id), Some(boot), false) => (id, boot),
             _ => return Err(Error::permanent(format!("it cannot do {act:?}"))),
         };
         self.metal.wanted.insert(boot.pool.name.clone(), boot.version());
@@ -97,7 +97,7 @@ impl Plugin for World {
         .await
     }
 
-    async fn act(&self, _cluster: &Cluster, act: &Act, boot: Option<&BootSpec>) -> Result<()> {
+    async fn act(&self, _cluster: &Cluster, act: &PluginCall, boot: Option<&BootSpec>) -> Result<()> {
         self.write(format!("{act:?}"), |state| state.obey(act, boot)).await
     }
 }

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use clm_core::fleet::Action;
 use clm_core::version::Version;
 use clm_core::waiting::Reason;
-use clm_engine::board::{ClusterView, Phase, Progress, Standing};
+use clm_engine::status::{ClusterView, Phase, Progress, Standing};
 use jiff::Timestamp;
 use serde::Serialize;
 

@@ -7,7 +7,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use clm_engine::board::Board;
+use clm_engine::status::Board;
 
 use crate::LARGEST_PUSH;
 use crate::status::refuse;

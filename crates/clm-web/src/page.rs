@@ -3,7 +3,7 @@
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use clm_engine::board::Snapshot;
+use clm_engine::status::Snapshot;
 use include_dir::{Dir, include_dir};
 
 use crate::Web;

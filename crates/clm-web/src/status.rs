@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use clm_engine::board::{ClusterView, Snapshot};
+use clm_engine::status::{ClusterView, Snapshot};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;

@@ -1,10 +1,12 @@
-//! The commands, and the Go CLM's habits on a command line.
+//! The commands.
 
 use std::ffi::OsString;
+use std::process::ExitCode;
 
-use clap::{ArgAction, CommandFactory, Parser, Subcommand};
-pub use clm::output::Format;
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
 use clm::output::{self, Logs};
+use clm_core::fleet::Command as Verb;
 
 use crate::commands::{
     controller, decommission, demo, doctor, drain, facts, init, offline, plan, provision, remote, schedule, status,
@@ -90,7 +92,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn print_completions(shell: clap_complete::Shell) {
+fn print_completions(shell: clap_complete::Shell) {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "clm", &mut script);
     output::print(String::from_utf8_lossy(&script));
@@ -98,7 +100,7 @@ pub fn print_completions(shell: clap_complete::Shell) {
 
 impl Cli {
     pub fn read(arguments: Vec<OsString>) -> Self {
-        let arguments = normalised(arguments);
+        let arguments = crate::go_clm::normalised(&Self::command(), arguments);
         Self::try_parse_from(&arguments).unwrap_or_else(|error| {
             // A slip on the command line must not read as a plan with changes.
             if error.use_stderr() && arguments.get(1).is_some_and(|command| command == "plan") {
@@ -110,56 +112,30 @@ impl Cli {
     }
 }
 
-/// Flags may come before the command, and a switch is turned off again by its `--no-` form.
-fn normalised(arguments: Vec<OsString>) -> Vec<OsString> {
-    let root = Cli::command();
-    let flags = || root.get_subcommands().flat_map(clap::Command::get_arguments).chain(root.get_arguments());
-    let flag = |word: &str| {
-        flags().find(|flag| {
-            flag.get_long().is_some_and(|long| word.strip_prefix("--") == Some(long))
-                || flag.get_short().is_some_and(|short| word == format!("-{short}"))
-        })
+pub async fn run(command: Command) -> Result<ExitCode> {
+    let done = match command {
+        Command::Controller(args) => controller::run(args).await,
+        Command::Provision(args) => provision::run(args).await,
+        Command::Decommission(args) => decommission::run(args).await,
+        Command::Drain(args) => drain::run(args).await,
+        Command::Schedule(args) => schedule::run(args).await,
+        Command::Status(args) => status::run(args).await,
+        Command::Plan(args) => return plan::run(args).await,
+        Command::Doctor(args) => doctor::run(args).await,
+        Command::Approve(args) => remote::order(Verb::Approve, args).await,
+        Command::Halt(args) => remote::order(Verb::Halt, args).await,
+        Command::Resume(args) => remote::order(Verb::Resume, args).await,
+        Command::Rollback(args) => remote::order(Verb::Rollback, args).await,
+        Command::Override(args) => remote::overrule(args).await,
+        Command::Render(args) => offline::render(args).await,
+        Command::Validate(args) => offline::validate(args).await,
+        Command::Facts(args) => facts::run(args).await,
+        Command::Demo(args) => demo::run(args).await,
+        Command::Init(args) => init::run(args),
+        Command::Completions { shell } => {
+            print_completions(shell);
+            Ok(())
+        }
     };
-    let is_switch = |word: &str| flag(word).is_some_and(|flag| matches!(flag.get_action(), ArgAction::SetTrue));
-    let (mut arguments, mut result, mut has_command) = (arguments.into_iter(), Vec::new(), false);
-    result.extend(arguments.next());
-    while let Some(argument) = arguments.next() {
-        let word = argument.to_string_lossy().into_owned();
-        match word.strip_prefix("--no-").map(|name| format!("--{name}")).filter(|switch| is_switch(switch)) {
-            Some(switch) => result.retain(|earlier| *earlier != *switch),
-            None if word == "--" || word == "help" && !has_command => {
-                result.extend([argument].into_iter().chain(&mut arguments))
-            }
-            None if !has_command && root.find_subcommand(&word).is_some() => {
-                has_command = true;
-                result.insert(1, argument);
-            }
-            None if flag(&word).is_some() && !is_switch(&word) => {
-                result.extend([argument].into_iter().chain(arguments.next()))
-            }
-            None => result.push(argument),
-        }
-    }
-    result
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn flags_stand_anywhere_and_switches_have_a_negative() {
-        Cli::command().debug_assert();
-        for (typed, meant) in [
-            (
-                "clm --directory controller --dry-run controller -f x",
-                "clm controller --directory controller --dry-run -f x",
-            ),
-            ("clm --apply-only provision --no-apply-only --no-debug", "clm provision"),
-            ("clm drain demo", "clm drain demo"),
-            ("clm help drain", "clm help drain"),
-        ] {
-            assert_eq!(normalised(typed.split(' ').map(OsString::from).collect()).join(" ".as_ref()), meant);
-        }
-    }
+    done.map(|()| ExitCode::SUCCESS)
 }

@@ -45,6 +45,17 @@ fn plugin(text: &str) -> Result<(String, PathBuf), String> {
     Ok((name.to_owned(), std::fs::canonicalize(program).map_err(|error| format!("cannot find {program}: {error}"))?))
 }
 
+/// The controller's flags, which the commands that act in its place take too.
+#[derive(clap::Args)]
+pub struct FleetFlags {
+    #[command(flatten)]
+    pub inputs: Inputs,
+    #[command(flatten)]
+    pub updates: Updates,
+    #[command(flatten)]
+    pub daemon: Daemon,
+}
+
 /// Where the clusters and the channels are.
 #[derive(clap::Args)]
 pub struct Inputs {

@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod flags;
+mod go_clm;
 mod progress;
 mod survey;
 mod wiring;
@@ -14,5 +15,5 @@ use clm::output;
 fn main() -> ExitCode {
     let cli = cli::Cli::read(std::env::args_os().collect());
     cli.logs.start(if matches!(cli.command, cli::Command::Demo(_)) { "error" } else { "info" });
-    clm::run(commands::run(cli.command))
+    clm::run(cli::run(cli.command))
 }

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use clm_engine::Task;
-use clm_engine::board::{Progress, label};
+use clm_engine::status::{Progress, label};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::Instant;
 

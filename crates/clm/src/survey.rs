@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clm_core::cluster::{Cluster, Lifecycle};
 use clm_core::registry::{Entry, Listing};
 use clm_engine::ports::{Error, Kind};
-use clm_engine::provision::Request;
+use clm_engine::update::Request;
 
 use crate::wiring::Wiring;
 

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clm_core::settings::RollSettings;
 use clm_engine::controller::{Config, Filter, Parts};
 use clm_engine::ports::{ConfigSource, PolicySource, Provider, Registry, StateStore, Tokens};
-use clm_engine::provision::{Options, Provisioner};
-use clm_engine::{Clock, Fence, Journal, Processes, Records, Sources};
+use clm_engine::update::{Options, Provisioner};
+use clm_engine::{Clock, Fence, Processes, Records, Sources, StateCell};
 use clm_external::Plugins;
 use clm_kube::{ConfigMapStore, KubeConnector, Lease, Session};
 use clm_sources::{
@@ -210,7 +210,7 @@ impl Daemon {
         Ok(Parts {
             config,
             clock,
-            records: Records::new(wiring.registry.clone(), Arc::new(Journal::open(store).await?)),
+            records: Records::new(wiring.registry.clone(), Arc::new(StateCell::open(store).await?)),
             provisioner: wiring.provisioner.clone(),
             observer: Arc::new(()),
             policy: self.policy(),

@@ -1,7 +1,7 @@
 //! Walks the tree and writes the output.
 
 use crate::ast::{Command, Conditional, File, Node, Operand, Pipeline, Term};
-use crate::{Cost, Error, Functions, Value, builtins, limits};
+use crate::{Cause, Cost, Error, Functions, Value, builtins, limits};
 
 const BYTES_PER_STEP: usize = 256;
 /// Of the strings that a function works through, as to hash or to escape them.
@@ -27,8 +27,10 @@ impl Rendered {
 
 pub fn run(file: &File, data: &Value, functions: &dyn Functions) -> (Result<Rendered, Error>, Cost) {
     let variables = vec![("$", data.clone())];
-    let mut machine = Machine { file, functions, variables, out: Rendered::default(), line: 1, steps: 0, depth: 0 };
-    let ended = machine.nodes(&file.body, data).map_err(|message| Error::at(machine.line, message));
+    let out = Rendered::default();
+    let mut machine = Machine { file, functions, variables, out, line: 1, steps: 0, depth: 0, cause: Cause::Other };
+    let ended = machine.nodes(&file.body, data);
+    let ended = ended.map_err(|message| Error { line: machine.line, message, cause: machine.cause });
     let cost = Cost { steps: machine.steps, bytes: machine.out.bytes.len() };
     (ended.map(|_| machine.out), cost)
 }
@@ -49,6 +51,8 @@ struct Machine<'a> {
     line: u32,
     steps: usize,
     depth: usize,
+    /// Of the error that ends the run.
+    cause: Cause,
 }
 
 impl<'a> Machine<'a> {
@@ -233,7 +237,12 @@ impl<'a> Machine<'a> {
         };
         let (fields, method) = of.fields.split_at(of.fields.len() - usize::from(has_arguments));
         for (at, name) in fields.iter().enumerate() {
-            value = field(&value, name).map_err(|reason| format!(".{}: {reason}", fields[..=at].join(".")))?;
+            value = field(&value, name).map_err(|reason| {
+                if matches!(value, Value::Map(_)) {
+                    self.cause = Cause::MissingKey(name.to_string());
+                }
+                format!(".{}: {reason}", fields[..=at].join("."))
+            })?;
         }
         let [method] = method else { return Ok(value) };
         let args = self.arguments(args, piped, dot)?;
@@ -280,7 +289,10 @@ impl<'a> Machine<'a> {
         self.spend(args.iter().skip(unread).map(steps).sum())?;
         let result =
             if self.functions.has(name) { self.functions.call(name, &args) } else { builtins::call(name, &args) };
-        let value = result.map_err(|reason| format!("{name}: {reason}"))?;
+        let value = result.map_err(|reason| {
+            self.cause = Cause::Function(name.to_owned());
+            format!("{name}: {reason}")
+        })?;
         let extent = value.extent();
         if extent.bytes > limits::BYTES {
             return Err(too_large());

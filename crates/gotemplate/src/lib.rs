@@ -33,11 +33,23 @@ pub struct Error {
     /// Counted from 1.
     pub line: u32,
     pub message: String,
+    pub cause: Cause,
+}
+
+/// What a caller may need to know of an error, so that it need not read the message.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Cause {
+    #[default]
+    Other,
+    /// A map lacks this key.
+    MissingKey(String),
+    /// The function of this name failed.
+    Function(String),
 }
 
 impl Error {
     fn at(line: u32, message: impl Into<String>) -> Self {
-        Self { line, message: message.into() }
+        Self { line, message: message.into(), cause: Cause::Other }
     }
 }
 

@@ -15,7 +15,8 @@ fn an_error_names_the_line_of_its_cause() {
         ("{{ print 1\n | len 2 }}", 2, "len: takes 1 argument, got 2"),
         ("a\n{{- \"\" -}}\n\n{{ 1", 4, "unclosed action"),
     ] {
-        assert_eq!(render(source), Err(Error { line, message: message.to_owned() }), "{source}");
+        let error = render(source).unwrap_err();
+        assert_eq!((error.line, error.message.as_str()), (line, message), "{source}");
     }
 }
 

@@ -6,7 +6,7 @@
 mod node;
 mod pace;
 mod report;
-mod silence;
+pub mod request;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -15,7 +15,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 pub use report::{Blocker, Cause, Report, Stage};
-pub(crate) use silence::Silences;
 pub use verdict::{Forecast, forecast, losses, must_leave};
 
 use crate::node::Node;
@@ -25,21 +24,21 @@ use crate::workload::{Budget, Pod, Selector};
 
 /// A cordoned node that is to be emptied.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Order {
+pub struct DrainOrder {
     pub node: Node,
     pub settings: DrainSettings,
 }
 
-pub struct View<'a> {
+pub struct DrainInput<'a> {
     /// A budget goes to the first node that needs it, so that one node empties first.
-    pub orders: &'a [Order],
+    pub orders: &'a [DrainOrder],
     /// By node. A node whose pods have not been listed yet is absent.
     pub pods: BTreeMap<&'a str, &'a [Pod]>,
     /// By namespace, likewise.
     pub budgets: BTreeMap<&'a str, &'a [Budget]>,
 }
 
-/// Each is answered with [`Planner::record`].
+/// Each is answered with [`DrainPlanner::record`].
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
     Evict(Pod),
@@ -78,7 +77,7 @@ pub enum Answer {
 }
 
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct DrainDecision {
     pub actions: Vec<Action>,
     /// One for each order.
     pub reports: Vec<Report>,
@@ -89,28 +88,33 @@ pub struct Plan {
 
 /// Remembers what has been asked. Losing it loses nothing: the clocks that matter are annotations on the nodes.
 #[derive(Debug, Default)]
-pub struct Planner {
+pub struct DrainPlanner {
     nodes: BTreeMap<String, node::Drain>,
     pace: pace::Pace,
 }
 
-impl Planner {
-    pub fn plan(&mut self, view: &View, now: Timestamp) -> Plan {
+impl DrainPlanner {
+    pub fn plan(&mut self, view: &DrainInput, now: Timestamp) -> DrainDecision {
         self.nodes.retain(|name, drain| {
             view.orders.iter().any(|order| order.node.name == *name && order.node.uid == drain.uid)
         });
         if view.orders.is_empty() {
             self.pace.forget();
         }
-        let mut plan = Plan::default();
+        let mut plan = DrainDecision::default();
         let mut alarm = Alarm::at(now);
         for order in view.orders {
             let drain = self.nodes.entry(order.node.name.clone()).or_insert_with(|| node::Drain::new(&order.node, now));
-            let report =
-                drain.advance(node::Turn { order, view, pace: &mut self.pace, plan: &mut plan, alarm: &mut alarm });
+            let report = drain.advance(node::DrainPass {
+                order,
+                view,
+                pace: &mut self.pace,
+                plan: &mut plan,
+                alarm: &mut alarm,
+            });
             plan.reports.push(report);
         }
-        Plan { wake_at: alarm.next, ..plan }
+        DrainDecision { wake_at: alarm.next, ..plan }
     }
 
     pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {

@@ -116,6 +116,21 @@ impl fmt::Display for Cause {
 }
 
 impl Report {
+    /// Of a drain whose pods are not known yet.
+    pub fn new(node: &str, started: Timestamp, deadline: Timestamp) -> Self {
+        Self {
+            node: node.to_owned(),
+            stage: Stage::Starting,
+            started,
+            deadline,
+            pods_left: 0,
+            pods_gone: 0,
+            blockers: Vec::new(),
+            stalled_since: None,
+            disturbed: BTreeSet::new(),
+        }
+    }
+
     /// Only a person can unblock it.
     pub fn is_stuck(&self) -> bool {
         self.stalled_since.is_some() && self.blockers.iter().all(|blocker| blocker.cause.is_lasting())

@@ -1,9 +1,9 @@
 //! Chooses a lane's target.
 
-use super::lane::remember;
 use super::milestones::Route;
-use super::turn::Turn;
-use super::{Head, Member, Plan, Verb};
+use super::pass::StagePass;
+use super::stage_state::remember;
+use super::{FleetDecision, Head, Member, Verb};
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::{Reason, Wait};
@@ -17,9 +17,9 @@ enum Source<'a> {
     /// It is the first stage.
     Nobody,
     /// The stage before, on the same track.
-    Commits(&'a Turn<'a>),
+    Commits(&'a StagePass<'a>),
     /// The stage before, on other tracks, where only the content can be the same.
-    Trees(Vec<&'a Turn<'a>>),
+    Trees(Vec<&'a StagePass<'a>>),
 }
 
 impl Source<'_> {
@@ -32,8 +32,8 @@ impl Source<'_> {
     }
 
     /// The lane that has this content, or will come to it.
-    fn trying(&self, revision: &Revision) -> Option<&Turn<'_>> {
-        let has = |turn: &&&Turn| {
+    fn trying(&self, revision: &Revision) -> Option<&StagePass<'_>> {
+        let has = |turn: &&&StagePass| {
             turn.parts()
                 .flatten()
                 .filter_map(|lane| lane.target.as_ref())
@@ -48,8 +48,8 @@ impl Source<'_> {
     }
 }
 
-impl<'a> Turn<'a> {
-    fn source<'b>(&self, upstream: &'b [Turn<'b>]) -> Source<'b> {
+impl<'a> StagePass<'a> {
+    fn source<'b>(&self, upstream: &'b [StagePass<'b>]) -> Source<'b> {
         let gating = || upstream.iter().filter(|turn| turn.gates());
         let is_first = self.view.policy.stages[0].name == self.stage.name;
         match gating().find(|turn| turn.track == self.track) {
@@ -80,7 +80,7 @@ impl<'a> Turn<'a> {
         Wait { until, ..Wait::new(Reason::Stage, format!("stage {}: {detail}", self.stage.name)) }
     }
 
-    pub fn admit(&mut self, upstream: &[Turn], plan: &mut Plan, alarm: &mut Alarm) {
+    pub fn admit(&mut self, upstream: &[StagePass], plan: &mut FleetDecision, alarm: &mut Alarm) {
         let (orders, source) = (self.view.orders, self.source(upstream));
         if let Some((order, pin)) = orders.pin(self.track, &self.stage.name) {
             let detail = format!("the stage is rolled back, and stays so until `clm resume {}`", order.revision);

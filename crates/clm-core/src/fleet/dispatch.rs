@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::milestones::Route;
-use super::turn::Turn;
-use super::{Action, Decision, Member, Step, Verb, View};
-use crate::calendar::{self, Freeze, Gate};
+use super::pass::StagePass;
+use super::{Action, Decision, FleetInput, Member, Step, Verb};
+use crate::calendar::{self, Freeze, Opening};
 use crate::cluster::Lifecycle;
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
@@ -19,10 +19,10 @@ type Rank = (bool, usize, Option<usize>);
 type Editing<'a> = (&'a Revision, Wait);
 
 pub struct Queue<'a> {
-    view: &'a View<'a>,
+    view: &'a FleetInput<'a>,
     decisions: Vec<(Rank, Decision)>,
     /// Clusters share few calendars: by stage, by their own item, and by whether windows hold at all.
-    calendars: BTreeMap<(usize, Option<&'a str>, bool), Result<Gate, String>>,
+    calendars: BTreeMap<(usize, Option<&'a str>, bool), Result<Opening, String>>,
 }
 
 fn action(member: &Member) -> Action {
@@ -35,7 +35,7 @@ fn action(member: &Member) -> Action {
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(view: &'a View<'a>) -> Self {
+    pub fn new(view: &'a FleetInput<'a>) -> Self {
         Self { view, decisions: Vec::new(), calendars: BTreeMap::new() }
     }
 
@@ -63,7 +63,7 @@ impl<'a> Queue<'a> {
         self.decisions.push(((true, usize::MAX, None), decision));
     }
 
-    pub fn add_lane(&mut self, turn: &Turn, stage: usize, upstream: &[Turn], alarm: &mut Alarm) {
+    pub fn add_lane(&mut self, turn: &StagePass, stage: usize, upstream: &[StagePass], alarm: &mut Alarm) {
         // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
         let editing = upstream
             .iter()
@@ -118,7 +118,7 @@ impl<'a> Queue<'a> {
     }
 
     /// Where a cluster goes next, if anywhere.
-    fn target<'b>(member: &Member<'b>, turn: &'b Turn, alarm: &Alarm) -> Result<Option<&'b Revision>, Wait> {
+    fn target<'b>(member: &Member<'b>, turn: &'b StagePass, alarm: &Alarm) -> Result<Option<&'b Revision>, Wait> {
         let Ok(head) = member.head else { return Ok(turn.lane.target.as_ref()) };
         let orders = turn.view.orders;
         let mut admissions = orders.admissions(turn.track, &turn.stage.name, alarm.now);
@@ -173,7 +173,7 @@ impl<'a> Queue<'a> {
     fn decide(
         &mut self,
         member: &Member<'a>,
-        turn: &Turn,
+        turn: &StagePass,
         stage: usize,
         editing: Option<&Editing>,
         alarm: &mut Alarm,
@@ -245,7 +245,7 @@ impl<'a> Queue<'a> {
     fn calendar(
         &mut self,
         member: &Member<'a>,
-        turn: &Turn,
+        turn: &StagePass,
         stage: usize,
         target: Option<&Revision>,
         alarm: &mut Alarm,
@@ -277,8 +277,8 @@ impl<'a> Queue<'a> {
         };
         let (change, wait) = match (self.view.orders.overridden(leads_to, &turn.stage.name, now), gate) {
             (Some(until), _) => (Some(until), None),
-            (None, Gate::Open(until)) => (until, None),
-            (None, Gate::Shut(wait)) => (wait.until, Some(wait)),
+            (None, Opening::Open(until)) => (until, None),
+            (None, Opening::Shut(wait)) => (wait.until, Some(wait)),
         };
         // A freeze that begins during a wind-down must stop it.
         let freezes = self.view.policy.freezes.iter().flat_map(|freeze| [freeze.from, freeze.until]);
@@ -288,7 +288,7 @@ impl<'a> Queue<'a> {
 
     /// Applies the limits of the stages and of the workers.
     pub fn finish(mut self) -> Vec<Decision> {
-        let View { members, policy, limits, .. } = *self.view;
+        let FleetInput { members, policy, limits, .. } = *self.view;
         self.decisions.sort_by_cached_key(|(rank, decision)| {
             (*rank, members[decision.member].cluster.name(), &members[decision.member].cluster.id)
         });

@@ -8,20 +8,20 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Order, Verb, View};
+use super::{FleetInput, Order, Verb};
 use crate::time;
 use crate::version::{Revision, Version};
 
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// An operator's orders never lapse.
-pub fn lapsed(view: &View, now: Timestamp) -> Vec<Order> {
+pub fn lapsed(view: &FleetInput, now: Timestamp) -> Vec<Order> {
     let is_old =
         |order: &&Order| order.verb == Verb::Halt && order.is_automatic() && time::between(order.at, now) >= KEPT_FOR;
     view.orders.0.iter().filter(is_old).filter(|order| is_left_behind(view, &order.revision)).cloned().collect()
 }
 
-fn is_left_behind(view: &View, revision: &Revision) -> bool {
+fn is_left_behind(view: &FleetInput, revision: &Revision) -> bool {
     let is_other = |other: &Revision| other.tree != revision.tree;
     let is_unnamed = |cluster: &crate::cluster::Cluster| {
         let versions = [&cluster.status.current_version, &cluster.status.next_version];
@@ -38,7 +38,10 @@ fn is_left_behind(view: &View, revision: &Revision) -> bool {
     remembered.all(is_other)
         && view.orders.0.iter().filter(admits).all(|order| is_other(&order.revision))
         && !tracks.is_empty()
-        && view.foreigners.iter().all(|foreigner| tracks.contains(foreigner.track) && is_unnamed(foreigner.cluster))
+        && view
+            .peer_clusters
+            .iter()
+            .all(|peer_cluster| tracks.contains(peer_cluster.track) && is_unnamed(peer_cluster.cluster))
         && view.members.iter().all(|member| {
             is_unnamed(member.cluster)
                 && member.current.into_iter().chain(member.next).all(is_other)

@@ -2,14 +2,14 @@
 
 mod admission;
 mod dispatch;
-mod lane;
 mod lapse;
 mod milestones;
 mod orders;
+mod pass;
 mod proof;
 mod report;
 mod request;
-mod turn;
+mod stage_state;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,14 +17,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use lane::{Lane, Lanes, Trial};
 pub use lapse::lapsed;
 pub use milestones::Head;
 pub use orders::{Order, Orders, Verb};
-pub use report::{GateReport, GateState, LaneReport, SoakReport};
+pub use report::{GateReport, GateState, SoakReport, StageReport};
 pub use request::{Command, Request};
+pub use stage_state::{StageState, StageStates, Verification};
 
-use turn::Turn;
+use pass::StagePass;
 
 use crate::cluster::{Cluster, ClusterId, Lifecycle};
 use crate::policy::Policy;
@@ -52,7 +52,7 @@ pub struct Member<'a> {
 
 /// A cluster that is another controller's business.
 #[derive(Debug, Clone, Copy)]
-pub struct Foreigner<'a> {
+pub struct PeerCluster<'a> {
     pub cluster: &'a Cluster,
     pub track: &'a str,
     /// That controller's position among the peers, if one is known.
@@ -62,7 +62,7 @@ pub struct Foreigner<'a> {
 /// Another controller of the same fleet.
 #[derive(Debug, Clone, Copy)]
 pub struct Peer<'a> {
-    pub lanes: &'a Lanes,
+    pub lanes: &'a StageStates,
     /// Where both have clusters in one lane, it picks the candidate. Otherwise they might never prove the same one.
     pub leads: bool,
 }
@@ -123,12 +123,12 @@ pub struct Limits {
 }
 
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct FleetInput<'a> {
     pub policy: &'a Policy,
     pub members: &'a [Member<'a>],
-    pub foreigners: &'a [Foreigner<'a>],
+    pub peer_clusters: &'a [PeerCluster<'a>],
     pub peers: &'a [Peer<'a>],
-    pub lanes: &'a Lanes,
+    pub lanes: &'a StageStates,
     pub orders: &'a Orders,
     /// The last of each lane.
     pub verdicts: &'a [Verdict],
@@ -172,15 +172,15 @@ pub struct Decision {
 }
 
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct FleetDecision {
     /// This and `orders` are to be stored before anything else is acted on.
-    pub lanes: Lanes,
+    pub lanes: StageStates,
     pub orders: Vec<Order>,
     /// In the order in which clusters are served.
     pub decisions: Vec<Decision>,
     pub probes: Vec<Probe>,
     pub notices: Vec<Notice>,
-    pub reports: Vec<LaneReport>,
+    pub reports: Vec<StageReport>,
     pub wake_at: Option<Timestamp>,
 }
 
@@ -221,8 +221,8 @@ fn counts(cluster: &Cluster) -> bool {
     takes_updates(cluster) && cluster.lifecycle() != Some(Lifecycle::Requested)
 }
 
-pub fn plan(view: &View, now: Timestamp) -> Plan {
-    let (mut plan, mut alarm, stages) = (Plan::default(), Alarm::at(now), &view.policy.stages);
+pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
+    let (mut plan, mut alarm, stages) = (FleetDecision::default(), Alarm::at(now), &view.policy.stages);
     // For each stage and track: our members, and the controllers of the others.
     type Place = (Vec<usize>, BTreeSet<Option<usize>>);
     let mut places: BTreeMap<(usize, &str), Place> = BTreeMap::new();
@@ -238,7 +238,9 @@ pub fn plan(view: &View, now: Timestamp) -> Plan {
             None => queue.add_stray(at),
         }
     }
-    for Foreigner { cluster, track, peer } in view.foreigners.iter().filter(|foreigner| counts(foreigner.cluster)) {
+    for PeerCluster { cluster, track, peer } in
+        view.peer_clusters.iter().filter(|peer_cluster| counts(peer_cluster.cluster))
+    {
         view.policy.stage_of(cluster).map(|stage| places.entry((stage, track)).or_default().1.insert(*peer));
     }
 
@@ -256,11 +258,11 @@ pub fn plan(view: &View, now: Timestamp) -> Plan {
         }
     }
 
-    let mut upstream: Vec<Turn> = Vec::new();
+    let mut upstream: Vec<StagePass> = Vec::new();
     for (at, stage) in stages.iter().enumerate() {
         let mut turns = Vec::new();
         for ((_, track), (positions, owners)) in places.extract_if(.., |(stage, _), _| *stage == at) {
-            let mut turn = Turn::new(view, stage, track, positions, &owners);
+            let mut turn = StagePass::new(view, stage, track, positions, &owners);
             if !turn.advance(&upstream, &mut plan, &mut alarm) {
                 continue;
             }
@@ -270,11 +272,11 @@ pub fn plan(view: &View, now: Timestamp) -> Plan {
             turns.push(turn);
         }
         if turns.is_empty() && !view.policy.implicit {
-            plan.reports.push(LaneReport::vacant(stage));
+            plan.reports.push(StageReport::vacant(stage));
         }
         upstream = turns;
     }
-    Plan { decisions: queue.finish(), wake_at: alarm.next, ..plan }
+    FleetDecision { decisions: queue.finish(), wake_at: alarm.next, ..plan }
 }
 
 /// The pause after `attempts` failures in a row. `jitter` is from 0 to 1, and takes up to half of it away.

@@ -1,19 +1,19 @@
 //! Takes a lane's target through its failure budget, its soak and its gates.
 
-use super::lane::{Trial, remember};
-use super::turn::Turn;
-use super::{Member, Order, Plan, Probe, Verb, Verdict};
+use super::pass::StagePass;
+use super::stage_state::{Verification, remember};
+use super::{FleetDecision, Member, Order, Probe, Verb, Verdict};
 use crate::list_briefly;
 use crate::time::{self, Alarm};
 use crate::version::{Revision, Version};
 use crate::waiting::{Reason, Wait};
 
-impl Turn<'_> {
+impl StagePass<'_> {
     pub fn budget(&self) -> usize {
         self.stage.failure_budget.rounded_down(self.counted.len() as u32) as usize
     }
 
-    pub fn prove(&mut self, plan: &mut Plan, alarm: &mut Alarm) {
+    pub fn prove(&mut self, plan: &mut FleetDecision, alarm: &mut Alarm) {
         let implicit = self.view.policy.implicit;
         let Some(target) = self.lane.target.clone() else { return };
         if self.members.iter().any(|member| Version::revision_of(&member.cluster.status.current_version) == target.id)
@@ -80,7 +80,7 @@ impl Turn<'_> {
     fn count_failures(&mut self, target: &Revision) -> bool {
         let resumed = self.view.orders.resumed(target);
         if self.lane.trial.resumed != resumed {
-            self.lane.trial = Trial { resumed, ..Trial::default() };
+            self.lane.trial = Verification { resumed, ..Verification::default() };
         }
         let is_pending = |member: &&Member| Version::revision_of(&member.cluster.status.current_version) != target.id;
         let has_failed = |member: &&Member| {
@@ -94,7 +94,7 @@ impl Turn<'_> {
         self.lane.trial.failed.len() > self.budget()
     }
 
-    fn halt(&self, target: &Revision, plan: &mut Plan, alarm: &Alarm) {
+    fn halt(&self, target: &Revision, plan: &mut FleetDecision, alarm: &Alarm) {
         let back = self.fallback(target).filter(|_| self.stage.auto_rollback);
         let (failed, stage) = (list_briefly(&self.lane.trial.failed), &self.stage.name);
         plan.orders.push(Order {
@@ -113,7 +113,7 @@ impl Turn<'_> {
     }
 
     /// What is still to be waited for. The soak begins with a check that passes, and a failed one starts it again.
-    fn soak(&mut self, probe: Probe, plan: &mut Plan, alarm: &mut Alarm) -> Option<Wait> {
+    fn soak(&mut self, probe: Probe, plan: &mut FleetDecision, alarm: &mut Alarm) -> Option<Wait> {
         let (stage, trial) = (self.stage, &mut self.lane.trial);
         let is_ours = |verdict: &&Verdict| {
             Probe { last: false, clusters: probe.clusters.clone(), ..verdict.probe.clone() } == probe

@@ -3,13 +3,13 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::turn::Turn;
+use super::pass::StagePass;
 use crate::policy::Stage;
 use crate::version::Revision;
 use crate::waiting::{Reason, Wait};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct LaneReport {
+pub struct StageReport {
     pub stage: String,
     pub track: String,
     pub clusters: usize,
@@ -50,7 +50,7 @@ pub enum GateState {
     Failing,
 }
 
-impl LaneReport {
+impl StageReport {
     fn of(stage: &Stage) -> Self {
         let state = if stage.has_checks() { GateState::Pending } else { GateState::None };
         Self {
@@ -67,9 +67,9 @@ impl LaneReport {
     }
 }
 
-impl Turn<'_> {
-    pub fn report(&self) -> LaneReport {
-        let (mut report, id) = (LaneReport::of(self.stage), |revision: &Revision| revision.id.clone());
+impl StagePass<'_> {
+    pub fn report(&self) -> StageReport {
+        let (mut report, id) = (StageReport::of(self.stage), |revision: &Revision| revision.id.clone());
         let verdict = self.view.verdicts.iter().find(|verdict| {
             let probe = &verdict.probe;
             probe.track == self.track
@@ -84,7 +84,7 @@ impl Turn<'_> {
             Some(fault) => (GateState::Failing, fault),
             None => (GateState::Pending, None),
         };
-        LaneReport {
+        StageReport {
             track: self.track.to_owned(),
             clusters: self.members.len(),
             head: self.head.map(|head| id(&head.revision)),

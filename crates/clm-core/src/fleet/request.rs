@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Lane, Order, Orders, Verb, View};
+use super::{FleetInput, Order, Orders, StageState, Verb};
 use crate::list_briefly;
 use crate::time::{self, parse_duration};
 use crate::version::Revision;
@@ -39,7 +39,7 @@ pub struct Request {
 }
 
 /// The revision that a lane goes back to from `from`.
-pub fn fallback<'a>(lane: &'a Lane, from: &Revision, orders: &Orders) -> Result<&'a Revision, String> {
+pub fn fallback<'a>(lane: &'a StageState, from: &Revision, orders: &Orders) -> Result<&'a Revision, String> {
     let is_good = |proof: &&Revision| proof.tree != from.tree && orders.halt(proof).is_none();
     let to = lane.proofs.iter().rev().find(is_good).ok_or("it has proved no other revision to go back to")?;
     if to.milestone == from.milestone {
@@ -51,7 +51,7 @@ pub fn fallback<'a>(lane: &'a Lane, from: &Revision, orders: &Orders) -> Result<
 
 impl Request {
     /// Gives each known revision with a track that it is on.
-    fn known<'a>(view: &'a View) -> Vec<(&'a Revision, &'a str)> {
+    fn known<'a>(view: &'a FleetInput) -> Vec<(&'a Revision, &'a str)> {
         let lanes = [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes)).flatten();
         let stored = lanes.flat_map(|(track, lanes)| {
             lanes
@@ -75,7 +75,7 @@ impl Request {
     pub fn order(
         &self,
         command: Command,
-        view: &View,
+        view: &FleetInput,
         resolved: Option<&Revision>,
         now: Timestamp,
     ) -> Result<Order, String> {
@@ -86,7 +86,7 @@ impl Request {
         if let Some(stage) = self.stage.as_deref().filter(|stage| names().all(|name| name != *stage)) {
             return Err(format!("there is no stage {stage:?}{}", suggestion(stage, names())));
         }
-        let lanes: Vec<(&String, &Lane)> =
+        let lanes: Vec<(&String, &StageState)> =
             view.lanes.iter().filter_map(|(track, lanes)| Some((track, lanes.get(self.stage.as_ref()?)?))).collect();
         let mut found: Vec<(&Revision, &str)> = match self.revision.as_deref() {
             Some(id) if id.len() < SHORTEST_ID => {

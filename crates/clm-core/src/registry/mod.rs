@@ -10,7 +10,7 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
-use crate::cluster::{Cluster, Lifecycle, NodePool, PROVIDERS, Platform};
+use crate::cluster::{AUTO_SCALING, Cluster, Lifecycle, NodePool, PROVIDERS, Platform};
 use crate::yaml::{self, suggestion};
 pub use places::Places;
 use proofread::Proofreader;
@@ -212,7 +212,7 @@ fn check_pool(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     if pool.is_karpenter() {
         return Ok(());
     }
-    if cluster.is_on_aws() && pool.instance_types.is_empty() {
+    if cluster.backend_of(pool) == AUTO_SCALING && pool.instance_types.is_empty() {
         return Err("instance_types is missing".to_owned());
     }
     if pool.min_size < 0 || pool.min_size > pool.max_size {

@@ -54,7 +54,7 @@ pub enum Condition {
     /// It works, and can be updated.
     Working,
     /// It never came to be. It can only be deleted, and made again.
-    Stillborn,
+    NeverCreated,
     /// An update failed, and so did going back.
     RollbackStuck,
     /// An update failed with rollback turned off, and must be rolled back first.
@@ -68,7 +68,7 @@ impl Stack {
     pub fn condition(&self) -> Condition {
         match self.status.as_str() {
             // A change set made the name and nothing else. No operation is under way.
-            "REVIEW_IN_PROGRESS" | "ROLLBACK_COMPLETE" | "ROLLBACK_FAILED" | "CREATE_FAILED" => Condition::Stillborn,
+            "REVIEW_IN_PROGRESS" | "ROLLBACK_COMPLETE" | "ROLLBACK_FAILED" | "CREATE_FAILED" => Condition::NeverCreated,
             "CREATE_COMPLETE" | "UPDATE_COMPLETE" | "UPDATE_ROLLBACK_COMPLETE" => Condition::Working,
             "IMPORT_COMPLETE" | "IMPORT_ROLLBACK_COMPLETE" => Condition::Working,
             "UPDATE_ROLLBACK_FAILED" => Condition::RollbackStuck,
@@ -158,7 +158,7 @@ mod tests {
                 Condition::Working,
                 "CREATE_COMPLETE UPDATE_COMPLETE UPDATE_ROLLBACK_COMPLETE IMPORT_COMPLETE IMPORT_ROLLBACK_COMPLETE",
             ),
-            (Condition::Stillborn, "CREATE_FAILED ROLLBACK_COMPLETE ROLLBACK_FAILED REVIEW_IN_PROGRESS"),
+            (Condition::NeverCreated, "CREATE_FAILED ROLLBACK_COMPLETE ROLLBACK_FAILED REVIEW_IN_PROGRESS"),
             (
                 Condition::Busy,
                 "CREATE_IN_PROGRESS ROLLBACK_IN_PROGRESS DELETE_IN_PROGRESS UPDATE_IN_PROGRESS IMPORT_IN_PROGRESS",

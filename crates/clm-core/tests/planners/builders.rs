@@ -2,11 +2,12 @@
 
 use clm_core::Strings;
 use clm_core::drain::{Blocker, Cause, Report, Stage};
-use clm_core::machines::VERSION_LABEL;
 use clm_core::marks::{self, Role};
 use clm_core::node::{Node, NodePatch, Readiness};
-use clm_core::pool::Outcome;
-use clm_core::settings::{Amount, RollSettings};
+use clm_core::roll::machines::VERSION_LABEL;
+use clm_core::roll::{ClusterState, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
+use clm_core::settings::{Amount, DrainSettings, RollSettings};
+use clm_core::waiting::{Reason, Wait};
 use jiff::{SignedDuration, Timestamp};
 
 /// Noon on a Monday.
@@ -111,6 +112,41 @@ pub fn drain_report(name: &str, state: State) -> Option<Report> {
         State::Evicting => Some(evicting),
         State::TimedOut => Some(Report { stage: Stage::TimedOut, ..evicting }),
         State::Drained => Some(Report { stage: Stage::Drained, pods_left: 0, ..evicting }),
+    }
+}
+
+/// What a pool's planner is told of the cluster.
+pub struct Surroundings<'a> {
+    pub goal: Goal,
+    pub settings: &'a RollSettings,
+    pub nodes: &'a [Node],
+    pub drains: &'a [Report],
+    pub own_node: Option<&'a str>,
+    pub others_busy: bool,
+    pub allowance: u32,
+    pub unhealthy_cluster: bool,
+}
+
+impl Surroundings<'_> {
+    pub fn plan(&self, planner: &mut dyn PoolPlanner, now: Timestamp) -> PoolDecision {
+        let hold = Wait::new(Reason::Health, "the cluster is less healthy than before");
+        let cluster = ClusterState {
+            now,
+            nodes: &NodeIndex::new(self.nodes),
+            nodes_match: true,
+            drains: self.drains,
+            own_node: self.own_node,
+            hold: self.unhealthy_cluster.then_some(&hold),
+        };
+        planner.plan(&PoolContext {
+            goal: self.goal,
+            settings: self.settings,
+            drain: &DrainSettings::default(),
+            cluster: &cluster,
+            others_busy: self.others_busy,
+            allowance: self.allowance,
+            contended: false,
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use clm_core::Strings;
-use clm_core::drain::{Action, Answer, Cause, Order, Plan, Planner, Stage, View};
+use clm_core::drain::{Action, Answer, Cause, DrainDecision, DrainInput, DrainOrder, DrainPlanner, Stage};
 use clm_core::marks;
 use clm_core::settings::DrainSettings;
 use clm_core::workload::{Budget, Owner, Phase, Pod, Requirement, Selector};
@@ -81,15 +81,15 @@ fn run(input: &Drain) -> Vec<String> {
         node.unschedulable = true;
         node.has_volumes = input.has_volumes;
         node.annotations.insert(marks::DRAIN_START.to_owned(), minutes_ago(input.started_minutes_ago).to_string());
-        orders.push(Order { node, settings: DrainSettings { force: input.force, ..Default::default() } });
+        orders.push(DrainOrder { node, settings: DrainSettings { force: input.force, ..Default::default() } });
         pods_by_node.insert(name, input.pods.iter().filter(|pod| pod.node == name).cloned().collect());
     }
-    let view = View {
+    let view = DrainInput {
         orders: &orders,
         pods: pods_by_node.iter().map(|(name, pods)| (*name, pods.as_slice())).collect(),
         budgets: BTreeMap::from([("default", input.budgets.as_slice())]),
     };
-    let mut planner = Planner::default();
+    let mut planner = DrainPlanner::default();
     let mut plan = planner.plan(&view, now());
     if let Some(answer) = &input.answer {
         for action in &plan.actions {
@@ -103,7 +103,7 @@ fn run(input: &Drain) -> Vec<String> {
 }
 
 /// Lists the actions, and then each node's blocked pods and its stage.
-fn describe(plan: &Plan) -> Vec<String> {
+fn describe(plan: &DrainDecision) -> Vec<String> {
     let mut lines = Vec::new();
     for action in &plan.actions {
         lines.push(match action {

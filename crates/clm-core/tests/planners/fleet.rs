@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::fleet::{
-    self, Action, Failure, Head, Lanes, Limits, Member, Order, Orders, Plan, Running, Step, Verb, View,
+    self, Action, Failure, FleetDecision, FleetInput, Head, Limits, Member, Order, Orders, Running, StageStates, Step,
+    Verb,
 };
 use clm_core::policy::Policy;
 use clm_core::version::{Revision, Version};
@@ -135,11 +136,11 @@ fn run(input: &Fleet) -> Vec<String> {
         stuck_after: Duration::from_secs(24 * 3600),
         vacancy_grace: Duration::from_secs(600),
     };
-    let plan_at = |time: Timestamp, lanes: &Lanes, orders: &Orders| {
-        let view = View {
+    let plan_at = |time: Timestamp, lanes: &StageStates, orders: &Orders| {
+        let view = FleetInput {
             policy: &input.policy,
             members: &members,
-            foreigners: &[],
+            peer_clusters: &[],
             peers: &[],
             lanes,
             orders,
@@ -148,7 +149,7 @@ fn run(input: &Fleet) -> Vec<String> {
         };
         fleet::plan(&view, time)
     };
-    let mut plan = plan_at(now(), &Lanes::new(), &Orders::merged(&input.orders));
+    let mut plan = plan_at(now(), &StageStates::new(), &Orders::merged(&input.orders));
     if let Some(minutes) = input.minutes_later {
         let orders = Orders::merged(input.orders.iter().chain(&plan.orders));
         plan = plan_at(in_minutes(minutes), &plan.lanes, &orders);
@@ -157,7 +158,7 @@ fn run(input: &Fleet) -> Vec<String> {
 }
 
 /// Lists each cluster's step, in the order of the input, and then the orders that the planner gives itself.
-fn describe(plan: &Plan, members: &[Member]) -> Vec<String> {
+fn describe(plan: &FleetDecision, members: &[Member]) -> Vec<String> {
     let why = |wait: &Wait| match wait.until {
         Some(until) => format!("{} until {}", wait.reason, until.strftime("%H:%M")),
         None => wait.reason.to_string(),

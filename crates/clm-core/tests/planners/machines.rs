@@ -1,19 +1,22 @@
 //! The planner for a pool whose machines a plugin runs.
 
-use clm_core::machines::{self, Act, Aim, Inventory, Machine, Memory, Plan, Replacement, VERSION_LABEL, View};
+use clm_core::roll::machines::{
+    Inventory, Machine, MachinePlanner, PluginCall, Replacement, VERSION_LABEL, WantedPool,
+};
+use clm_core::roll::{Goal, PoolDecision};
 use clm_core::settings::RollSettings;
-use clm_core::waiting::{Reason, Wait};
 
 use crate::builders::State::{self, *};
 use crate::builders::{
-    describe_outcome, describe_patch, drain_report, in_minutes, machine_id, node, now, surge_and_unavailable,
+    Surroundings, describe_outcome, describe_patch, drain_report, in_minutes, machine_id, node, now,
+    surge_and_unavailable,
 };
 use crate::{Case, check};
 
 /// A pool on its way from `v1` to `v2`. Its nodes are named `old-1`, `old-2`, `new-1` and so on.
 struct Pool {
     replacement: Replacement,
-    aim: Aim<'static>,
+    goal: Goal,
     settings: RollSettings,
     size: u32,
     old: Vec<State>,
@@ -35,7 +38,7 @@ enum Spare {
 fn by_surge(old: &[State], new: &[State]) -> Pool {
     Pool {
         replacement: Replacement::Surge,
-        aim: Aim::Version("v2"),
+        goal: Goal::Replace,
         settings: surge_and_unavailable(1, 0),
         size: old.len() as u32,
         old: old.to_vec(),
@@ -73,42 +76,43 @@ fn run(input: &Pool) -> Vec<String> {
     if let Some(spare) = input.spare {
         inventory.machines.push(Machine { running: spare == Spare::Running, ..machine("spare") });
     }
-    let hold = Wait::new(Reason::Health, "the cluster is less healthy than before");
-    let view = View {
-        pool: "workers",
-        prefix: "workers",
-        aim: input.aim,
-        size: input.size,
-        settings: &input.settings,
-        inventory: &inventory,
+    let name = "workers".to_owned();
+    let wanted =
+        WantedPool { prefix: name.clone(), name, version: "v2".to_owned(), size: input.size, is_cluster_new: false };
+    let mut planner = MachinePlanner::new(wanted, inventory);
+    let Pool { goal, own_node, unhealthy_cluster, .. } = *input;
+    let settings = &input.settings;
+    let around = Surroundings {
+        goal,
+        settings,
         nodes: &nodes,
-        nodes_match: true,
         drains: &drains,
-        own_node: input.own_node,
-        hold: input.unhealthy_cluster.then_some(&hold),
+        own_node,
+        others_busy: false,
+        allowance: 10,
+        unhealthy_cluster,
     };
-    let mut memory = Memory::default();
-    let mut plan = machines::plan(&view, &mut memory, now());
+    let mut plan = around.plan(&mut planner, now());
     if let Some(minutes) = input.minutes_later {
-        for act in &plan.acts {
-            memory.record(act, now());
+        for call in planner.calls.clone() {
+            planner.record(&call, now());
         }
-        plan = machines::plan(&view, &mut memory, in_minutes(minutes));
+        plan = around.plan(&mut planner, in_minutes(minutes));
     }
-    describe(&plan)
+    describe(&planner.calls, &plan)
 }
 
 /// Lists the patches, the calls of the plugin, the drains that go on, and the outcome.
-fn describe(plan: &Plan) -> Vec<String> {
+fn describe(calls: &[PluginCall], plan: &PoolDecision) -> Vec<String> {
     let mut lines: Vec<String> = plan.patches.iter().filter_map(describe_patch).collect();
-    for act in &plan.acts {
-        lines.push(match act {
-            Act::Install(id) => format!("install {id}"),
-            Act::Create(id) => format!("create {id}"),
-            Act::Delete(id) => format!("delete {id}"),
+    for call in calls {
+        lines.push(match call {
+            PluginCall::Install(id) => format!("install {id}"),
+            PluginCall::Create(id) => format!("create {id}"),
+            PluginCall::Delete(id) => format!("delete {id}"),
         });
     }
-    lines.extend(plan.draining.iter().map(|node| format!("drain {}", node.name)));
+    lines.extend(plan.evicting.iter().map(|node| format!("drain {}", node.name)));
     lines.push(describe_outcome(&plan.outcome));
     lines
 }
@@ -129,7 +133,7 @@ fn a_surge_drains_no_old_node_until_one_canary_is_ready() {
         Case {
             description: "the canary is Ready",
             input: by_surge(&[Waiting, Waiting], &[Ready]),
-            expected: &["cordon old-1", "wait: replacement"],
+            expected: &["cordon old-1", "wait: drain"],
         },
         Case {
             description: "the canary never joins",
@@ -139,7 +143,7 @@ fn a_surge_drains_no_old_node_until_one_canary_is_ready() {
         Case {
             description: "with no surge, only one node is risked",
             input: Pool { settings: surge_and_unavailable(0, 2), ..by_surge(&[Waiting; 3], &[]) },
-            expected: &["cordon old-1", "wait: replacement"],
+            expected: &["cordon old-1", "wait: drain"],
         },
     ];
     check(run, &cases);
@@ -156,7 +160,7 @@ fn a_surge_replaces_every_old_machine() {
                 "create workers-v2-1",
                 "create workers-v2-2",
                 "create workers-v2-3",
-                "wait: replacement",
+                "wait: drain",
             ],
         },
         Case {
@@ -167,7 +171,7 @@ fn a_surge_replaces_every_old_machine() {
         Case {
             description: "a drained machine is deleted",
             input: by_surge(&[Drained, Waiting], &[Ready]),
-            expected: &["delete i-old-1", "drain old-1", "wait: drain"],
+            expected: &["delete i-old-1", "drain old-1", "wait: replacement"],
         },
         Case {
             description: "nothing is left to do",
@@ -184,7 +188,7 @@ fn some_nodes_have_to_wait_for_their_turn() {
         Case {
             description: "the controller's own node goes last",
             input: Pool { own_node: Some("old-1"), ..by_surge(&[Waiting, Waiting], &[Ready]) },
-            expected: &["cordon old-2", "wait: replacement"],
+            expected: &["cordon old-2", "wait: drain"],
         },
         Case {
             description: "an unhealthy cluster gets no surge",
@@ -204,7 +208,7 @@ fn some_nodes_have_to_wait_for_their_turn() {
         Case {
             description: "so does a drain that has timed out",
             input: by_surge(&[TimedOut, Waiting], &[Ready]),
-            expected: &["uncordon old-1", "cordon old-2", "wait: replacement"],
+            expected: &["uncordon old-1", "cordon old-2", "wait: drain"],
         },
     ];
     check(run, &cases);
@@ -216,12 +220,12 @@ fn in_place_one_machine_must_come_back_before_more_are_risked() {
         Case {
             description: "one node goes first, although max_unavailable allows two",
             input: in_place(&[Waiting; 3], &[]),
-            expected: &["cordon old-1", "wait: replacement"],
+            expected: &["cordon old-1", "wait: drain"],
         },
         Case {
             description: "it is installed once it is drained",
             input: in_place(&[Drained, Waiting], &[]),
-            expected: &["remove the version label of old-1", "install i-old-1", "drain old-1", "wait: drain"],
+            expected: &["remove the version label of old-1", "install i-old-1", "drain old-1", "wait: replacement"],
         },
         Case {
             description: "it is waited for, and not installed twice",
@@ -236,7 +240,7 @@ fn in_place_one_machine_must_come_back_before_more_are_risked() {
         Case {
             description: "once it is back, max_unavailable nodes go at once",
             input: in_place(&[Waiting; 3], &[Ready]),
-            expected: &["cordon old-1", "cordon old-2", "wait: replacement"],
+            expected: &["cordon old-1", "cordon old-2", "wait: drain"],
         },
         Case { description: "all are back", input: in_place(&[], &[Ready, Ready]), expected: &["done"] },
     ];
@@ -266,18 +270,18 @@ fn a_spare_is_installed_first_unless_it_may_be_in_use() {
 fn a_removal_or_a_release_deletes_only_machines_without_pods() {
     let cases = [
         Case {
-            description: "a removal deletes what is drained, and drains the rest",
-            input: Pool { aim: Aim::Removal, ..by_surge(&[Drained, Waiting], &[]) },
-            expected: &["cordon old-2", "delete i-old-1", "drain old-1", "wait: drain"],
+            description: "a removal deletes what is drained, and keeps to the margins of a roll",
+            input: Pool { goal: Goal::Remove, ..by_surge(&[Drained, Waiting], &[]) },
+            expected: &["delete i-old-1", "drain old-1", "wait: replacement"],
         },
         Case {
             description: "a release deletes surge that never joined",
-            input: Pool { aim: Aim::Release, ..by_surge(&[Evicting, Waiting], &[NotJoined]) },
+            input: Pool { goal: Goal::CleanUp, ..by_surge(&[Evicting, Waiting], &[NotJoined]) },
             expected: &["uncordon old-1", "unmark old-2", "delete i-new-1", "wait: replacement"],
         },
         Case {
             description: "a release keeps surge that has joined",
-            input: Pool { aim: Aim::Release, ..by_surge(&[Ready], &[Ready]) },
+            input: Pool { goal: Goal::CleanUp, ..by_surge(&[Ready], &[Ready]) },
             expected: &["done"],
         },
     ];

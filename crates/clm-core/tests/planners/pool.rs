@@ -1,16 +1,14 @@
 //! The planner for a pool that is an Auto Scaling group.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
 use clm_core::node::Node;
-use clm_core::pool::{self, Balancing, Goal, Group, GroupChange, Instance, Ledger, Memory, Plan, Process, View};
+use clm_core::roll::groups::{Balancing, Group, GroupChange, GroupPlanner, Instance, Ledger, Process};
+use clm_core::roll::{Goal, PoolDecision};
 use clm_core::settings::RollSettings;
-use clm_core::waiting::{Reason, Wait};
 
 use crate::builders::State::{self, *};
 use crate::builders::{
-    describe_outcome, describe_patch, drain_report, in_minutes, machine_id, node, now, surge_and_unavailable,
+    Surroundings, describe_outcome, describe_patch, drain_report, in_minutes, machine_id, node, now,
+    surge_and_unavailable,
 };
 use crate::{Case, check};
 
@@ -38,7 +36,7 @@ struct Pool {
 /// A pool whose roll has begun.
 fn rolling(old: &[State], new: &[State]) -> Pool {
     Pool {
-        goal: Goal::Roll,
+        goal: Goal::Replace,
         settings: surge_and_unavailable(1, 0),
         old: old.to_vec(),
         new: new.to_vec(),
@@ -94,36 +92,31 @@ fn run(input: &Pool) -> Vec<String> {
         ledger: Ledger { surge: input.surge, suspended, ..Default::default() },
         ..Default::default()
     }];
-    let nodes_by_machine: BTreeMap<&str, &Node> = nodes.iter().map(|node| (node.machine_id(), node)).collect();
-    let limits = BTreeMap::new();
-    let hold = Wait::new(Reason::Health, "the cluster is less healthy than before");
-    let view = View {
-        goal: input.goal,
-        settings: &input.settings,
-        drain_timeout: Duration::from_secs(72 * 3600),
-        groups: &groups,
-        limits: &limits,
-        nodes: &nodes_by_machine,
-        nodes_match: true,
+    let mut planner = GroupPlanner::default();
+    planner.groups = groups.into();
+    let Pool { goal, own_node, others_busy, allowance, unhealthy_cluster, .. } = *input;
+    let settings = &input.settings;
+    let around = Surroundings {
+        goal,
+        settings,
+        nodes: &nodes,
         drains: &drains,
-        own_node: input.own_node,
-        others_busy: input.others_busy,
-        allowance: input.allowance,
-        contended: false,
-        hold: input.unhealthy_cluster.then_some(&hold),
+        own_node,
+        others_busy,
+        allowance,
+        unhealthy_cluster,
     };
-    let mut memory = Memory::default();
-    let mut plan = pool::plan(&view, &mut memory, now());
+    let mut plan = around.plan(&mut planner, now());
     if let Some(minutes) = input.minutes_later {
-        plan = pool::plan(&view, &mut memory, in_minutes(minutes));
+        plan = around.plan(&mut planner, in_minutes(minutes));
     }
-    describe(&plan, size)
+    describe(&planner, &plan, size)
 }
 
 /// Lists the changes to the group, the patches, the drains that go on, and the outcome. Ledger writes are left out.
-fn describe(plan: &Plan, size: u32) -> Vec<String> {
+fn describe(planner: &GroupPlanner, plan: &PoolDecision, size: u32) -> Vec<String> {
     let mut lines = Vec::new();
-    for change in plan.changes.iter().flat_map(|(_, changes)| changes) {
+    for change in planner.changes.iter().flat_map(|(_, changes)| changes) {
         lines.push(match change {
             GroupChange::Record(_) => continue,
             // A group grows by having its minimum raised, and then put back.
@@ -139,7 +132,7 @@ fn describe(plan: &Plan, size: u32) -> Vec<String> {
         });
     }
     lines.extend(plan.patches.iter().filter_map(describe_patch));
-    lines.extend(plan.draining.iter().map(|node| format!("drain {}", node.name)));
+    lines.extend(plan.evicting.iter().map(|node| format!("drain {}", node.name)));
     if plan.wants_allowance {
         lines.push("ask for allowance".to_owned());
     }
@@ -238,7 +231,7 @@ fn the_rest_of_the_cluster_can_hold_a_pool_back() {
         Case {
             description: "an unhealthy cluster gets no surge",
             input: Pool { unhealthy_cluster: true, ..rolling(&[Waiting, Waiting], &[]) },
-            expected: &["wait: replacement"],
+            expected: &["wait: health"],
         },
         Case {
             description: "an unhealthy cluster gets no drain",
@@ -373,12 +366,12 @@ fn a_release_undoes_all_that_needs_no_eviction() {
     let cases = [
         Case {
             description: "surge that never joined is terminated",
-            input: Pool { goal: Goal::Release, ..surged(&[Evicting, Waiting], &[NotJoined]) },
+            input: Pool { goal: Goal::CleanUp, ..surged(&[Evicting, Waiting], &[NotJoined]) },
             expected: &["terminate i-new-1 with decrement", "uncordon old-1", "unmark old-2", "wait: replacement"],
         },
         Case {
             description: "surge that has joined stays",
-            input: Pool { goal: Goal::Release, ..surged(&[Waiting], &[Ready]) },
+            input: Pool { goal: Goal::CleanUp, ..surged(&[Waiting], &[Ready]) },
             expected: &["resume AZRebalance", "unmark old-1", "wait: replacement"],
         },
     ];

@@ -8,8 +8,8 @@ use clm_core::drain::Stage;
 use clm_core::settings::DrainSettings;
 use clm_core::time;
 
-use crate::ports::{ClusterApi, Doom, Host};
-use crate::{Halt, Task, manual_drain};
+use crate::ports::{ClusterApi, Host, TerminationNotice};
+use crate::{Task, TaskError, manual_drain};
 
 /// Well within any hook's timeout that leaves time for a drain.
 const HEARTBEAT: Duration = Duration::from_secs(25);
@@ -27,11 +27,11 @@ pub struct Guard {
 pub async fn guard(api: &Arc<dyn ClusterApi>, host: &dyn Host, task: &Task, guard: &Guard) {
     let mut handled = None;
     loop {
-        match task.abortable(host.doom()).await {
+        match task.abortable(host.termination_notice()).await {
             Err(_) => return,
             Ok(Err(error)) => task.warn(format_args!("cannot tell whether the machine is about to end: {error}")),
-            Ok(Ok(Some(doom))) if handled != Some(doom) => match guard.evacuate(api, host, task, doom).await {
-                Ok(()) => handled = Some(doom),
+            Ok(Ok(Some(notice))) if handled != Some(notice) => match guard.evacuate(api, host, task, notice).await {
+                Ok(()) => handled = Some(notice),
                 Err(halt) => tracing::error!("cannot see the node off: {halt}"),
             },
             Ok(Ok(_)) => {}
@@ -57,9 +57,15 @@ impl Guard {
         std::future::pending().await
     }
 
-    async fn evacuate(&self, api: &Arc<dyn ClusterApi>, host: &dyn Host, task: &Task, doom: Doom) -> Result<(), Halt> {
+    async fn evacuate(
+        &self,
+        api: &Arc<dyn ClusterApi>,
+        host: &dyn Host,
+        task: &Task,
+        notice: TerminationNotice,
+    ) -> Result<(), TaskError> {
         let mut settings = DrainSettings { timeout: FOREVER, ..self.drain.clone() };
-        if doom != Doom::Hook {
+        if notice != TerminationNotice::Hook {
             // Two minutes leave no time for these.
             (settings.job_grace, settings.surge_single_replicas) = (Duration::ZERO, false);
         }
@@ -80,7 +86,7 @@ impl Guard {
         tracing::info!(
             "draining node {}, since {}",
             self.node,
-            if doom == Doom::Hook { "its group ends it" } else { "Spot takes it back" }
+            if notice == TerminationNotice::Hook { "its group ends it" } else { "Spot takes it back" }
         );
         let reports = tokio::select! {
             biased;
@@ -92,7 +98,7 @@ impl Guard {
             return Err(report.to_string().into());
         }
         task.did(format_args!("node {} is drained", self.node));
-        // After a Spot notice, the hook may begin to wait only later, and is then a doom of its own.
+        // After a Spot notice, the hook may begin to wait only later, and is then a notice of its own.
         task.write("complete the termination hook", || host.let_go()).await
     }
 }

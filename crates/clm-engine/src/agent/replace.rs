@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::drain::{Order, Report, Stage};
-use clm_core::grant::{Account, Grant};
+use clm_core::drain::request::{AgentReport, DrainRequest};
+use clm_core::drain::{DrainOrder, Report, Stage};
 use clm_core::node::Node;
 use tokio::sync::watch;
 
-use crate::mirror::Mirror;
-use crate::ports::{self, ClusterApi, Reaper};
+use crate::ports::{self, ClusterApi, Terminator};
+use crate::roll::nodes;
+use crate::watch_cache::WatchCache;
 use crate::{Task, evictor};
 
 /// How soon a drain's progress is written to its Node, if nothing else happens.
@@ -18,35 +19,35 @@ const REPORT_PAUSE: Duration = Duration::from_secs(2);
 
 struct Agent<'a> {
     api: &'a dyn ClusterApi,
-    reaper: &'a dyn Reaper,
+    terminator: &'a dyn Terminator,
     task: &'a Task,
-    nodes: Mirror<Node>,
+    nodes: WatchCache<Node>,
     /// Why the last termination failed, by the Node's UID.
     refusals: BTreeMap<String, String>,
 }
 
 /// Runs until the task is cancelled. All that it must not lose is on the Nodes.
-pub async fn replace(api: &Arc<dyn ClusterApi>, reaper: &dyn Reaper, task: &Task) {
+pub async fn replace(api: &Arc<dyn ClusterApi>, terminator: &dyn Terminator, task: &Task) {
     let ((orders, ordered), (reporter, reports)) = (watch::channel(Vec::new()), watch::channel(Vec::new()));
-    let watched = api.clone();
-    let nodes = Mirror::new(move || watched.watch_nodes(None));
-    let agent = Agent { api: api.as_ref(), reaper, task, nodes, refusals: BTreeMap::new() };
+    let nodes = nodes::watch_all(api);
+    let agent = Agent { api: api.as_ref(), terminator, task, nodes, refusals: BTreeMap::new() };
     tokio::join!(agent.steer(orders, reports), evictor::run(api, task, ordered, reporter));
 }
 
 impl Agent<'_> {
-    async fn steer(mut self, orders: watch::Sender<Vec<Order>>, mut reports: watch::Receiver<Vec<Report>>) {
+    async fn steer(mut self, orders: watch::Sender<Vec<DrainOrder>>, mut reports: watch::Receiver<Vec<Report>>) {
         while self.task.check().is_ok() {
             self.nodes.catch_up().await;
             if let Some(error) = &self.nodes.error {
                 self.task.warn(format_args!("cannot watch the nodes, and so drains none: {error}"));
             }
-            let granted = self.nodes.items().unwrap_or_default().iter().filter_map(|node| Grant::on(node)?.order(node));
-            let granted: Vec<Order> = granted.collect();
+            let granted =
+                self.nodes.items().unwrap_or_default().iter().filter_map(|node| DrainRequest::on(node)?.order(node));
+            let granted: Vec<DrainOrder> = granted.collect();
             self.refusals.retain(|uid, _| granted.iter().any(|order| order.node.uid == *uid));
-            crate::roll::give(&orders, granted.clone());
+            nodes::give(&orders, granted.clone());
             let known = reports.borrow_and_update().clone();
-            for Order { node, .. } in &granted {
+            for DrainOrder { node, .. } in &granted {
                 if let Some(report) = known.iter().find(|report| report.node == node.name)
                     && let Err(error) = self.attend(node, report).await
                     && error.kind != ports::Kind::Conflict
@@ -65,15 +66,15 @@ impl Agent<'_> {
     }
 
     async fn attend(&mut self, node: &Node, report: &Report) -> ports::Result<()> {
-        let (Some(grant), now) = (Grant::on(node), self.task.clock.now()) else { return Ok(()) };
+        let (Some(grant), now) = (DrainRequest::on(node), self.task.clock.now()) else { return Ok(()) };
         let leave = grant.terminate.filter(|leave| now < leave.until && report.stage == Stage::Drained);
-        let account = || Account::new(report.clone(), self.refusals.get(&node.uid).cloned()).put_on(node);
+        let account = || AgentReport::new(report.clone(), self.refusals.get(&node.uid).cloned()).put_on(node);
         let Some(patch) = leave.map_or_else(account, |_| grant.with(None).put_on(node)) else { return Ok(()) };
         // The patch names the Node's version, so of two agents only one gets the leave.
         let Some(patched) = self.api.patch_node(&patch).await? else { return Ok(()) };
         self.nodes.upsert(patched);
         let Some(leave) = leave.filter(|leave| self.task.clock.now() < leave.until) else { return Ok(()) };
-        match self.reaper.terminate(node.machine_id(), leave.decrement).await {
+        match self.terminator.terminate(node.machine_id(), leave.decrement).await {
             Ok(()) => self.task.did(format_args!("terminated instance {} of node {}", node.machine_id(), node.name)),
             Err(error) => {
                 tracing::warn!(node = node.name, "cannot terminate instance {}: {error}", node.machine_id());

@@ -10,8 +10,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
 use super::{Controller, Parts};
-use crate::provision::Request;
-use crate::{Halt, Task};
+use crate::Task;
+use crate::update::Request;
 
 const CLUSTERS_AT_ONCE: usize = 8;
 /// For one cluster's own health. One that takes longer to answer is not well.
@@ -22,7 +22,7 @@ async fn health(parts: &Parts, request: &Request) -> Result<(), String> {
     task.is_quiet = true;
     let result = tokio::time::timeout(HEALTH_TIMEOUT, parts.provisioner.check_health(&task, request)).await;
     result
-        .unwrap_or(Err(Halt::Failed("it does not answer".to_owned())))
+        .unwrap_or(Err("it does not answer".to_owned().into()))
         .map_err(|why| format!("cluster {}: {why}", request.cluster.id))
 }
 

@@ -7,9 +7,9 @@ use clm_core::cluster::Cluster;
 use clm_core::state::Scope;
 use regex::Regex;
 
-use crate::board::Observer;
 use crate::ports::{Gates, Notifier, PolicySource};
-use crate::provision::Provisioner;
+use crate::status::Observer;
+use crate::update::Provisioner;
 use crate::{Clock, Fence, Records};
 
 /// Which of the registry's clusters are this process's business.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use clm_core::cluster::{Cluster, ClusterId};
-use clm_core::fleet::{Failure, Foreigner, Head, Lanes, Member};
+use clm_core::fleet::{Failure, Head, Member, PeerCluster, StageStates};
 use clm_core::registry::{Entry, MAY_BE_CUT};
 use clm_core::version::{Revision, Version, cluster_hash};
 use clm_core::waiting::{Reason, Wait};
@@ -14,9 +14,9 @@ use jiff::Timestamp;
 use super::job::Job;
 use super::polls::{Heads, Listed, PeerView};
 use super::{GRACE_POLLS, Parts};
-use crate::board::{Episode, Live};
-use crate::provision::{HealthMemory, Request};
 use crate::records::Moment;
+use crate::status::{Live, UpdateRecord};
+use crate::update::{HealthMemory, Request};
 
 const NOT_FETCHED: &str = "its channel has not been fetched yet";
 
@@ -43,7 +43,7 @@ pub struct Known {
     pub health: Option<(Version, Arc<HealthMemory>)>,
     pub outdated_since: Option<Timestamp>,
     pub last_update: Option<Live>,
-    pub history: Arc<[Episode]>,
+    pub history: Arc<[UpdateRecord]>,
     /// In a dry run, the last version that was previewed.
     pub previewed: Option<Version>,
 }
@@ -168,9 +168,9 @@ impl Fleet {
             .any(|known| !known.cluster.status.current_version.is_empty() || known.cluster.status.is_unfinished())
     }
 
-    pub fn foreigners(&self) -> Vec<Foreigner<'_>> {
+    pub fn peer_clusters(&self) -> Vec<PeerCluster<'_>> {
         let peer = |cluster| self.peers.iter().position(|peer| peer.filter.admits(cluster));
-        self.foreign.iter().map(|(cluster, track)| Foreigner { cluster, track, peer: peer(cluster) }).collect()
+        self.foreign.iter().map(|(cluster, track)| PeerCluster { cluster, track, peer: peer(cluster) }).collect()
     }
 
     pub fn head<'a>(&'a self, known: &'a Known) -> Result<&'a Head, &'a str> {
@@ -229,7 +229,7 @@ impl Fleet {
         &'a self,
         jobs: &'a BTreeMap<ClusterId, Job>,
         holds: &'a BTreeMap<ClusterId, Wait>,
-        lanes: &'a Lanes,
+        lanes: &'a StageStates,
     ) -> Vec<Member<'a>> {
         let mut revisions: BTreeMap<&str, &Revision> =
             self.revisions.values().flatten().map(|it| (it.id.as_str(), it)).collect();

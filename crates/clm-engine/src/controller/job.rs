@@ -13,14 +13,14 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Controller, Parts};
-use crate::board::{Ending, Episode, Happening};
-use crate::provision::{Report, Request};
-use crate::{Halt, Task};
+use crate::status::{Ending, MetricEvent, UpdateRecord};
+use crate::update::{Report, Request};
+use crate::{Task, TaskError};
 
 const RELEASE_RETRY: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// How many of its updates a cluster's history shows.
-const EPISODES: usize = 20;
+const UPDATES_SHOWN: usize = 20;
 
 pub struct Job {
     pub task: Arc<Task>,
@@ -34,7 +34,7 @@ pub struct Job {
 pub struct Done {
     id: ClusterId,
     /// With the pools whose removal was put off.
-    result: Result<Vec<String>, Halt>,
+    result: Result<Vec<String>, TaskError>,
 }
 
 impl Job {
@@ -74,7 +74,7 @@ impl Controller {
         shutdown: &CancellationToken,
         work: impl FnOnce(Arc<Parts>, Arc<Task>) -> F,
     ) where
-        F: Future<Output = Result<Vec<String>, Halt>> + Send + 'static,
+        F: Future<Output = Result<Vec<String>, TaskError>> + Send + 'static,
     {
         let mut task = Task::new(self.parts.clock, shutdown.child_token(), self.parts.observer.clone());
         (task.span, task.fence) = (tracing::info_span!("update", cluster = %id), self.parts.fence.clone());
@@ -82,7 +82,7 @@ impl Controller {
         let work =
             AssertUnwindSafe(work(self.parts.clone(), task.clone())).catch_unwind().instrument(task.span.clone());
         let (id, crashed) =
-            (id.clone(), Halt::Failed("clm has a bug that ended this update; the log has the place".to_owned()));
+            (id.clone(), TaskError::from("clm has a bug that ended this update; the log has the place".to_owned()));
         self.jobs.insert(id.clone(), Job { task, update, action, preempted: false, stopped_for: None });
         self.running.spawn(async move { Done { id, result: work.await.unwrap_or(Err(crashed)) } });
     }
@@ -131,7 +131,7 @@ impl Controller {
         }
         let Some(request) = self.request(id, &Version::parse(&known.cluster.status.next_version)) else { return };
         self.spawn(id, None, Action::None, shutdown, async move |parts, task| {
-            parts.provisioner.release(&task, &request).await.map(|()| Vec::new())
+            parts.provisioner.clean_up(&task, &request).await.map(|()| Vec::new())
         });
     }
 
@@ -147,11 +147,13 @@ impl Controller {
         known.reread(&parts);
         let Some(Running { version, .. }) = job.update else {
             (known.released, known.release_at) =
-                (result.is_ok(), matches!(result, Err(Halt::Failed(_))).then(|| time::after(now, RELEASE_RETRY)));
+                (result.is_ok(), matches!(result, Err(TaskError::Failed(_))).then(|| time::after(now, RELEASE_RETRY)));
             match result {
                 Ok(_) => tracing::info!("released the marks of the unfinished update"),
-                Err(Halt::Failed(why)) => tracing::error!("cannot release the marks of the unfinished update: {why}"),
-                Err(Halt::Cancelled) => {}
+                Err(TaskError::Failed(why)) => {
+                    tracing::error!("cannot release the marks of the unfinished update: {why}")
+                }
+                Err(TaskError::Cancelled) => {}
             }
             return;
         };
@@ -159,7 +161,7 @@ impl Controller {
         let attempts =
             known.failure.take().filter(|failure| failure.version == version).map_or(1, |failure| failure.attempts + 1);
         (known.released, known.deferred) = (result.is_ok(), None);
-        let detail = if let Err(Halt::Failed(why)) = &result { Some(why.clone()) } else { job.stopped_for };
+        let detail = if let Err(TaskError::Failed(why)) = &result { Some(why.to_string()) } else { job.stopped_for };
         let revision = version.revision.clone();
         let ending = match result {
             Ok(_) if parts.config.dry_run => {
@@ -181,27 +183,27 @@ impl Controller {
                 known.deferred = Some((kept, head, version.cluster_hash));
                 Ending::Deferred
             }
-            Err(Halt::Failed(why)) => {
+            Err(TaskError::Failed(why)) => {
                 let pause = backoff(parts.config.first_retry, parts.config.longest_retry, attempts, fastrand::f64());
                 tracing::error!("the update failed, and is tried again in {}: {why}", time::show(pause));
                 known.failure = Some(Failure { version, at: now, attempts, retry_at: time::after(now, pause) });
                 Ending::Failed
             }
-            Err(Halt::Cancelled) if job.preempted => Ending::Preempted,
-            Err(Halt::Cancelled) if job.task.wind_down.is_cancelled() => {
+            Err(TaskError::Cancelled) if job.preempted => Ending::Preempted,
+            Err(TaskError::Cancelled) if job.task.wind_down.is_cancelled() => {
                 tracing::info!("the update is paused until the next window");
                 Ending::Paused
             }
-            Err(Halt::Cancelled) => Ending::Stopped,
+            Err(TaskError::Cancelled) => Ending::Stopped,
         };
-        let episode =
-            Episode { at: now, outcome: ending, action: job.action, revision, seconds: took.as_secs(), detail };
-        let kept = &known.history[known.history.len().saturating_sub(EPISODES - 1)..];
-        known.history = kept.iter().cloned().chain([episode]).collect();
+        let record =
+            UpdateRecord { at: now, outcome: ending, action: job.action, revision, seconds: took.as_secs(), detail };
+        let kept = &known.history[known.history.len().saturating_sub(UPDATES_SHOWN - 1)..];
+        known.history = kept.iter().cloned().chain([record]).collect();
         job.task.progress.with(|progress| progress.waiting = None);
         known.last_update = Some(job.task.progress.clone());
         job.task.end_phase(ending);
-        parts.observer.note(Happening::Update { ending, took });
+        parts.observer.note(MetricEvent::Update { ending, took });
     }
 }
 
@@ -211,7 +213,7 @@ async fn update(
     request: &Request,
     version: &Version,
     action: Action,
-) -> Result<Vec<String>, Halt> {
+) -> Result<Vec<String>, TaskError> {
     let (id, mut record) = (&request.cluster.id, Record { status: request.cluster.status.clone(), lifecycle: None });
     let (provisioner, is_leaving) = (&parts.provisioner, action == Action::Decommission);
     if parts.config.dry_run {
@@ -242,8 +244,8 @@ async fn update(
             record.lifecycle = (action == Action::Create).then(|| transition(Lifecycle::Requested, Lifecycle::Ready));
         }
         Ok(_) => record.status.problems.clear(),
-        Err(Halt::Failed(why)) => record.status.fail(why),
-        Err(Halt::Cancelled) => return Err(Halt::Cancelled),
+        Err(TaskError::Failed(why)) => record.status.fail(&why.message),
+        Err(TaskError::Cancelled) => return Err(TaskError::Cancelled),
     }
     let recorded = task.write("record the end of the update", || parts.records.write(id, &record)).await;
     let report = result?;

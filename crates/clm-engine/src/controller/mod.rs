@@ -2,7 +2,7 @@
 
 mod checks;
 mod config;
-mod desk;
+mod control_channel;
 mod fleet;
 mod job;
 mod polls;
@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::fleet::{
-    self as planner, Decision, Lanes, Limits, Order, Orders, Peer, Plan, Probe, Step, Verdict, View,
+    self as planner, Decision, FleetDecision, FleetInput, Limits, Order, Orders, Peer, Probe, StageStates, Step,
+    Verdict,
 };
 use clm_core::policy::Policy;
 use clm_core::state::State;
@@ -25,10 +26,10 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use crate::board::Snapshot;
 use crate::ports::{Error, Result};
+use crate::status::Snapshot;
 pub use config::{Config, Filter, Parts};
-pub use desk::{Desk, Handle, Refusal};
+pub use control_channel::{ControlChannel, Handle, Refusal};
 use fleet::Fleet;
 use job::{Done, Job};
 use polls::News;
@@ -43,7 +44,7 @@ pub const GRACE_POLLS: u32 = 3;
 
 pub struct Controller {
     parts: Arc<Parts>,
-    desk: Desk,
+    control: ControlChannel,
     /// The last one that could be read.
     policy: Policy,
     fleet: Fleet,
@@ -62,7 +63,7 @@ pub struct Controller {
 
 impl Controller {
     /// Fails if the policy cannot be read, since there is no good one to go on with.
-    pub async fn new(parts: Parts, desk: Desk) -> Result<Self> {
+    pub async fn new(parts: Parts, control: ControlChannel) -> Result<Self> {
         let policy = match &parts.policy {
             Some(source) => source.policy().await?,
             None => Policy::default(),
@@ -70,7 +71,7 @@ impl Controller {
         let (fleet, jobs, running, probing, checks, verdicts, notices, problems, last_polls) = Default::default();
         Ok(Self {
             parts: Arc::new(parts),
-            desk,
+            control,
             policy,
             fleet,
             jobs,
@@ -90,14 +91,14 @@ impl Controller {
     /// future does the same, without letting requests finish.
     pub async fn run(mut self, shutdown: CancellationToken) {
         self.fleet.quiet_until = self.parts.clock.after(LANDING_TIME);
-        let ((sender, mut news), mut petitions) = (mpsc::channel(4), self.desk.petitions.clone().lock_owned().await);
-        let mut polls = polls::start(&self.parts, &self.desk.handle().trigger, sender);
+        let ((sender, mut news), mut commands) = (mpsc::channel(4), self.control.commands.clone().lock_owned().await);
+        let mut polls = polls::start(&self.parts, &self.control.handle().trigger, sender);
         while self.parts.fence.is_open() {
             let wake_at = self.steer(&shutdown).await;
             tokio::select! {
                 biased;
                 () = shutdown.cancelled() => break,
-                Some(petition) = petitions.recv() => self.hear(petition).await,
+                Some(command_request) = commands.recv() => self.hear(command_request).await,
                 Some(Ok(done)) = self.running.join_next() => self.finish(done),
                 Some(verdict) = self.checks.join_next() => verdict.into_iter().for_each(|verdict| self.accept(verdict)),
                 Some(news) = news.recv() => self.learn(news),
@@ -116,14 +117,14 @@ impl Controller {
         let (listed, wanted) = polls::registry(&parts).await;
         let refreshed = parts.provisioner.sources.refresh().await.err();
         let (heads, _) = polls::Channels::default().resolve(&parts, wanted.unwrap_or_default(), refreshed).await;
-        for news in [listed, heads, polls::peers(parts.records.journal.store().peers().await)] {
+        for news in [listed, heads, polls::peers(parts.records.state_cell.store().peers().await)] {
             if let (_, Some(error)) = self.absorb(news) {
                 return Err(error);
             }
         }
         let (plan, _) = self.plan();
         self.publish(&plan.decisions, plan.reports);
-        Ok(self.desk.board.borrow().clone())
+        Ok(self.control.board.borrow().clone())
     }
 
     fn set_problem(&mut self, part: &'static str, problem: Option<String>) {
@@ -186,7 +187,7 @@ impl Controller {
         Orders::merged(
             self.parts
                 .records
-                .journal
+                .state_cell
                 .state()
                 .orders
                 .iter()
@@ -196,24 +197,25 @@ impl Controller {
 
     /// The state may have held a halt.
     fn lost_state(&self) -> Option<Wait> {
-        let Parts { records: crate::Records { journal, .. }, config, .. } = self.parts.as_ref();
-        let is_lost = !self.policy.implicit && journal.is_blank() && !config.init_state && self.fleet.has_versions();
+        let Parts { records: crate::Records { state_cell, .. }, config, .. } = self.parts.as_ref();
+        let is_lost = !self.policy.implicit && state_cell.is_blank() && !config.init_state && self.fleet.has_versions();
         let advice = "although the fleet has versions; restore it, or start once with --init-state if it held no halt";
-        is_lost.then(|| Wait::new(Reason::State, format!("there is no state in {}, {advice}", journal.store().place())))
+        is_lost
+            .then(|| Wait::new(Reason::State, format!("there is no state in {}, {advice}", state_cell.store().place())))
     }
 
-    fn with_view<T>(&self, now: Timestamp, use_it: impl FnOnce(&View) -> T) -> T {
-        let (config, state) = (&self.parts.config, self.parts.records.journal.state());
+    fn with_view<T>(&self, now: Timestamp, use_it: impl FnOnce(&FleetInput) -> T) -> T {
+        let (config, state) = (&self.parts.config, self.parts.records.state_cell.state());
         let unheard = self.problems.get("peers").cloned();
         let holds = self.fleet.holds(
             &self.parts,
             self.lost_state().or(unheard.map(|why| Wait::new(Reason::State, why))).as_ref(),
             now,
         );
-        use_it(&View {
+        use_it(&FleetInput {
             policy: &self.policy,
             members: &self.fleet.members(&self.jobs, &holds, &state.lanes),
-            foreigners: &self.fleet.foreigners(),
+            peer_clusters: &self.fleet.peer_clusters(),
             peers: &self
                 .fleet
                 .peers
@@ -232,17 +234,17 @@ impl Controller {
     }
 
     /// With the orders that have lapsed. The members are the fleet's clusters, in its order.
-    fn plan(&self) -> (Plan, Vec<Order>) {
+    fn plan(&self) -> (FleetDecision, Vec<Order>) {
         let now = self.parts.clock.now();
         self.with_view(now, |view| (planner::plan(view, now), planner::lapsed(view, now)))
     }
 
     /// The state of a large fleet takes long to copy, so that is done only if there is something to store.
-    async fn store(&self, lanes: Lanes, given: &[Order], lapsed: &[Order]) -> Result<()> {
-        let (journal, scope) = (&self.parts.records.journal, self.parts.config.filter.scope());
-        let before = journal.state();
+    async fn store(&self, lanes: StageStates, given: &[Order], lapsed: &[Order]) -> Result<()> {
+        let (state_cell, scope) = (&self.parts.records.state_cell, self.parts.config.filter.scope());
+        let before = state_cell.state();
         let keeps_orders = given.is_empty() && lapsed.iter().all(|order| !before.orders.contains(order));
-        if before.lanes == lanes && before.scope == scope && keeps_orders && !journal.is_blank() {
+        if before.lanes == lanes && before.scope == scope && keeps_orders && !state_cell.is_blank() {
             return Ok(());
         }
         let orders = self.orders();
@@ -252,7 +254,7 @@ impl Controller {
             let dropped = state.orders.extract_if(.., |order| lapsed.contains(order));
             dropped.for_each(|order| tracing::info!("the halt of {} lapses, since nothing has it", order.revision));
         };
-        journal.change(edit).await
+        state_cell.change(edit).await
     }
 
     /// Plans, stores the plan's promotions, and acts. Gives the time by which to do so again.
@@ -274,7 +276,7 @@ impl Controller {
         let fault = match self.lost_state() {
             Some(wait) => Some(wait.detail),
             // An empty first listing must not pass a lost state off as a new one.
-            None if self.fleet.clusters.is_empty() && parts.records.journal.is_blank() => None,
+            None if self.fleet.clusters.is_empty() && parts.records.state_cell.is_blank() => None,
             None => self.store(plan.lanes, &plan.orders, &lapsed).await.err().map(|error| error.message),
         };
         let (is_saved, is_overtaken) = (fault.is_none(), !plan.orders.is_empty());

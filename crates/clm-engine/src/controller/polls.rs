@@ -96,7 +96,7 @@ pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<News>) ->
     polls.spawn(async move {
         let mut last = None;
         loop {
-            let found = parts.records.journal.store().peers().await;
+            let found = parts.records.state_cell.store().peers().await;
             if last.replace(found.clone()).as_ref() != Some(&found) {
                 news.send(peers(found)).await.ok()?;
             }

@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use clm_core::cluster::Lifecycle;
-use clm_core::fleet::{Action, Decision, LaneReport, Lanes, Step};
+use clm_core::fleet::{Action, Decision, StageReport, StageStates, Step};
 use clm_core::waiting::Reason;
 use jiff::Timestamp;
 
 use super::Controller;
 use super::fleet::Known;
 use super::job::Job;
-use crate::board::{ClusterView, Snapshot, Standing};
+use crate::status::{ClusterView, Snapshot, Standing};
 
 impl Controller {
     /// The decisions are about the fleet as it is now.
-    pub(super) fn publish(&mut self, decisions: &[Decision], stages: Vec<LaneReport>) {
+    pub(super) fn publish(&mut self, decisions: &[Decision], stages: Vec<StageReport>) {
         let fetched: Vec<bool> = self.fleet.clusters.values().map(|known| self.fleet.is_fetched(known)).collect();
         let (mut members, now) = (self.fleet.clusters.values_mut().collect::<Vec<_>>(), self.parts.clock.now());
-        let (mut clusters, state) = (Vec::with_capacity(decisions.len()), self.parts.records.journal.state());
+        let (mut clusters, state) = (Vec::with_capacity(decisions.len()), self.parts.records.state_cell.state());
         for decision in decisions {
             let known = &mut *members[decision.member];
             let job = self.jobs.get(&known.cluster.id);
@@ -40,7 +40,7 @@ impl Controller {
             problems,
             clusters,
         };
-        self.desk.board.send_replace(Arc::new(snapshot));
+        self.control.board.send_replace(Arc::new(snapshot));
     }
 }
 
@@ -48,7 +48,7 @@ fn view(
     known: &mut Known,
     job: Option<&Job>,
     decision: &Decision,
-    lanes: &Lanes,
+    lanes: &StageStates,
     is_fetched: bool,
     now: Timestamp,
 ) -> Option<ClusterView> {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
-use clm_core::pool::{Group, GroupChange};
 use clm_core::remnants::{self, Record, Remnant, Rule, Tagged};
+use clm_core::roll::groups::{Group, GroupChange};
 use clm_core::secret::Secret;
 use clm_core::stack::{Change, Stack};
 use clm_render::{Certificate, InstanceType, Network};
@@ -25,8 +25,8 @@ pub trait Provider: Send + Sync {
     }
 }
 
-pub trait Cloud: Stacks + Groups + Compute + Discovery + Storage {}
-impl<T: Stacks + Groups + Compute + Discovery + Storage> Cloud for T {}
+pub trait Cloud: Stacks + Groups + Compute + Remnants + Discovery + Storage {}
+impl<T: Stacks + Groups + Compute + Remnants + Discovery + Storage> Cloud for T {}
 
 #[derive(Clone, Copy)]
 pub enum Template<'a> {
@@ -89,9 +89,7 @@ pub trait Groups: Send + Sync {
     /// The zones that are not simply available, each with its state.
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>>;
     /// Whether the instance is known to have ended without making its group smaller, as when Spot takes it.
-    async fn was_lost(&self, _group: &str, _instance: &str) -> Result<bool> {
-        Ok(false)
-    }
+    async fn was_lost(&self, group: &str, instance: &str) -> Result<bool>;
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -116,19 +114,9 @@ pub trait Compute: Send + Sync {
     async fn machines(&self, tags: &Strings) -> Result<Vec<Machine>>;
     async fn user_data(&self, instance: &str) -> Result<Vec<u8>>;
     async fn terminate(&self, instance: &str) -> Result<()>;
-    /// Their ids, each with whether it is attached to nothing.
-    async fn loose(&self, kind: Loose, tags: &Strings) -> Result<Vec<(String, bool)>>;
-    /// The same, with all the tags that each is known to have.
-    async fn loose_with_tags(&self, kind: Loose, tags: &Strings) -> Result<Vec<(Tagged, bool)>> {
-        let all = self.loose(kind, tags).await?.into_iter();
-        Ok(all.map(|(id, is_free)| (Tagged { id, tags: tags.clone() }, is_free)).collect())
-    }
+    /// Those that have all these tags, each with whether it is attached to nothing.
+    async fn loose_things(&self, kind: Loose, tags: &Strings) -> Result<Vec<(Tagged, bool)>>;
     async fn discard(&self, kind: Loose, id: &str) -> Result<()>;
-
-    /// Without this, no decommissioning can tell that it is complete.
-    fn remnants(&self) -> Option<&dyn Remnants> {
-        None
-    }
 }
 
 /// The lists have everyone's things. Whose they are is not for an adapter to say.

@@ -124,13 +124,9 @@ pub trait Objects: Send + Sync {
     /// Changes nothing.
     async fn compare(&self, manifest: &Manifest) -> Result<Difference>;
     /// The object as it is, or null, and as an apply would leave it. It changes nothing. `None` if that cannot be told.
-    async fn rehearse(&self, _manifest: &Manifest) -> Result<Option<[serde_json::Value; 2]>> {
-        Ok(None)
-    }
+    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[serde_json::Value; 2]>>;
     /// Whether the credentials allow a verb on all of a resource, such as `pods/eviction` or `deployments.apps`.
-    async fn allows(&self, _verb: &str, _resource: &str) -> Result<bool> {
-        Ok(true)
-    }
+    async fn allows(&self, verb: &str, resource: &str) -> Result<bool>;
     /// Makes the fields of `kubectl apply` ours.
     async fn take_over(&self, manifest: &Manifest) -> Result<()>;
     /// Gives the API server's warnings.

@@ -34,16 +34,25 @@ pub enum Kind {
     Unknown,
 }
 
+/// What a decision may need to know of an error besides its kind. Only an adapter reads another system's message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Code {
+    Unspecified,
+    /// The credentials lack a right.
+    Forbidden,
+}
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub kind: Kind,
+    pub code: Code,
     pub message: String,
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, code: Code::Unspecified, message: message.to_string() }
     }
 
     pub fn transient(message: impl ToString) -> Self {
@@ -67,7 +76,7 @@ impl Error {
                 message = format!("{message}: {cause}");
             }
         }
-        Self { kind, message }
+        Self::new(kind, message)
     }
 }
 

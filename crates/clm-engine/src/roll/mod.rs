@@ -1,227 +1,224 @@
-//! Runs the pool planner over some pools of one cluster until they have reached their goal.
+//! The roll loop. It observes some pools and their Nodes, asks the planners, and carries out what they decide.
 
-mod courier;
-mod gate;
 mod health;
-pub mod machines;
-mod nodes;
-mod pool;
+pub mod nodes;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::drain::{Order, Report};
-use clm_core::node::{Node, NodePatch};
-use clm_core::pool::{Goal, GroupChange, Outcome, Plan};
+use clm_core::drain::request::AgentDrains;
+use clm_core::drain::{DrainOrder, Report};
+use clm_core::node::Node;
+use clm_core::roll::{self, ClusterState, Next, NodeIndex, Outcome, PoolDecision, PoolRoll};
 use clm_core::waiting::{Reason, Wait};
+use jiff::Timestamp;
 use tokio::sync::watch;
 
-pub use health::Memory as HealthMemory;
-pub use nodes::give;
-pub use pool::PoolOrder;
+pub use health::HealthMemory;
 
-use crate::mirror::Mirror;
-use crate::ports::{self, ClusterApi, Groups};
-use crate::task::Trouble;
-use crate::{Halt, Task, evictor};
-use gate::Gate;
-use pool::{Pool, Surroundings};
+use crate::pools::{Batch, Machines, OpenPool};
+use crate::ports::ClusterApi;
+use crate::task::Retry;
+use crate::update::UpdateContext;
+use crate::watch_cache::WatchCache;
+use crate::{Task, TaskError, evictor, lock};
 
-/// A change that is asked for again has not shown its effect yet.
-const REPEAT_PAUSE: Duration = Duration::from_secs(2);
+/// Machines cannot be watched. They are read often just after a change, and then less and less.
+const SHORTEST_POLL: Duration = Duration::from_millis(200);
+const LONGEST_POLL: Duration = Duration::from_secs(15);
 
-/// The cluster that is being worked on.
-#[derive(Clone, Copy)]
-pub struct Scene<'a> {
-    pub task: &'a Task,
-    pub cloud: &'a dyn Groups,
-    pub api: &'a Arc<dyn ClusterApi>,
-    pub health: &'a HealthMemory,
-    /// The node that this process runs on, if it is in this cluster.
-    pub own_node: Option<&'a str>,
+struct Poll {
+    due: Timestamp,
+    pause: Duration,
+    /// The pool was read again after it had been found done. A machine may have been launched in between.
+    is_confirmed: bool,
+}
+
+impl Poll {
+    const AT_ONCE: Self = Self { due: Timestamp::MIN, pause: SHORTEST_POLL, is_confirmed: false };
 }
 
 struct Roll<'a> {
-    scene: Scene<'a>,
-    pools: Vec<Pool>,
-    nodes: Mirror<Node>,
-    gate: Gate,
-    orders: watch::Sender<Vec<Order>>,
+    update: &'a UpdateContext<'a>,
+    task: &'a Task,
+    api: &'a Arc<dyn ClusterApi>,
+    /// These three have an entry for each pool.
+    pools: Vec<PoolRoll>,
+    machines: Vec<Box<dyn Machines + 'a>>,
+    polls: Vec<Poll>,
+    nodes: WatchCache<Node>,
+    checks: health::Checks,
+    orders: watch::Sender<Vec<DrainOrder>>,
     reports: watch::Receiver<Vec<Report>>,
-    /// What the last turn did to groups.
-    last_changes: Vec<(String, Vec<GroupChange>)>,
+    /// With this, the orders go to `clm-agent` and not to the evictor.
+    agent: Option<AgentDrains>,
 }
 
-/// The pools that `clm-agent` drains go after the others.
-pub async fn run(scene: Scene<'_>, pools: Vec<PoolOrder>) -> Result<(), Halt> {
-    let (granted, own): (Vec<_>, Vec<_>) = pools.into_iter().partition(|pool| pool.by_agent);
-    run_with(scene, own, |orders, reports| evictor::run(scene.api, scene.task, orders, reports)).await?;
-    let courier = courier::Courier::new(scene);
-    run_with(Scene { cloud: &courier, ..scene }, granted, |orders, reports| courier.relay(orders, reports)).await
-}
-
-async fn run_with<F: Future<Output = ()>>(
-    scene: Scene<'_>,
-    pools: Vec<PoolOrder>,
-    drainer: impl FnOnce(watch::Receiver<Vec<Order>>, watch::Sender<Vec<Report>>) -> F,
-) -> Result<(), Halt> {
-    if pools.is_empty() {
-        return Ok(());
+/// Takes the pools to their goals, one [`Batch`] after another.
+pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>) -> Result<(), TaskError> {
+    pools.sort_by_key(|pool| pool.batch);
+    while let Some(batch) = pools.first().map(|pool| pool.batch) {
+        let size = if batch == Batch::Alone { 1 } else { pools.partition_point(|pool| pool.batch == batch) };
+        let (states, machines) = pools.drain(..size).map(|pool| (pool.state, pool.machines)).unzip();
+        update.task.checkpoint()?;
+        let api = update.ready_api().await?;
+        let (orders, ordered) = watch::channel(Vec::new());
+        let (reporter, reports) = watch::channel(Vec::new());
+        let roll = Roll {
+            update,
+            task: update.task,
+            api,
+            pools: states,
+            machines,
+            polls: (0..size).map(|_| Poll::AT_ONCE).collect(),
+            nodes: nodes::watch_all(api),
+            checks: health::Checks::default(),
+            orders,
+            reports,
+            agent: (batch == Batch::ByAgent).then(AgentDrains::default),
+        };
+        let (result, ()) = tokio::join!(roll.steer(), evictor::run(api, update.task, ordered, reporter));
+        result?;
     }
-    let (orders, ordered) = watch::channel(Vec::new());
-    let (reporter, reports) = watch::channel(Vec::new());
-    let api = scene.api.clone();
-    let nodes = Mirror::new(move || api.watch_nodes(None));
-    let roll = Roll {
-        scene,
-        pools: pools.into_iter().map(Pool::new).collect(),
-        nodes,
-        gate: Gate::default(),
-        orders,
-        reports,
-        last_changes: Vec::new(),
-    };
-    tokio::join!(roll.steer(), drainer(ordered, reporter)).0
+    Ok(())
 }
 
 impl Roll<'_> {
-    async fn steer(mut self) -> Result<(), Halt> {
-        let task = self.scene.task;
-        let mut trouble = Trouble::default();
+    async fn steer(mut self) -> Result<(), TaskError> {
+        let mut retry = Retry::default();
         loop {
-            task.check()?;
-            match self.turn().await? {
+            self.task.check()?;
+            match self.pass().await {
                 Ok(true) => return Ok(()),
-                Ok(false) => trouble.end(),
-                Err(error) => trouble.endure(task, error).await?,
+                Ok(false) => retry.end(),
+                Err(TaskError::Failed(error)) => retry.pause_after(self.task, error).await?,
+                Err(TaskError::Cancelled) => return Err(TaskError::Cancelled),
             }
         }
     }
 
     /// Observes, plans, and then acts or waits. True once all pools are done.
-    async fn turn(&mut self) -> Result<ports::Result<bool>, Halt> {
-        let task = self.scene.task;
-        if let Err(error) = self.observe().await? {
-            return Ok(Err(error));
+    async fn pass(&mut self) -> Result<bool, TaskError> {
+        self.observe().await?;
+        let mut decisions = self.decide().await?;
+        self.give_orders(&mut decisions);
+        self.task.progress.with(|progress| {
+            for (pool, decision) in self.pools.iter().zip(&decisions) {
+                progress.show_pool(&pool.name, &decision.nodes);
+            }
+        });
+        match roll::next_step(&self.pools, &decisions, self.task.wind_down.is_cancelled()) {
+            Next::Act => self.act(decisions).await?,
+            Next::Wait(wait) => self.wait(wait, &decisions).await,
+            Next::Done if self.polls.iter().all(|poll| poll.is_confirmed) => return Ok(true),
+            Next::Done => self.polls.fill_with(|| Poll { is_confirmed: true, ..Poll::AT_ONCE }),
+            Next::Pause => return Err(TaskError::Cancelled),
+            Next::Fail(why) => return Err(why.into()),
         }
-        let plans = self.decide().await?;
-        let orders = self.pools.iter().zip(&plans).flat_map(|(pool, plan)| {
-            plan.draining.iter().map(|node| Order { node: node.clone(), settings: pool.order.drain.clone() })
-        });
-        nodes::give(&self.orders, orders.collect());
-        task.progress.with(|progress| {
-            self.pools.iter().zip(&plans).for_each(|(pool, plan)| progress.show_pool(&pool.order.name, &plan.nodes))
-        });
-
-        let changes: Vec<_> = plans.iter().flat_map(|plan| plan.changes.clone()).collect();
-        let repeats =
-            std::mem::replace(&mut self.last_changes, changes) == self.last_changes && !self.last_changes.is_empty();
-        if !self.last_changes.is_empty() || plans.iter().any(|plan| !plan.patches.is_empty()) {
-            let result = self.act(plans).await;
-            if repeats && result.is_ok() {
-                task.sleep(REPEAT_PAUSE).await?;
-            }
-            return Ok(result.map(|()| false));
-        }
-        let failures = self.pools.iter().zip(&plans).filter_map(|(pool, plan)| match &plan.outcome {
-            Outcome::Failed(why) => Some((plan.counts.new, format!("node pool {}: {why}", pool.order.name))),
-            _ => None,
-        });
-        let (proofs, failures): (Vec<u32>, Vec<String>) = failures.unzip();
-        let waits = self.pools.iter().zip(&plans).filter_map(|(pool, plan)| match &plan.outcome {
-            Outcome::Waiting(wait) => {
-                Some(Wait { detail: format!("node pool {}: {}", pool.order.name, wait.detail), ..wait.clone() })
-            }
-            _ => None,
-        });
-        // A blocked pool lets the others finish. A configuration that does not boot stops them all.
-        let wait = waits.min_by_key(|wait| (wait.until.is_none(), wait.reason != Reason::Drain));
-        match wait {
-            _ if !failures.is_empty() && (wait.is_none() || proofs.contains(&0)) => Err(failures.join("; ").into()),
-            // An instance may have been launched since the groups were read.
-            None => Ok(Ok(self.pools.iter_mut().map(Pool::confirm).filter(|confirmed| !confirmed).count() == 0)),
-            Some(_) if task.wind_down.is_cancelled() && plans.iter().all(|plan| plan.counts.draining == 0) => {
-                Err(Halt::Cancelled)
-            }
-            Some(wait) => {
-                task.waiting(wait);
-                self.idle(&plans).await.map(|()| Ok(false))
-            }
-        }
+        Ok(false)
     }
 
-    async fn observe(&mut self) -> Result<ports::Result<()>, Halt> {
-        let Scene { task, cloud, .. } = self.scene;
-        for pool in &mut self.pools {
-            if let Err(error) = task.abortable(pool.refresh(cloud, task.clock.now())).await? {
-                return Ok(Err(error));
+    async fn observe(&mut self) -> Result<(), TaskError> {
+        for (machines, poll) in self.machines.iter_mut().zip(&mut self.polls) {
+            if poll.due <= self.task.clock.now() {
+                let has_changed = self.task.abortable(machines.observe()).await??;
+                poll.pause = if has_changed { SHORTEST_POLL } else { (poll.pause * 3 / 2).min(LONGEST_POLL) };
+                poll.due = self.task.clock.after(poll.pause);
             }
         }
-        nodes::observe(task, &mut self.nodes).await
+        nodes::observe(self.task, &mut self.nodes).await
     }
 
-    /// Plans each pool. A plan that would begin a drain or a surge counts only if the cluster is fit for that.
-    async fn decide(&mut self) -> Result<Vec<Plan>, Halt> {
-        let Scene { task, own_node, .. } = self.scene;
-        let all = self.nodes.items().unwrap_or_default();
-        // Of two Nodes with one provider id, the one that is Ready is the machine's.
-        let mut sorted: Vec<&Node> = all.iter().filter(|node| !node.provider_id.is_empty()).collect();
-        sorted.sort_by_key(|node| node.is_ready());
-        let nodes: BTreeMap<&str, &Node> = sorted.into_iter().map(|node| (node.machine_id(), node)).collect();
-        let drains = self.reports.borrow_and_update().clone();
-        self.scene.health.note(&drains);
-
-        let mut machines = self.pools.iter().flat_map(|pool| &pool.groups).flat_map(|group| &group.instances);
-        let nodes_match =
-            self.scene.health.nodes_match(machines.any(|machine| nodes.contains_key(machine.id.as_str())));
-        let closing = nodes::closing(task);
-        let mut around = Surroundings {
-            nodes: &nodes,
-            nodes_match,
-            drains: &drains,
-            own_node,
-            hold: closing.as_ref(),
-            now: task.clock.now(),
+    /// Plans first as if nothing might begin. Only if something wants to is the cluster checked, which takes requests.
+    async fn decide(&mut self) -> Result<Vec<PoolDecision>, TaskError> {
+        let nodes = NodeIndex::new(self.nodes.items().unwrap_or_default());
+        let now = self.task.clock.now();
+        let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
+        let drains = match &mut self.agent {
+            Some(agent) => agent.reports(nodes.all, now),
+            None => self.reports.borrow_and_update().clone(),
         };
-        let mut trial = self.pools.clone();
-        let plans = pool::plan_all(&mut trial, &around);
-        let hold = self.gate.judge(self.scene, &self.pools, &plans, all).await?;
-        if hold.is_none() {
-            self.pools = trial;
-            return Ok(plans);
+        if self.agent.is_some() {
+            self.task.show_drains(&drains);
         }
-        around.hold = hold.as_ref();
-        Ok(pool::plan_all(&mut self.pools, &around))
+        let memory = &self.update.request.health;
+        let nodes_match = lock(memory).observe(planners.iter().any(|planner| planner.recognizes(&nodes)), &drains);
+        let hold = if self.task.wind_down.is_cancelled() {
+            Wait::new(Reason::Window, "the window has closed, and drains are finishing")
+        } else {
+            Wait::new(Reason::Health, "the cluster is being checked")
+        };
+        let own_node = self.update.options.own_node.as_deref();
+        let cluster = ClusterState { now, nodes: &nodes, nodes_match, drains: &drains, own_node, hold: Some(&hold) };
+        let decisions = roll::plan_pools(&mut self.pools, &mut planners, &cluster);
+        if hold.reason == Reason::Window {
+            return Ok(decisions);
+        }
+
+        let members: Vec<_> = planners.iter().map(|planner| planner.members(&nodes)).collect();
+        self.checks.zones(self.task, &self.machines, &decisions).await?;
+        let wave = roll::health::Wave::new(&self.pools, &members, &decisions, &nodes);
+        let hold = self.checks.health(self.task, self.api.as_ref(), memory, &wave).await?;
+        if decisions.iter().all(|decision| decision.held_back == roll::HeldBack::Nothing) {
+            return Ok(decisions);
+        }
+        let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
+        Ok(roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: hold.as_ref(), ..cluster }))
     }
 
-    async fn act(&mut self, plans: Vec<Plan>) -> ports::Result<()> {
-        let Scene { task, cloud, api, .. } = self.scene;
-        let mut patches: Vec<NodePatch> = Vec::new();
-        for (pool, plan) in self.pools.iter_mut().zip(plans) {
-            pool.carry_out(cloud, task, &plan.changes).await?;
-            patches.extend(plan.patches);
+    fn give_orders(&mut self, decisions: &mut [PoolDecision]) {
+        let mut all = Vec::new();
+        for (pool, decision) in self.pools.iter().zip(decisions) {
+            let orders =
+                decision.evicting.iter().map(|node| DrainOrder { node: node.clone(), settings: pool.drain.clone() });
+            match &self.agent {
+                Some(_) => AgentDrains::request(orders, &mut decision.patches),
+                None => all.extend(orders),
+            }
         }
-        nodes::patch(task, api.as_ref(), &mut self.nodes, patches).await
+        nodes::give(&self.orders, all);
     }
 
-    async fn idle(&mut self, plans: &[Plan]) -> Result<(), Halt> {
-        let task = self.scene.task;
-        let polls = self.pools.iter().map(|pool| Some(pool.next_read));
-        let wake_at =
-            plans.iter().map(|plan| plan.wake_at).chain(polls).chain([self.gate.checkup.next_look()]).flatten().min();
+    async fn act(&mut self, decisions: Vec<PoolDecision>) -> Result<(), TaskError> {
+        let changing: Vec<usize> = (0..decisions.len()).filter(|at| decisions[*at].has_changes).collect();
+        for &at in &changing {
+            self.polls[at] = Poll::AT_ONCE;
+            self.machines[at].before_patches(&NodeIndex::new(self.nodes.items().unwrap_or_default())).await?;
+        }
+        let patches = decisions.into_iter().flat_map(|decision| decision.patches).collect();
+        nodes::patch(self.task, self.api.as_ref(), &mut self.nodes, patches).await?;
+        for &at in &changing {
+            self.machines[at].after_patches(&NodeIndex::new(self.nodes.items().unwrap_or_default())).await?;
+        }
+        Ok(())
+    }
+
+    /// Until there is something new to plan with.
+    async fn wait(&mut self, wait: Wait, decisions: &[PoolDecision]) {
+        let task = self.task;
+        task.waiting(wait);
+        let mut alarms = vec![self.checks.next_look(), self.agent.as_ref().and_then(AgentDrains::wake_at)];
+        for (poll, decision) in self.polls.iter_mut().zip(decisions) {
+            poll.is_confirmed = false;
+            alarms.extend([decision.wake_at, Some(poll.due)]);
+        }
         let ready =
-            |nodes: &Mirror<Node>| nodes.items().unwrap_or_default().iter().filter(|node| node.is_ready()).count();
-        let before = ready(&self.nodes);
-        nodes::rest(task, &mut self.nodes, &mut self.reports, wake_at).await;
-        if ready(&self.nodes) > before {
-            let booting = self
-                .pools
-                .iter_mut()
-                .zip(plans)
-                .filter(|(pool, plan)| plan.outcome != Outcome::Done && pool.order.goal != Goal::Remove);
-            booting.for_each(|(pool, _)| pool.look_soon(task.clock.now()));
+            |nodes: &WatchCache<Node>| nodes.items().unwrap_or_default().iter().filter(|it| it.is_ready()).count();
+        let ready_before = ready(&self.nodes);
+        let is_winding_down = task.wind_down.is_cancelled();
+        tokio::select! {
+            biased;
+            () = task.cancel.cancelled() => {}
+            () = task.wind_down.cancelled(), if !is_winding_down => {}
+            _ = self.reports.changed() => {}
+            () = self.nodes.changed() => {}
+            () = task.clock.sleep_until(alarms.into_iter().flatten().min()) => {}
         }
-        task.check()
+        // The machine of a new Node is about to be in service.
+        if ready(&self.nodes) > ready_before {
+            for (poll, _) in self.polls.iter_mut().zip(decisions).filter(|(_, it)| it.outcome != Outcome::Done) {
+                *poll = Poll::AT_ONCE;
+            }
+        }
     }
 }

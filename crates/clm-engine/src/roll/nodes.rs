@@ -1,36 +1,40 @@
-//! What every kind of roll does with a cluster's Nodes.
+//! Watches and patches a cluster's Nodes.
 
-use clm_core::drain::{Order, Report};
+use std::sync::Arc;
+
+use clm_core::drain::DrainOrder;
 use clm_core::node::{Node, NodePatch};
-use clm_core::waiting::{Reason, Wait};
 use futures::StreamExt;
-use jiff::Timestamp;
 use tokio::sync::watch;
 
-use crate::mirror::Mirror;
 use crate::ports::{self, ClusterApi};
-use crate::{Halt, Task};
+use crate::watch_cache::WatchCache;
+use crate::{Task, TaskError};
 
 const PATCHES_AT_ONCE: usize = 8;
 
-/// Succeeds once the mirror is current.
-pub async fn observe(task: &Task, nodes: &mut Mirror<Node>) -> Result<ports::Result<()>, Halt> {
+pub fn watch_all(api: &Arc<dyn ClusterApi>) -> WatchCache<Node> {
+    let api = api.clone();
+    WatchCache::new(move || api.watch_nodes(None))
+}
+
+/// Succeeds once the cache is current.
+pub async fn observe(task: &Task, nodes: &mut WatchCache<Node>) -> Result<(), TaskError> {
     nodes.catch_up().await;
     if nodes.items().is_none() {
         task.abortable(nodes.changed()).await?;
     }
-    Ok(match nodes.items() {
-        Some(_) => Ok(()),
-        None => {
-            Err(nodes.error.clone().unwrap_or(ports::Error::transient("no list yet")).during("cannot watch the nodes"))
-        }
-    })
+    if nodes.items().is_none() {
+        let error = nodes.error.clone().unwrap_or(ports::Error::transient("no list yet"));
+        return Err(error.during("cannot watch the nodes").into());
+    }
+    Ok(())
 }
 
 pub async fn patch(
     task: &Task,
     api: &dyn ClusterApi,
-    nodes: &mut Mirror<Node>,
+    nodes: &mut WatchCache<Node>,
     patches: Vec<NodePatch>,
 ) -> ports::Result<()> {
     // Cordons go last, so that the pods they move already avoid the other old nodes.
@@ -43,11 +47,8 @@ pub async fn patch(
             match answer {
                 Ok(Some(node)) => {
                     if let Some(cordoned) = patch.unschedulable {
-                        task.did(format_args!(
-                            "node {} is {}",
-                            node.name,
-                            if cordoned { "cordoned for its drain" } else { "back in service" }
-                        ));
+                        let state = if cordoned { "cordoned for its drain" } else { "back in service" };
+                        task.did(format_args!("node {} is {state}", node.name));
                     }
                     nodes.upsert(node);
                 }
@@ -61,36 +62,12 @@ pub async fn patch(
 }
 
 /// Nodes keep their place in the queue, so that the one that began first empties first.
-pub fn give(sender: &watch::Sender<Vec<Order>>, mut orders: Vec<Order>) {
+pub fn give(sender: &watch::Sender<Vec<DrainOrder>>, mut orders: Vec<DrainOrder>) {
     sender.send_if_modified(|before| {
         orders
             .sort_by_key(|order| before.iter().position(|old| old.node.name == order.node.name).unwrap_or(usize::MAX));
-        *before != orders && {
-            *before = orders;
-            true
-        }
+        let is_news = *before != orders;
+        *before = orders;
+        is_news
     });
-}
-
-/// Until there is something new to plan with.
-pub async fn rest(
-    task: &Task,
-    nodes: &mut Mirror<Node>,
-    reports: &mut watch::Receiver<Vec<Report>>,
-    wake_at: Option<Timestamp>,
-) {
-    let winding_down = task.wind_down.is_cancelled();
-    tokio::select! {
-        biased;
-        () = task.cancel.cancelled() => {}
-        () = task.wind_down.cancelled(), if !winding_down => {}
-        _ = reports.changed() => {}
-        () = nodes.changed() => {}
-        () = task.clock.sleep_until(wake_at) => {}
-    }
-}
-
-/// Why no further drain may begin, once the window has closed.
-pub fn closing(task: &Task) -> Option<Wait> {
-    task.wind_down.is_cancelled().then(|| Wait::new(Reason::Window, "the window has closed, and drains are finishing"))
 }

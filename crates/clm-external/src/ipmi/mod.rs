@@ -5,7 +5,7 @@ mod rack;
 
 use std::path::{Path, PathBuf};
 
-use clm_core::machines::{Inventory, Machine, Replacement};
+use clm_core::roll::machines::{Inventory, Machine, Replacement};
 use futures::{StreamExt, stream};
 
 use crate::protocol::{Answer, Command, PoolPart, Request, VERSION};

@@ -5,7 +5,7 @@ mod pools;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use clm_core::cluster::{Cluster, NodePool, Platform};
+use clm_core::cluster::{AUTO_SCALING, Cluster, KARPENTER, NodePool, Platform};
 use clm_core::manifest::{Around, Deletion, Manifest};
 use clm_core::stack::{Outline, StackSpec};
 use clm_core::{Strings, yaml};
@@ -47,8 +47,6 @@ pub struct Rendering {
     pub extra_stacks: Vec<StackSpec>,
     pub components: Vec<Component>,
     pub pools: Vec<PoolSpec>,
-    /// In place of `pools`, where a plugin runs the machines.
-    pub boots: Vec<BootSpec>,
     /// Each template's output as it is, by the path that `clm render` writes it to.
     pub outputs: Vec<(String, Vec<u8>)>,
     /// Something holds a placeholder, so this must not be applied beyond the cluster stack.
@@ -76,12 +74,17 @@ pub struct Component {
 pub struct PoolSpec {
     pub pool: NodePool,
     pub files: Option<NodeFiles>,
-    pub machines: Machines,
+    pub machines: PoolMachines,
 }
 
-pub enum Machines {
-    Stack { stack: Box<StackSpec>, user_data: Option<UserData> },
+pub enum PoolMachines {
+    Stack {
+        stack: Box<StackSpec>,
+        user_data: Option<UserData>,
+    },
     Karpenter(Vec<Manifest>),
+    /// For any other backend, such as a plugin.
+    Boot(BootSpec),
 }
 
 pub fn pool_stack_name(cluster: &Cluster, pool: &str) -> String {
@@ -148,14 +151,17 @@ impl Renderer<'_> {
             self.extra_stacks();
         }
         self.components();
-        if cluster.platform() == Some(Platform::External) {
-            self.result.boots = cluster.node_pools.iter().filter_map(|pool| self.boot(pool)).collect();
-            return;
-        }
         for pool in
             cluster.node_pools.iter().filter(|pool| !pool.is_master() || cluster.platform() != Some(Platform::Eks))
         {
-            let spec = self.pool(pool);
+            let spec = match cluster.backend_of(pool) {
+                AUTO_SCALING | KARPENTER => self.pool(pool),
+                _ => self.boot(pool).map(|boot| PoolSpec {
+                    pool: pool.clone(),
+                    files: None,
+                    machines: PoolMachines::Boot(boot),
+                }),
+            };
             self.result.pools.extend(spec);
         }
     }
@@ -238,7 +244,7 @@ impl Renderer<'_> {
     ) -> Option<NodeFiles> {
         let key = NodeFiles::key(&self.input.cluster.local_id, kind, output.bytes());
         values.insert("S3GeneratedFilesPath".into(), format!("s3://{}/{key}", self.input.bucket).into());
-        let files = self.files.parse_yaml(output, NodeFiles::parse)?;
+        let files = self.files.parse_yaml(output, |text| NodeFiles::parse(text, output.provisional))?;
         match kms_key {
             Err(lack) if files.iter().any(|file| file.encrypted) => {
                 self.files.fault(&output.name, None, format!("it has encrypted files, but {lack}"))

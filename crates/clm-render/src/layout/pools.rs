@@ -4,10 +4,10 @@ use clm_core::cluster::NodePool;
 use clm_core::{Strings, yaml};
 use gotemplate::Value;
 
-use super::{Machines, PoolSpec, Renderer, Values, pool_stack_name, tags};
+use super::{PoolMachines, PoolSpec, Renderer, Values, pool_stack_name, tags};
 use crate::boot::BootSpec;
 use crate::facts::Fact;
-use crate::files::{Fault, Output, Place};
+use crate::files::{Fault, FaultCode, Output, Place};
 use crate::items::root;
 use crate::network::{comma_separated, subnet_map};
 use crate::records::{pool_value, requirements};
@@ -50,7 +50,12 @@ impl Renderer<'_> {
         let profiles = self.files.list(&Place::first("cluster/node-pools"), true);
         let names = profiles.iter().filter_map(|profile| profile.path.rsplit('/').next());
         let hint = yaml::suggestion(&pool.profile, names.filter(|name| *name != pool.profile));
-        self.files.fault(&main.path, None, Fault::lack_of_profile(pool) + &hint)
+        let message =
+            format!("node pool {} has the profile {:?}, which the channel lacks{hint}", pool.name, pool.profile);
+        self.files.report(Fault {
+            code: FaultCode::MissingProfile(pool.name.clone()),
+            ..Fault::new(&main.path, None, message)
+        })
     }
 
     pub(super) fn boot(&mut self, pool: &NodePool) -> Option<BootSpec> {
@@ -105,7 +110,11 @@ impl Renderer<'_> {
         }
         let output = self.pool_file(pool, &main, &values)?;
         if pool.is_karpenter() {
-            return Some(PoolSpec { pool: pool.clone(), files, machines: Machines::Karpenter(self.objects(&output)) });
+            return Some(PoolSpec {
+                pool: pool.clone(),
+                files,
+                machines: PoolMachines::Karpenter(self.objects(&output)),
+            });
         }
         let own_tags = tags([
             (&self.owned_tag(), "owned"),
@@ -115,6 +124,10 @@ impl Renderer<'_> {
             ("NodePool", &pool.name),
         ]);
         let stack = self.stack(&output, Some(pool_stack_name(self.input.cluster, &pool.name)), own_tags)?;
-        Some(PoolSpec { pool: pool.clone(), files, machines: Machines::Stack { stack: Box::new(stack), user_data } })
+        Some(PoolSpec {
+            pool: pool.clone(),
+            files,
+            machines: PoolMachines::Stack { stack: Box::new(stack), user_data },
+        })
     }
 }

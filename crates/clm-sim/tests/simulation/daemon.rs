@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use clm_core::time::between;
 use clm_core::waiting::Reason;
-use clm_engine::board::Standing;
 use clm_engine::lock;
+use clm_engine::status::Standing;
 use clm_sim::demo::Demo;
 use clm_sim::sample;
 

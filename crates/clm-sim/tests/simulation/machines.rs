@@ -1,9 +1,10 @@
 //! Pools whose machines a plugin runs.
 
 use clm_core::cluster::{Cluster, NodePool};
-use clm_core::machines::Machine;
 use clm_core::node::Readiness;
+use clm_core::roll::machines::Machine;
 use clm_core::waiting::Reason;
+use clm_engine::status::Ending;
 use clm_sim::kube::App;
 use clm_sim::sample;
 
@@ -223,4 +224,34 @@ async fn a_silent_node_that_a_partial_list_leaves_out_is_kept() {
     rig.set_item("test", "cluster_update_block", "");
     pass(30).await;
     assert!(rig.view("test").update.is_none() && rig.world.look(|state| state.kube.nodes.contains_key(&cut_off)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_machine_that_never_joins_where_others_do_is_replaced() {
+    let rig = external(true, vec![pool("a", 3, 3, &[])]).await;
+    let commit = rig.image("v2");
+    rig.until(minutes(30), |rig| rig.times("Create").len() == 2).await;
+    rig.world.edit(|state| state.metal.booting.clear());
+    rig.reach(&commit).await;
+    assert_eq!((census(&rig), rig.times("Create").len()), ((3, 1, 3), 4));
+    assert!(rig.view("test").history.iter().all(|update| update.outcome == Ending::Succeeded));
+    rig.assert_clean();
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_cluster_mixes_groups_with_a_plugins_machines() {
+    let pools = vec![pool("cloud", 2, 2, &[]), pool("metal", 2, 2, &[("pool_backend", "plugin")])];
+    let config_items = [("plugin".to_owned(), "any".to_owned())].into();
+    let rig = Rig::unborn(vec![Cluster { config_items, ..sample::cluster("test", pools) }], &[], |_| {}).await;
+    rig.world.edit(|state| state.metal.surges = true);
+    let rig = rig.populated().await;
+    rig.roll("ami-v2").await;
+    assert_eq!((rig.images().len(), census(&rig), rig.times("Delete").len()), (2, (2, 1, 4), 2));
+
+    rig.fleet.edit("test", |cluster| cluster.node_pools[1].config_items.extend([("pool_backend".into(), "x".into())]));
+    assert!(rig.failure("test").await.contains("\"x\" is not a backend; use one of auto-scaling, karpenter, plugin"));
+    rig.fleet.edit("test", |cluster| cluster.node_pools.truncate(1));
+    rig.reach("").await;
+    assert_eq!((rig.images().len(), census(&rig)), (2, (0, 0, 2)));
+    rig.assert_clean();
 }

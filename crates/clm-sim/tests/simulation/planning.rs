@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use clm_engine::provision::Request;
-use clm_engine::provision::plan::{Depth, Plan, Verb};
+use clm_engine::update::Request;
+use clm_engine::update::plan::{Depth, Plan, Verb};
 use clm_engine::{Task, lock};
 use clm_sim::sample::{SETTINGS, WORKER_STACK};
 use tokio_util::sync::CancellationToken;

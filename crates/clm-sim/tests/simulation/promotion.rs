@@ -8,9 +8,9 @@ use clm_core::fleet::{Command, Request};
 use clm_core::node::Readiness;
 use clm_core::time::between;
 use clm_core::waiting::Reason;
-use clm_engine::board::Standing;
 use clm_engine::controller::{Config, Filter};
 use clm_engine::lock;
+use clm_engine::status::Standing;
 use clm_sim::sample::{self, SETTINGS};
 use jiff::Timestamp;
 

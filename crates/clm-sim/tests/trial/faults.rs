@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clm_core::fleet::Command;
 use clm_core::node::{Readiness, Taint};
-use clm_core::pool::Process;
+use clm_core::roll::groups::Process;
 use clm_engine::lock;
 use clm_sim::aws::ZONES;
 use clm_sim::{SPOT, State, World, node_name, sample};

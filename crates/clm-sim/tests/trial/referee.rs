@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use clm_core::cluster::Cluster;
 use clm_core::fleet::Command;
-use clm_engine::board::{Snapshot, Standing};
-use clm_engine::provision::{Options, Request};
+use clm_engine::status::{Snapshot, Standing};
+use clm_engine::update::{Options, Request};
 use clm_engine::{Task, lock};
 use clm_sim::aws::Ended;
 use clm_sim::{Fleet, State, World, node_name};

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use clm_core::fleet::{Command, Request, Verb};
 use clm_core::waiting::Reason;
-use clm_engine::board::Standing;
 use clm_engine::controller::Config;
-use clm_engine::provision::Options;
+use clm_engine::status::Standing;
+use clm_engine::update::Options;
 use clm_engine::{Clock, lock};
 use clm_sim::{Daemon, Fleet};
 use fastrand::Rng;

@@ -1,9 +1,9 @@
 //! The gauges. They are made anew from the snapshot at each scrape, so no series outlives what it describes.
 
-use clm_core::fleet::{GateState, LaneReport};
+use clm_core::fleet::{GateState, StageReport};
 use clm_core::time;
 use clm_core::waiting::{Reason, Wait};
-use clm_engine::board::{ClusterView, Snapshot, Standing, label};
+use clm_engine::status::{ClusterView, Snapshot, Standing, label};
 use jiff::Timestamp;
 use prometheus::{GaugeVec, Opts, Registry, Result};
 
@@ -65,7 +65,7 @@ impl Gauges {
         )
     }
 
-    pub fn stages(&self, lanes: &[LaneReport]) -> Result<()> {
+    pub fn stages(&self, lanes: &[StageReport]) -> Result<()> {
         let gauge = |name, help| self.gauge(name, help, &["stage", "track"]);
         let halted = gauge("clm_stage_halted", "Whether a stage's target is halted, or the stage is rolled back.")?;
         let soak = gauge("clm_stage_soak_remaining_seconds", "How much of a running soak is left.")?;

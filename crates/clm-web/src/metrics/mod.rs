@@ -5,7 +5,7 @@ mod gauges;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use clm_engine::board::{Attempt, Ending, Happening, Observer, Phase, label};
+use clm_engine::status::{Attempt, Ending, MetricEvent, Observer, Phase, label};
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result, TextEncoder,
@@ -113,20 +113,20 @@ impl Metrics {
 }
 
 impl Observer for Metrics {
-    fn note(&self, happening: Happening) {
+    fn note(&self, happening: MetricEvent) {
         match happening {
-            Happening::Update { ending, took } => {
+            MetricEvent::Update { ending, took } => {
                 self.updates.with_label_values(&[label(ending)]).inc();
                 self.preemptions.inc_by((ending == Ending::Preempted).into());
                 self.update_seconds.with_label_values(&[label(ending)]).observe(took.as_secs_f64());
             }
-            Happening::Phase { phase, took } => {
+            MetricEvent::Phase { phase, took } => {
                 self.phase_seconds.with_label_values(&[label(phase)]).observe(took.as_secs_f64())
             }
-            Happening::Eviction(attempt) => self.evictions.with_label_values(&[label(attempt)]).inc(),
-            Happening::Evicted { took } => self.eviction_seconds.observe(took.as_secs_f64()),
-            Happening::Forced => self.forced.inc(),
-            Happening::Terminated => self.terminated.inc(),
+            MetricEvent::Eviction(attempt) => self.evictions.with_label_values(&[label(attempt)]).inc(),
+            MetricEvent::Evicted { took } => self.eviction_seconds.observe(took.as_secs_f64()),
+            MetricEvent::Forced => self.forced.inc(),
+            MetricEvent::Terminated => self.terminated.inc(),
         }
     }
 

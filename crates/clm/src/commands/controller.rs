@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clm_engine::board::Observer;
-use clm_engine::controller::{Controller, Desk};
+use clm_engine::controller::{ControlChannel, Controller};
 use clm_engine::ports::StateStore;
+use clm_engine::status::Observer;
 use clm_engine::{Clock, Fence};
 use clm_kube::Lease;
 use clm_sources::ReadOnly;
@@ -35,7 +35,7 @@ struct Process {
     dry_run: bool,
     store: Arc<dyn StateStore>,
     observer: Arc<dyn Observer>,
-    desk: Desk,
+    control: ControlChannel,
     shutdown: CancellationToken,
 }
 
@@ -57,13 +57,14 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     if daemon.state_dir.is_none() && inputs.workdir.is_none() && daemon.lease.is_none() {
         tracing::warn!("the state is kept in {}, which may not outlast a reboot; set --state-dir", state_dir.display());
     }
-    let (metrics, desk, listener) = (super::metrics()?, Desk::default(), super::listen(&daemon.listen).await?);
+    let (metrics, control, listener) =
+        (super::metrics()?, ControlChannel::default(), super::listen(&daemon.listen).await?);
     let address = daemon.address_for_replicas(listener.local_addr()?.port());
     let (store, lease) = daemon.state(&state_dir, !dry_run, address).await?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     let (token_file, webhook_secret_file) = (daemon.api_token_file.clone(), daemon.webhook_secret_file.clone());
     let web = Web {
-        controller: desk.handle(),
+        controller: control.handle(),
         metrics: metrics.clone(),
         processes: Some(wiring.processes.clone()),
         clock: Clock::System,
@@ -71,7 +72,7 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
         webhook_secret_file,
     };
     let store = if dry_run { Arc::new(ReadOnly(store)) } else { store };
-    let process = Process { daemon, wiring, dry_run, store, observer: metrics, desk, shutdown };
+    let process = Process { daemon, wiring, dry_run, store, observer: metrics, control, shutdown };
     tokio::spawn(web.serve(listener));
     match lease.filter(|_| !dry_run) {
         Some(lease) => process.take_turns(lease).await,
@@ -83,14 +84,14 @@ impl Process {
     async fn act(&self, fence: Fence) -> Result<()> {
         let mut parts = self.daemon.parts(&self.wiring, self.store.clone(), Clock::System).await?;
         (parts.config.dry_run, parts.observer, parts.fence) = (self.dry_run, self.observer.clone(), fence);
-        Controller::new(parts, self.desk.clone()).await?.run(self.shutdown.clone()).await;
+        Controller::new(parts, self.control.clone()).await?.run(self.shutdown.clone()).await;
         Ok(())
     }
 
     /// Each term starts from the stored state, and remembers nothing of the one before.
     async fn take_turns(&self, mut lease: Lease) -> Result<()> {
         let (mut last_problem, mut has_reached_it) = (None, false);
-        self.desk.await_lease(None);
+        self.control.await_lease(None);
         while !self.shutdown.is_cancelled() {
             let fence = Fence::default();
             let attempt = lease.try_acquire(&fence).await;
@@ -104,8 +105,8 @@ impl Process {
             }
             let leader = lease.rival().and_then(|identity| Some(identity.split_once('@')?.1.to_owned()));
             match has_reached_it {
-                true => self.desk.stand_by_for(leader, last_problem.clone()).await,
-                false => self.desk.await_lease(last_problem.clone()),
+                true => self.control.stand_by_for(leader, last_problem.clone()).await,
+                false => self.control.await_lease(last_problem.clone()),
             }
         }
         Ok(())
@@ -123,7 +124,7 @@ impl Process {
         };
         lease.release().await?;
         if let Err(error) = &result {
-            self.desk.stand_by(Some(format!("{error:#}"))).await;
+            self.control.stand_by(Some(format!("{error:#}"))).await;
             self.shutdown.run_until_cancelled(tokio::time::sleep(RETRY)).await;
         }
         result

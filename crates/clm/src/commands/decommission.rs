@@ -4,13 +4,13 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use clm_core::cluster::{Lifecycle, Platform};
+use clm_core::cluster::Lifecycle;
 use clm_engine::{Clock, Task};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::Format;
-use crate::flags::{Daemon, Inputs, Updates};
+use crate::flags::FleetFlags;
+use crate::output::Format;
 use crate::{output, progress};
 
 #[derive(clap::Args)]
@@ -25,11 +25,7 @@ pub struct Args {
     #[arg(long, default_value = "text")]
     output: Format,
     #[command(flatten)]
-    inputs: Inputs,
-    #[command(flatten)]
-    updates: Updates,
-    #[command(flatten)]
-    daemon: Daemon,
+    fleet: FleetFlags,
 }
 
 fn confirm(ids: &[&str]) -> Result<()> {
@@ -41,8 +37,8 @@ fn confirm(ids: &[&str]) -> Result<()> {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let survey = args.inputs.wire(Some(&args.updates), None)?.list().await?;
-    let (provisioner, mut entries, mut doomed) =
+    let survey = args.fleet.inputs.wire(Some(&args.fleet.updates), None)?.list().await?;
+    let (provisioner, mut entries, mut leaving) =
         (&survey.wiring.provisioner, survey.select(&args.cluster)?, Vec::new());
     entries.retain(|entry| {
         !args.cluster.is_empty()
@@ -50,13 +46,13 @@ pub async fn run(args: Args) -> Result<()> {
     });
     for entry in entries {
         // Only a plugin needs the channel, for the defaults of its items.
-        let (id, request) = match entry.cluster.platform() {
-            Some(Platform::External) => {
-                provisioner.sources.refresh().await?;
-                (&entry.cluster.id, survey.request(entry).await?)
-            }
-            _ => (&entry.cluster.id, survey.bare_request(entry)?),
+        let request = if entry.cluster.needs_plugin() {
+            provisioner.sources.refresh().await?;
+            survey.request(entry).await?
+        } else {
+            survey.bare_request(entry)?
         };
+        let id = &entry.cluster.id;
         let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
         let inventory = provisioner.inventory(&task, &request).await.with_context(|| format!("cluster {id}"))?;
         if args.output == Format::Text {
@@ -65,18 +61,18 @@ pub async fn run(args: Args) -> Result<()> {
                 if inventory.is_empty() { "nothing to delete".to_owned() } else { inventory.join(", ") }
             ));
         }
-        doomed.push((request, inventory));
+        leaving.push((request, inventory));
     }
-    if doomed.is_empty() {
+    if leaving.is_empty() {
         tracing::info!("no cluster is decommission-requested; name one with --cluster");
-    } else if !args.yes && !args.updates.dry_run {
-        confirm(&doomed.iter().map(|(request, _)| request.cluster.id.as_str()).collect::<Vec<_>>())?;
+    } else if !args.yes && !args.fleet.updates.dry_run {
+        confirm(&leaving.iter().map(|(request, _)| request.cluster.id.as_str()).collect::<Vec<_>>())?;
     }
 
     let (stop, mut results, mut failures) = (super::on_signal()?, Vec::new(), 0);
-    for (request, inventory) in &doomed {
+    for (request, inventory) in &leaving {
         let (id, task) = (&request.cluster.id, Task::new(Clock::System, stop.clone(), Arc::new(())));
-        let result = if args.updates.dry_run {
+        let result = if args.fleet.updates.dry_run {
             Ok("previewed")
         } else {
             progress::showing(&task, id.as_str(), provisioner.decommission(&task, request))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clm_engine::Clock;
-use clm_engine::board::{Board, Standing};
+use clm_engine::status::{Board, Standing};
 use clm_sim::demo::Demo;
 use clm_web::Web;
 use indicatif::{ProgressBar, ProgressStyle};

@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 use clm_core::registry::Entry;
 use clm_engine::ports::Error;
-use clm_engine::provision::doctor::{Examination, Finding};
+use clm_engine::update::doctor::{Examination, Finding};
 use console::style;
 use futures::{StreamExt, stream};
 
-use crate::cli::Format;
-use crate::flags::{Daemon, Inputs, Updates};
+use crate::flags::FleetFlags;
 use crate::output;
+use crate::output::Format;
 use crate::survey::Survey;
 
 const CLUSTERS_AT_ONCE: usize = 8;
@@ -24,11 +24,7 @@ pub struct Args {
     #[arg(long, default_value = "text")]
     output: Format,
     #[command(flatten)]
-    inputs: Inputs,
-    #[command(flatten)]
-    updates: Updates,
-    #[command(flatten)]
-    daemon: Daemon,
+    fleet: FleetFlags,
 }
 
 async fn examine(survey: &Survey, entry: &Entry, has_sources: bool) -> Examination {
@@ -65,7 +61,7 @@ fn show(exam: &Examination) {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (wiring, mut own, mut findings) = (args.inputs.wire(None, None)?, Examination::of("clm"), Vec::new());
+    let (wiring, mut own, mut findings) = (args.fleet.inputs.wire(None, None)?, Examination::of("clm"), Vec::new());
     let mut report = |exam: Examination| {
         if args.output == Format::Text {
             show(&exam);
@@ -80,22 +76,22 @@ pub async fn run(args: Args) -> Result<()> {
         fetched.clone().map(|()| "they can be read".to_owned()).map_err(|error| error.message),
         advice,
     );
-    if let Some(source) = args.daemon.policy() {
+    if let Some(source) = args.fleet.daemon.policy() {
         let read = async {
             source.policy().await.map(|policy| ((), format!("it has {}", output::count(policy.stages.len(), "stage"))))
         };
         own.check("policy", "correct it, as docs/rollouts.md describes", read).await;
     }
-    if args.daemon.lease.is_some() || args.daemon.state_dir.is_some() {
+    if args.fleet.daemon.lease.is_some() || args.fleet.daemon.state_dir.is_some() {
         let read = async {
-            let opened = args.daemon.state(&args.inputs.state_dir(&args.daemon), false, None).await;
+            let opened = args.fleet.daemon.state(&args.fleet.inputs.state_dir(&args.fleet.daemon), false, None).await;
             let (store, lease) = opened.map_err(|error| Error::permanent(format!("{error:#}")))?;
             if let Some(lease) = lease
                 && let lacking @ [_, ..] = &lease.lacking_rights().await?[..]
             {
                 return Err(Error::permanent(format!("it may not {}", lacking.join(", "))));
             }
-            clm_engine::Journal::open(store.clone()).await.map(|_| ((), format!("{} can be read", store.place())))
+            clm_engine::StateCell::open(store.clone()).await.map(|_| ((), format!("{} can be read", store.place())))
         };
         own.check("state", "check --state-dir, or --lease and the chart's Role for its Lease and ConfigMap", read)
             .await;

@@ -11,8 +11,8 @@ use clm_engine::{Clock, Task, manual_drain};
 use clm_kube::Session;
 use serde_json::json;
 
-use crate::cli::Format;
 use crate::flags::Drains;
+use crate::output::Format;
 use crate::{output, progress};
 
 #[derive(clap::Args)]

@@ -7,22 +7,20 @@ use anyhow::{Context, Result, ensure};
 use clm_core::calendar;
 use clm_core::registry::Entry;
 use clm_engine::ports::PolicySource;
-use clm_engine::provision::Blueprint;
+use clm_engine::update::RenderInput;
 use clm_engine::{Clock, Task};
-use clm_render::{FactsFile, Fault, Findings, KMS_PREFIX, Rendering};
+use clm_render::{FactsFile, FaultCode, Findings, KMS_PREFIX, Rendering};
 use clm_sources::PolicyFile;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::Format;
 use crate::flags::Inputs;
 use crate::output;
+use crate::output::Format;
 use crate::survey::Survey;
 
 /// `<secret>` in base64, so that a template can decode it as it would the real value.
 const MASKED: &str = "PHNlY3JldD4=";
-/// These functions can do nothing with a masked value.
-const KEY_FUNCTIONS: [&str; 3] = ["publicKey", "certificateExpiry", "generateJWKSDocument"];
 
 #[derive(clap::Args)]
 pub struct Offline {
@@ -77,34 +75,32 @@ impl Offline {
 
 async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: bool) -> Result<Rendering> {
     let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
-    let mut blueprint =
-        Blueprint::new(provisioner.sources.load(&request.revision).await?, &request, &provisioner.options);
-    blueprint.facts = facts.for_cluster(entry.cluster.id.as_str());
-    let early = blueprint.settle_items();
+    let mut input =
+        RenderInput::new(provisioner.sources.load(&request.revision).await?, &request, &provisioner.options);
+    input.facts = facts.for_cluster(entry.cluster.id.as_str());
+    let early = input.settle_items();
     if !early.findings.faults.is_empty() {
         return Ok(early);
     }
-    let mut secrets =
-        blueprint.cluster.config_items.values_mut().filter(|value| value.starts_with(KMS_PREFIX)).peekable();
+    let mut secrets = input.cluster.config_items.values_mut().filter(|value| value.starts_with(KMS_PREFIX)).peekable();
     let is_masked = secrets.peek().is_some() && !show_secrets;
     if is_masked {
         secrets.for_each(|value| MASKED.clone_into(value));
     } else if secrets.peek().is_some() {
         provisioner
-            .decrypt(&Task::new(Clock::System, CancellationToken::new(), Arc::new(())), &request, &mut blueprint)
+            .decrypt(&Task::new(Clock::System, CancellationToken::new(), Arc::new(())), &request, &mut input)
             .await?;
     }
-    blueprint.assume_control_plane();
-    let mut rendering = blueprint.render(blueprint.facts.cluster.cluster_stack_outputs.is_empty());
+    input.assume_control_plane();
+    let mut rendering = input.render(input.facts.cluster.cluster_stack_outputs.is_empty());
     let Findings { faults, warnings, .. } = &mut rendering.findings;
-    let unchecked =
-        faults.extract_if(.., |fault| is_masked && KEY_FUNCTIONS.iter().any(|name| fault.message.contains(name)));
+    let unchecked = faults.extract_if(.., |fault| is_masked && fault.code == FaultCode::BadKey);
     warnings.extend(
         unchecked.map(|fault| format!("{} is left out, since it needs a key and secrets are masked", fault.file)),
     );
     warnings.extend(early.findings.warnings);
     for pool in &entry.cluster.node_pools {
-        for fault in faults.iter_mut().filter(|fault| fault.message.starts_with(&Fault::lack_of_profile(pool))) {
+        for fault in faults.iter_mut().filter(|fault| fault.code == FaultCode::MissingProfile(pool.name.clone())) {
             let place = survey.wiring.registry.place(&entry.cluster.id, Some(&pool.name));
             fault.message.insert_str(0, &place.map(|place| format!("at {place}, ")).unwrap_or_default());
         }

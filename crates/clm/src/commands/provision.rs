@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use clm_core::cluster::Lifecycle;
 use clm_core::registry::{Entry, MAY_BE_CUT};
-use clm_engine::provision::Report;
+use clm_engine::update::Report;
 use clm_engine::{Clock, Task};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::cli::Format;
-use crate::flags::{Daemon, Inputs, Updates};
+use crate::flags::FleetFlags;
+use crate::output::Format;
 use crate::survey::Survey;
 use crate::{output, progress};
 
@@ -26,21 +26,19 @@ pub struct Args {
     #[arg(long, default_value = "text")]
     output: Format,
     #[command(flatten)]
-    inputs: Inputs,
-    #[command(flatten)]
-    updates: Updates,
-    #[command(flatten)]
-    daemon: Daemon,
+    fleet: FleetFlags,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     ensure!(
-        args.daemon.rollout_policy.is_none(),
+        args.fleet.daemon.rollout_policy.is_none(),
         "provision acts at once, and keeps to no --rollout-policy; use the controller"
     );
     let stop = super::on_signal()?;
     super::on_hangup(stop.clone())?;
-    let Some(survey) = stop.run_until_cancelled(args.inputs.wire(Some(&args.updates), None)?.survey()).await else {
+    let Some(survey) =
+        stop.run_until_cancelled(args.fleet.inputs.wire(Some(&args.fleet.updates), None)?.survey()).await
+    else {
         bail!("interrupted")
     };
     let survey = survey?;
@@ -63,7 +61,7 @@ pub async fn run(args: Args) -> Result<()> {
             () if cluster.is_production() && unproved.contains(&cluster.channel) => {
                 ("skipped", "a test cluster on its channel has failed".to_owned())
             }
-            () => match provision(&survey, entry, args.updates.dry_run, &stop)
+            () => match provision(&survey, entry, args.fleet.updates.dry_run, &stop)
                 .instrument(tracing::info_span!("update", cluster = %cluster.id))
                 .await
             {
@@ -73,7 +71,7 @@ pub async fn run(args: Args) -> Result<()> {
         };
         if outcome == "failed" {
             failures += 1;
-            unproved.extend((!cluster.is_production() && !args.updates.dry_run).then_some(&cluster.channel));
+            unproved.extend((!cluster.is_production() && !args.fleet.updates.dry_run).then_some(&cluster.channel));
             tracing::error!(cluster = %cluster.id, "{detail}");
         } else if args.output == Format::Text {
             output::print(format_args!(
@@ -100,10 +98,10 @@ async fn provision(survey: &Survey, entry: &Entry, dry_run: bool, stop: &Cancell
         return Ok(provisioner.preview(&task, &request).await?.to_string());
     }
     let result = progress::showing(&task, entry.cluster.id.as_str(), provisioner.provision(&task, &request)).await;
-    if result.is_err() && task.progress.get().phase != clm_engine::board::Phase::Render {
+    if result.is_err() && task.progress.get().phase != clm_engine::status::Phase::Render {
         let tidying = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
         if let Err(halt) =
-            progress::showing(&tidying, entry.cluster.id.as_str(), provisioner.release(&tidying, &request)).await
+            progress::showing(&tidying, entry.cluster.id.as_str(), provisioner.clean_up(&tidying, &request)).await
         {
             tracing::error!("cannot release the marks of the unfinished update: {halt}");
         }

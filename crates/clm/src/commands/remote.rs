@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clm_core::fleet::{Command, Order, Request};
-use clm_engine::board::label;
+use clm_engine::status::label;
 use reqwest::RequestBuilder;
 use serde_json::Value;
 
-use crate::cli::Format;
 use crate::output;
+use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Server {

@@ -3,14 +3,14 @@
 use anyhow::Result;
 use clm_core::fleet::Action;
 use clm_engine::Clock;
-use clm_engine::board::{ClusterView, label};
-use clm_engine::controller::{Controller, Desk};
+use clm_engine::controller::{ControlChannel, Controller};
+use clm_engine::status::{ClusterView, label};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cli::Format;
 use crate::flags::{Daemon, Inputs};
 use crate::output;
+use crate::output::Format;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,7 +43,7 @@ pub async fn run(Args { at, output, daemon, inputs }: Args) -> Result<()> {
     let mut parts = daemon.parts(&wiring, store, at.map_or(Clock::System, Clock::Fixed)).await?;
     // The order of the list shows who gets a worker first.
     parts.config.workers = usize::MAX;
-    let clusters = &Controller::new(parts, Desk::default()).await?.schedule().await?.clusters;
+    let clusters = &Controller::new(parts, ControlChannel::default()).await?.schedule().await?.clusters;
     if output == Format::Json {
         return output::print_json(&clusters.iter().map(entry).collect::<Vec<_>>());
     }

@@ -8,7 +8,7 @@ use console::{Term, style};
 use serde_json::Value;
 
 use super::remote::Server;
-use crate::cli::Format;
+use crate::output::Format;
 use crate::output::{self, plain};
 
 const ORDERS_SHOWN: usize = 5;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use axum::Json;
 use axum::extract::State;
-use clm_core::machines::{Inventory, Machine as Listed, Replacement, VERSION_LABEL};
+use clm_core::roll::machines::{Inventory, Machine as Listed, Replacement, VERSION_LABEL};
 use clm_external::protocol::{Answer, Command, PoolPart, Request, VERSION};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;

@@ -44,7 +44,7 @@ pub fn comment(plans: &[Planned]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clm_engine::provision::plan::Plan;
+    use clm_engine::update::plan::Plan;
 
     use super::*;
 

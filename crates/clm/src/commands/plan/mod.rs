@@ -7,16 +7,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use clm_core::cluster::{ClusterId, Lifecycle, Platform};
+use clm_core::cluster::{ClusterId, Lifecycle};
 use clm_core::registry::Entry;
-use clm_engine::provision::plan::{Depth, Plan};
+use clm_engine::update::plan::{Depth, Plan};
 use clm_engine::{Clock, Task};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::flags::{Daemon, Inputs, Updates};
+use crate::flags::FleetFlags;
 use crate::survey::Survey;
 use crate::{output, progress};
 
@@ -47,11 +47,7 @@ pub struct Args {
     #[arg(long, default_value = "text")]
     output: Format,
     #[command(flatten)]
-    inputs: Inputs,
-    #[command(flatten)]
-    updates: Updates,
-    #[command(flatten)]
-    daemon: Daemon,
+    fleet: FleetFlags,
 }
 
 /// From best to worst.
@@ -75,7 +71,7 @@ struct Planned {
 impl Args {
     /// Each source's name, with the branch that is to be planned in it.
     fn branches(&self) -> Result<Vec<(String, String)>> {
-        let sources = self.inputs.source_flags()?;
+        let sources = self.fleet.inputs.source_flags()?;
         let branch = |text: &String| {
             let named = text.split_once('=').filter(|_| sources.len() > 1);
             ensure!(named.is_some() || sources.len() == 1, "with several config sources, write --branch SOURCE={text}");
@@ -95,7 +91,7 @@ impl Args {
         let is_leaving =
             matches!(cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
         let work = async {
-            let request = match is_leaving && cluster.platform() != Some(Platform::External) {
+            let request = match is_leaving && !cluster.needs_plugin() {
                 true => survey.bare_request(entry)?,
                 false => survey.request_on(entry, &self.branches().unwrap_or_default()).await?,
             };
@@ -130,7 +126,7 @@ impl Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     args.branches()?;
-    let (stop, wiring) = (super::on_signal()?, args.inputs.wire(Some(&args.updates), None)?);
+    let (stop, wiring) = (super::on_signal()?, args.fleet.inputs.wire(Some(&args.fleet.updates), None)?);
     let survey = stop.run_until_cancelled(wiring.survey()).await.ok_or(anyhow!("interrupted"))??;
     survey.listing.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut entries = survey.select(&args.cluster)?;

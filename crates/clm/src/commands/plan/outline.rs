@@ -3,8 +3,8 @@
 use clm_core::difference::Field;
 use clm_core::list_briefly;
 use clm_core::stack::{Change, Effect};
-use clm_engine::board::label;
-use clm_engine::provision::plan::{Plan, PoolPlan, Verb};
+use clm_engine::status::label;
+use clm_engine::update::plan::{Plan, PoolPlan, Verb};
 use console::style;
 use similar::{ChangeTag, TextDiff};
 

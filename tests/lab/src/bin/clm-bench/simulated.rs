@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clm_core::cluster::Cluster;
-use clm_engine::board::Standing;
-use clm_engine::controller::{Config, Controller, Desk, Parts};
+use clm_engine::controller::{Config, ControlChannel, Controller, Parts};
 use clm_engine::ports::{self, Access, ClusterApi, Connector};
-use clm_engine::provision::{Options, Provisioner};
-use clm_engine::{Clock, Fence, Journal, Processes, Records};
+use clm_engine::status::Standing;
+use clm_engine::update::{Options, Provisioner};
+use clm_engine::{Clock, Fence, Processes, Records, StateCell};
 use clm_lab::lock;
 use clm_sim::kube::App;
 use clm_sim::{Fleet, aws, kube, sample};
@@ -81,7 +81,7 @@ pub async fn crowd() -> Result<()> {
         clock: Clock::System,
         records: Records::new(
             fleet.clone(),
-            Arc::new(Journal::open(Arc::new(StateFile::for_writing(folder.path())?)).await?),
+            Arc::new(StateCell::open(Arc::new(StateFile::for_writing(folder.path())?)).await?),
         ),
         provisioner: Provisioner { connector: Arc::new(connector), ..fleet.provisioner(Options::default()) },
         observer: Arc::new(Metrics::new()?),
@@ -90,10 +90,10 @@ pub async fn crowd() -> Result<()> {
         notifier: None,
         fence: Fence::default(),
     };
-    let (desk, first) = (Desk::default(), fleet.repository.set(&[]));
-    let board = desk.handle().board;
+    let (control, first) = (ControlChannel::default(), fleet.repository.set(&[]));
+    let board = control.handle().board;
     let _controller = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(
-        Controller::new(parts, desk).await?.run(Default::default()),
+        Controller::new(parts, control).await?.run(Default::default()),
     ));
     let reach = async |commit: String| {
         let (mut most, start) = (0, Instant::now());

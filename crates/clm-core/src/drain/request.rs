@@ -1,0 +1,178 @@
+//! What the controller and `clm-agent` tell each other, in two annotations on a Node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Blocker, Cause, DrainOrder, Report, Stage};
+use crate::node::{Node, NodePatch};
+use crate::settings::DrainSettings;
+use crate::time::{self, Alarm};
+use crate::{Strings, marks};
+
+const FORMAT: u32 = 1;
+/// All of a Node's annotations together may have 256 KiB.
+const MOST_BLOCKERS: usize = 20;
+/// An agent whose own node has just been drained has to be scheduled and started first.
+const SILENCE: Duration = Duration::from_secs(10 * 60);
+
+/// The controller's request to drain one Node, in the annotation `clm/grant`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DrainRequest {
+    format: u32,
+    /// A copy on another Node, or on a later one of the same name, grants nothing.
+    uid: String,
+    /// The drain's settings, as config items.
+    items: Strings,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminate: Option<Termination>,
+}
+
+/// Permission for one call. The agent takes it off the Node first, since a second would shrink the group twice.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Termination {
+    pub decrement: bool,
+    /// Soon afterwards the controller takes it not to have happened.
+    pub until: Timestamp,
+}
+
+impl DrainRequest {
+    pub fn new(DrainOrder { node, settings }: &DrainOrder) -> Self {
+        Self { format: FORMAT, uid: node.uid.clone(), items: settings.clone().into_items(), terminate: None }
+    }
+
+    /// It holds only while the controller keeps the Node cordoned.
+    pub fn on(node: &Node) -> Option<Self> {
+        let grant: Self = serde_json::from_str(node.annotations.get(marks::GRANT)?).ok()?;
+        (grant.format == FORMAT && grant.uid == node.uid && marks::is_draining(node)).then_some(grant)
+    }
+
+    pub fn order(&self, node: &Node) -> Option<DrainOrder> {
+        Some(DrainOrder { node: node.clone(), settings: DrainSettings::default().with_items(&self.items).ok()? })
+    }
+
+    pub fn with(&self, terminate: Option<Termination>) -> Self {
+        Self { terminate, ..self.clone() }
+    }
+
+    pub fn put_on(&self, node: &Node) -> Option<NodePatch> {
+        marks::annotate(node, marks::GRANT, &serde_json::to_string(self).ok()?)
+    }
+}
+
+/// The agent's account of a drain.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AgentReport {
+    report: Report,
+    stalled_since: Option<Timestamp>,
+    disturbed: BTreeSet<String>,
+    /// Why its last termination failed.
+    pub refusal: Option<String>,
+}
+
+impl AgentReport {
+    pub fn new(mut report: Report, refusal: Option<String>) -> Self {
+        report.blockers.sort_by_key(|blocker| blocker.cause.is_lasting());
+        report.blockers.truncate(MOST_BLOCKERS);
+        let (stalled_since, disturbed) = (report.stalled_since.take(), std::mem::take(&mut report.disturbed));
+        Self { report, stalled_since, disturbed, refusal }
+    }
+
+    pub fn on(node: &Node) -> Option<Self> {
+        let account: Self = serde_json::from_str(node.annotations.get(marks::AGENT_REPORT)?).ok()?;
+        (account.report.node == node.name).then_some(account)
+    }
+
+    pub fn report(self) -> Report {
+        Report { stalled_since: self.stalled_since, disturbed: self.disturbed, ..self.report }
+    }
+
+    pub fn put_on(&self, node: &Node) -> Option<NodePatch> {
+        marks::annotate(node, marks::AGENT_REPORT, &serde_json::to_string(self).ok()?)
+    }
+}
+
+/// The controller's side of the drains that `clm-agent` carries out.
+#[derive(Debug, Default)]
+pub struct AgentDrains {
+    /// When each Node was first seen with a request, by UID.
+    asked: BTreeMap<String, Timestamp>,
+    wake_at: Option<Timestamp>,
+}
+
+impl AgentDrains {
+    /// Adds the patches that put the orders on their Nodes. A request goes again with the cordon.
+    pub fn request(orders: impl Iterator<Item = DrainOrder>, patches: &mut Vec<NodePatch>) {
+        for order in orders {
+            if patches.iter().all(|patch| patch.name != order.node.name) {
+                let termination = DrainRequest::on(&order.node).and_then(|request| request.terminate);
+                patches.extend(DrainRequest::new(&order).with(termination).put_on(&order.node));
+            }
+        }
+    }
+
+    /// The agent's report on each Node that has a request, or one in its place while it gives none in time.
+    pub fn reports(&mut self, nodes: &[Node], now: Timestamp) -> Vec<Report> {
+        let orders: Vec<DrainOrder> = nodes.iter().filter_map(|node| DrainRequest::on(node)?.order(node)).collect();
+        self.asked.retain(|uid, _| orders.iter().any(|order| order.node.uid == *uid));
+        let mut alarm = Alarm::at(now);
+        let report = |order: &DrainOrder| {
+            let asked = *self.asked.entry(order.node.uid.clone()).or_insert(now);
+            report_on(order, asked, &mut alarm)
+        };
+        let reports = orders.iter().map(report).collect();
+        self.wake_at = alarm.next;
+        reports
+    }
+
+    pub fn wake_at(&self) -> Option<Timestamp> {
+        self.wake_at
+    }
+}
+
+fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, alarm: &mut Alarm) -> Report {
+    let started = marks::time(node, marks::DRAIN_START).unwrap_or(asked);
+    let deadline = time::after(asked, SILENCE).min(time::after(started, settings.timeout));
+    let mut report =
+        AgentReport::on(node).map_or_else(|| Report::new(&node.name, started, deadline), AgentReport::report);
+    // An agent that lives says so itself at the deadline.
+    let end = if report.stage == Stage::Starting { report.deadline } else { time::after(report.deadline, SILENCE) };
+    if !matches!(report.stage, Stage::Drained | Stage::TimedOut) && alarm.reached(end) {
+        let cause = Cause::Refused { message: "clm-agent does not report on the node; look at its log".to_owned() };
+        report.stage = Stage::TimedOut;
+        report.blockers = vec![Blocker { pod: "any pod".to_owned(), cause, since: asked }];
+    }
+    report
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn granted(text: &str) -> Node {
+        let annotations = [(marks::OWNED, "cordon,draining"), (marks::GRANT, text)];
+        let annotations = annotations.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        Node { uid: "1".to_owned(), unschedulable: true, annotations, ..Node::default() }
+    }
+
+    #[test]
+    fn format_1_is_read_and_holds_only_on_its_own_cordoned_node() {
+        let text = r#"{"format":1,"uid":"1","items":{"drain_force":"true"},
+            "terminate":{"decrement":true,"until":"2027-03-01T00:00:00Z"}}"#;
+        let (node, grant) = (granted(text), DrainRequest::on(&granted(text)).unwrap());
+        assert!(grant.order(&node).unwrap().settings.force && grant.terminate.unwrap().decrement);
+        assert_eq!(DrainRequest::on(&Node { uid: "2".to_owned(), ..node.clone() }), None);
+        assert_eq!(DrainRequest::on(&Node { unschedulable: false, ..node }), None);
+        assert_eq!(DrainRequest::on(&granted(&text.replace(":1,", ":2,"))), None);
+    }
+
+    #[test]
+    fn the_settings_arrive_whole() {
+        let items = [("drain_timeout", "1h30m"), ("drain_job_grace", "0s"), ("drain_surge_single_replicas", "yes")];
+        let items = items.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let order = DrainOrder { node: granted(""), settings: DrainSettings::default().with_items(&items).unwrap() };
+        assert_eq!(DrainRequest::new(&order).order(&order.node), Some(order));
+    }
+}

@@ -1,0 +1,117 @@
+//! One lane, as it is being worked out.
+
+use std::collections::BTreeSet;
+
+use super::{FleetDecision, FleetInput, Head, Member, Notice, StageState, StageStates};
+use crate::policy::Stage;
+use crate::time::Alarm;
+use crate::version::Revision;
+use crate::waiting::{Reason, Wait};
+
+pub struct StagePass<'a> {
+    pub view: &'a FleetInput<'a>,
+    pub stage: &'a Stage,
+    pub track: &'a str,
+    pub positions: Vec<usize>,
+    pub members: Vec<Member<'a>>,
+    /// Those of them that have a say in proving a revision.
+    pub counted: Vec<Member<'a>>,
+    pub head: Option<&'a Head>,
+    /// The same lane of the other controllers that have a say in it. `None` stands for one that has not been heard of.
+    pub shards: Vec<Option<(&'a StageState, bool)>>,
+    pub lane: StageState,
+    pub pinned: bool,
+    pub has_upstream: bool,
+    /// The clusters that count, and have yet to reach the target.
+    pub lagging: Vec<&'a str>,
+    pub proving: Option<Wait>,
+    pub admitting: Option<Wait>,
+}
+
+impl<'a> StagePass<'a> {
+    pub fn new(
+        view: &'a FleetInput<'a>,
+        stage: &'a Stage,
+        track: &'a str,
+        positions: Vec<usize>,
+        owners: &BTreeSet<Option<usize>>,
+    ) -> Self {
+        let members: Vec<Member> = positions.iter().map(|&at| view.members[at]).collect();
+        let stored = |lanes: &'a StageStates| lanes.get(track)?.get(&stage.name);
+        let shard =
+            |owner: &Option<usize>| view.peers.get((*owner)?).and_then(|peer| Some((stored(peer.lanes)?, peer.leads)));
+        let (head, lane) =
+            (members.iter().find_map(|member| member.head.ok()), stored(view.lanes).cloned().unwrap_or_default());
+        let shards = owners.iter().filter(|owner| owner.is_some() || !view.policy.implicit).map(shard).collect();
+        Self {
+            view,
+            stage,
+            track,
+            positions,
+            counted: members.iter().copied().filter(Member::counts).collect(),
+            members,
+            head,
+            shards,
+            lane,
+            pinned: false,
+            has_upstream: false,
+            lagging: Vec::new(),
+            proving: None,
+            admitting: None,
+        }
+    }
+
+    /// The next stage has to wait for this lane.
+    pub fn gates(&self) -> bool {
+        self.lane.gates || !self.shards.is_empty()
+    }
+
+    /// Every controller's share of the lane, where it has one.
+    pub fn parts(&self) -> impl Iterator<Item = Option<&StageState>> {
+        self.lane
+            .gates
+            .then_some(Some(&self.lane))
+            .into_iter()
+            .chain(self.shards.iter().map(|shard| shard.map(|(lane, _)| lane)))
+    }
+
+    /// What all of them have proved, newest first.
+    pub fn proofs(&self) -> impl Iterator<Item = &Revision> {
+        let own = self.parts().next().flatten().into_iter().flat_map(|lane| lane.proofs.iter().rev());
+        own.filter(|revision| self.parts().all(|part| part.is_some_and(|lane| lane.proofs.contains(revision))))
+    }
+
+    pub fn notice(&self, event: &'static str, revision: &Revision, text: String) -> Notice {
+        Notice { event, revision: revision.id.clone(), stage: Some(self.stage.name.clone()), text }
+    }
+
+    /// False if the lane no longer exists.
+    pub fn advance(&mut self, upstream: &[StagePass], plan: &mut FleetDecision, alarm: &mut Alarm) -> bool {
+        if self.members.is_empty() {
+            // A cut-off registry must not open production to a revision that nothing has run.
+            let since = *self.lane.vacant_since.get_or_insert(alarm.now);
+            self.lane.gates &= self.shards.is_empty() && !alarm.elapsed(since, self.view.limits.vacancy_grace);
+            self.proving = Some(Wait::new(
+                Reason::Stage,
+                if self.lane.gates {
+                    "its clusters have left the registry"
+                } else {
+                    "another controller has its clusters"
+                },
+            ));
+            return self.gates();
+        }
+        (self.lane.vacant_since, self.lane.gates) = (None, !self.counted.is_empty());
+        self.has_upstream = upstream.iter().any(|turn| turn.track == self.track && turn.gates());
+        self.pinned = self.view.orders.pin(self.track, &self.stage.name).is_some();
+        // Before admitting, so that a target finished a moment ago is not lost to its successor.
+        self.prove(plan, alarm);
+        let before = self.lane.target.clone();
+        self.admit(upstream, plan, alarm);
+        if self.lane.target != before {
+            plan.probes.retain(|probe| probe.track != self.track || probe.stage != self.stage.name);
+            self.prove(plan, alarm);
+        }
+        true
+    }
+}

@@ -1,0 +1,204 @@
+//! The planner for a pool whose machines a plugin runs.
+//!
+//! It keeps no ledger. What is to be done follows from the plugin's list, the pool's size and the Nodes' marks.
+
+mod in_place;
+mod pass;
+mod surge;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::queue::QueueMemory;
+use super::{Goal, NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner};
+use crate::cluster::NodePool;
+use crate::node::Node;
+use pass::MachinePass;
+
+const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
+/// A machine that is replaced in place puts this on its Node, as the last step of its boot.
+pub const VERSION_LABEL: &str = "clm/node-version";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Replacement {
+    InPlace,
+    Surge,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// The last part of its Node's provider id, or the name of a Node that has none.
+    pub id: String,
+    pub pool: String,
+    #[serde(default)]
+    pub zone: String,
+    /// What the plugin last made or installed it with.
+    pub version: Option<String>,
+    /// Where that is unknown, it runs.
+    pub running: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub replacement: Replacement,
+    pub machines: Vec<Machine>,
+}
+
+/// One call of the plugin, with the id of its machine. Each can be repeated.
+#[derive(Debug, Clone, PartialEq)]
+pub enum PluginCall {
+    Install(String),
+    Create(String),
+    Delete(String),
+}
+
+/// What a pool is to be.
+#[derive(Debug, Clone, Default)]
+pub struct WantedPool {
+    pub name: String,
+    /// What the ids of its new machines begin with.
+    pub prefix: String,
+    pub version: String,
+    /// It counts for a pool that surges. The others have the machines that they have.
+    pub size: u32,
+    pub is_cluster_new: bool,
+}
+
+#[derive(Debug)]
+pub struct MachinePlanner {
+    pub wanted: WantedPool,
+    /// Of the whole cluster.
+    pub inventory: Inventory,
+    /// Those of the last decision. They are made after all its patches.
+    pub calls: Vec<PluginCall>,
+    memory: MachineMemory,
+    queue: QueueMemory,
+}
+
+/// Losing it makes a wait start again, or a drained machine be installed twice.
+#[derive(Debug, Default)]
+struct MachineMemory {
+    /// When each machine was sent to be installed.
+    sent: BTreeMap<String, Timestamp>,
+    /// When each machine was first waited for.
+    awaited: BTreeMap<String, Timestamp>,
+    /// Why the roll has failed. It stays so once the machine that it names has been deleted.
+    failures: Vec<String>,
+}
+
+impl MachinePlanner {
+    pub fn new(wanted: WantedPool, inventory: Inventory) -> Self {
+        Self { wanted, inventory, calls: Vec::new(), memory: MachineMemory::default(), queue: QueueMemory::default() }
+    }
+
+    /// The plugin has done it.
+    pub fn record(&mut self, call: &PluginCall, now: Timestamp) {
+        if let PluginCall::Install(id) = call {
+            self.memory.sent.insert(id.clone(), now);
+        }
+    }
+}
+
+impl PoolPlanner for MachinePlanner {
+    fn members(&self, nodes: &NodeIndex) -> Vec<PoolMember> {
+        let member = |machine: &Machine| PoolMember {
+            id: machine.id.clone(),
+            is_old: self.inventory.version_of(machine, nodes.of(&machine.id)) != Some(&self.wanted.version),
+        };
+        self.inventory.machines_of(&self.wanted.name).map(member).collect()
+    }
+
+    fn recognizes(&self, nodes: &NodeIndex) -> bool {
+        self.inventory.machines.iter().any(|machine| nodes.of(&machine.id).is_some())
+    }
+
+    fn plan(&mut self, context: &PoolContext) -> PoolDecision {
+        let mut pass = MachinePass::new(context, &self.wanted, &self.inventory, &mut self.memory, &mut self.queue);
+        match (context.goal, self.inventory.replacement) {
+            // Its nodes keep the marks that they must keep.
+            _ if pass.has_failed() => pass.keep_installations_cordoned(),
+            (Goal::Remove, _) => pass.remove(),
+            (Goal::Replace | Goal::Boot, Replacement::InPlace) => pass.reinstall(),
+            (Goal::Replace | Goal::Boot, Replacement::Surge) => pass.surge(),
+            (_, Replacement::InPlace) => pass.clean_up_in_place(),
+            (_, Replacement::Surge) => pass.clean_up_surge(),
+        }
+        let (decision, calls) = pass.finish();
+        self.calls = calls;
+        decision
+    }
+}
+
+/// What the ids of a pool's new machines begin with.
+pub fn prefix(cluster: &str, pool: &str) -> String {
+    format!("{cluster}-{pool}").to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-")
+}
+
+/// Whether the Node's machine has an id that `clm` gave it for this cluster: a prefix, a version and a number.
+pub fn was_made_for(cluster: &str, node: &Node) -> bool {
+    let mut parts = node.machine_id().strip_prefix(&prefix(cluster, "")).unwrap_or_default().rsplitn(3, '-');
+    let is_version = |part: &str| part.len() == 12 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
+    parts.next().is_some_and(|number| number.parse::<u32>().is_ok())
+        && parts.next().is_some_and(is_version)
+        && parts.next().is_some()
+}
+
+impl Inventory {
+    pub fn machines_of<'a>(&'a self, pool: &'a str) -> impl Iterator<Item = &'a Machine> {
+        self.machines.iter().filter(move |machine| machine.pool == pool)
+    }
+
+    /// A list that has lost machines must not pass for a pool that is up to date.
+    pub fn check_size(&self, NodePool { name, min_size, max_size, .. }: &NodePool) -> Result<(), String> {
+        let size = self.machines_of(name).count() as i64;
+        match self.replacement {
+            Replacement::Surge if min_size != max_size => {
+                Err(format!("node pool {name} is replaced by surge, so its min_size and max_size must be the same"))
+            }
+            Replacement::InPlace if !(*min_size..=*max_size).contains(&size) => Err(format!(
+                "node pool {name} has {size} machines, which is not between min_size {min_size} and max_size {max_size}"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// In place, only the Node can tell that an installation has come to its end.
+    pub fn version_of<'a>(&self, machine: &'a Machine, node: Option<&'a Node>) -> Option<&'a str> {
+        match self.replacement {
+            Replacement::InPlace => node?.labels.get(VERSION_LABEL).map(String::as_str),
+            Replacement::Surge => machine.version.as_deref(),
+        }
+    }
+
+    /// Whether it still has anything to lose. A machine of a rack stays listed once it is off.
+    pub fn is_alive(&self, machine: &Machine) -> bool {
+        machine.running || self.replacement == Replacement::Surge
+    }
+
+    /// The ids of the living machines that the plugin has made or installed, or else of the others. Those are not
+    /// known to be the cluster's.
+    pub fn living(&self, has_version: bool) -> Vec<String> {
+        let found = self.machines.iter().filter(|it| self.is_alive(it) && it.version.is_some() == has_version);
+        found.map(|machine| machine.id.clone()).collect()
+    }
+
+    /// What a plugin must not get wrong, since a machine could be lost by it.
+    pub fn check(&self) -> Result<(), String> {
+        let mut seen = std::collections::BTreeSet::new();
+        for Machine { id, pool, version, .. } in &self.machines {
+            if id.is_empty() || pool.is_empty() {
+                return Err("a machine has no id, or no pool".to_owned());
+            }
+            if !seen.insert(id) {
+                return Err(format!("machine {id:?} is listed twice"));
+            }
+            if self.replacement == Replacement::Surge && version.is_none() {
+                return Err(format!("machine {id:?} has no version, which replacement by surge needs"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,191 @@
+//! The planners of a roll, which replaces or removes the nodes of some pools.
+//!
+//! What every kind of pool shares is in `queue`, `schedule` and `health`. Each kind has a [`PoolPlanner`] for what
+//! differs: how it gets a new machine, and how it ends an old one.
+
+mod delegation;
+pub mod groups;
+pub mod health;
+pub mod machines;
+pub mod on_demand;
+mod queue;
+mod schedule;
+mod silence;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+pub use schedule::{ClusterState, Next, PoolRoll, next_step, plan_pools};
+
+use crate::drain::Report;
+use crate::node::{Node, NodePatch};
+use crate::settings::{DrainSettings, RollSettings};
+use crate::waiting::Wait;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    /// Replace the machines that the pool would no longer launch.
+    Replace,
+    /// The same for a new cluster, and then wait until every machine is ready.
+    Boot,
+    /// Drain down to a lower maximum, before a stack update sets it.
+    Shrink,
+    /// Drain and terminate everything.
+    Remove,
+    /// Mark the old nodes, for another controller to replace.
+    Delegate,
+    /// Undo all that can be undone without an eviction.
+    CleanUp,
+}
+
+impl Goal {
+    pub fn replaces(self) -> bool {
+        matches!(self, Self::Replace | Self::Boot)
+    }
+}
+
+/// A cluster's Nodes, by the id of their machine.
+pub struct NodeIndex<'a> {
+    pub all: &'a [Node],
+    by_machine: BTreeMap<&'a str, &'a Node>,
+}
+
+impl<'a> NodeIndex<'a> {
+    /// Of two Nodes with one provider id, the one that is Ready is the machine's.
+    pub fn new(all: &'a [Node]) -> Self {
+        let (ready, others): (Vec<&Node>, Vec<&Node>) = all.iter().partition(|node| node.is_ready());
+        let by_machine = others.into_iter().chain(ready).map(|node| (node.machine_id(), node)).collect();
+        Self { all, by_machine }
+    }
+
+    pub fn of(&self, machine: &str) -> Option<&'a Node> {
+        self.by_machine.get(machine).copied()
+    }
+}
+
+/// A machine of a pool.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PoolMember {
+    pub id: String,
+    /// The pool would not launch it this way today.
+    pub is_old: bool,
+}
+
+/// Decides for one kind of pool. It holds the last reading of the pool, and the changes that it wants made to it.
+pub trait PoolPlanner: Send {
+    /// The oldest first, where that is known.
+    fn members(&self, nodes: &NodeIndex) -> Vec<PoolMember>;
+
+    /// Whether these Nodes are known to be those of the pool's cluster.
+    fn recognizes(&self, nodes: &NodeIndex) -> bool {
+        self.members(nodes).iter().any(|member| nodes.of(&member.id).is_some())
+    }
+
+    /// It replaces the changes of the call before.
+    fn plan(&mut self, context: &PoolContext) -> PoolDecision;
+}
+
+/// What a planner is told besides its own reading of the pool.
+pub struct PoolContext<'a> {
+    pub goal: Goal,
+    pub settings: &'a RollSettings,
+    pub drain: &'a DrainSettings,
+    pub cluster: &'a ClusterState<'a>,
+    /// Other pools have nodes left to replace.
+    pub others_busy: bool,
+    /// How many more drains the cluster-wide limit allows.
+    pub allowance: u32,
+    /// Another pool is waiting for that allowance.
+    pub contended: bool,
+}
+
+impl<'a> PoolContext<'a> {
+    fn node(&self, machine: &str) -> Option<&'a Node> {
+        self.cluster.nodes.of(machine)
+    }
+
+    fn report(&self, node: &Node) -> Option<&'a Report> {
+        self.cluster.drains.iter().find(|report| report.node == node.name)
+    }
+
+    fn is_own(&self, node: Option<&Node>) -> bool {
+        node.is_some_and(|node| Some(node.name.as_str()) == self.cluster.own_node)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Outcome {
+    Done,
+    Waiting(Wait),
+    Failed(String),
+}
+
+/// What would have begun, if [`ClusterState::hold`] had let it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HeldBack {
+    #[default]
+    Nothing,
+    Surge,
+    Drain,
+}
+
+#[derive(Debug)]
+pub struct PoolDecision {
+    /// The planner holds changes to the pool's machines.
+    pub has_changes: bool,
+    pub patches: Vec<NodePatch>,
+    /// The cordoned nodes whose pods are to be evicted.
+    pub evicting: Vec<Node>,
+    /// How many nodes are cordoned once the patches are made, and how many of those drains the patches begin.
+    pub cordoned: u32,
+    pub begun: u32,
+    pub held_back: HeldBack,
+    /// A drain would begin, if the cluster-wide limit allowed it.
+    pub wants_allowance: bool,
+    /// The ids of the machines that have yet to go.
+    pub to_remove: Vec<String>,
+    /// The cloud zones that must be healthy for the roll to go on.
+    pub zones: BTreeSet<String>,
+    pub nodes: Vec<NodeView>,
+    pub outcome: Outcome,
+    pub wake_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    Old,
+    Draining,
+    Booting,
+    New,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct NodeView {
+    /// Its machine's id, until it has joined.
+    pub name: String,
+    pub zone: String,
+    pub state: NodeState,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Counts {
+    pub old: u32,
+    pub draining: u32,
+    pub booting: u32,
+    pub new: u32,
+}
+
+impl Counts {
+    pub fn of(nodes: &[NodeView]) -> Self {
+        let count = |state| nodes.iter().filter(|node| node.state == state).count() as u32;
+        Self {
+            old: count(NodeState::Old),
+            draining: count(NodeState::Draining),
+            booting: count(NodeState::Booting),
+            new: count(NodeState::New),
+        }
+    }
+}

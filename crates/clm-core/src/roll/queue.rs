@@ -1,0 +1,351 @@
+//! Chooses which of a pool's nodes drain now, and follows each drain to its end. Every kind of pool goes through it.
+//!
+//! A node whose drain stalls is *parked*: it returns to service, so that others get their turn. One whose drain times
+//! out is *given up*: the roll finishes the others, and then fails.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+use super::silence::Silences;
+use super::{Goal, HeldBack, NodeState, NodeView, Outcome, PoolContext, PoolDecision};
+use crate::drain::{Report, Stage};
+use crate::marks::{self, Role};
+use crate::node::{Node, NodePatch};
+use crate::settings::RollSettings;
+use crate::time::Alarm;
+use crate::waiting::{Reason, Wait};
+
+/// Each new node that is ready lets this many more be replaced at once: one canary, then 4, then 16.
+const WIDENING: u32 = 4;
+/// More machines than this that never get ready are not bad luck.
+const MOST_FAILED_MACHINES: usize = 3;
+
+/// `max_surge` and `max_unavailable`, as numbers of machines.
+#[derive(Debug, Clone, Copy)]
+pub struct Margins {
+    pub surge: u32,
+    pub unavailable: u32,
+}
+
+impl Margins {
+    pub fn new(settings: &RollSettings, size: u32) -> Self {
+        match settings.max_surge.rounded_up(size.max(1)) {
+            0 => Self::without_surge(settings, size),
+            surge => Self { surge, unavailable: settings.max_unavailable.rounded_down(size.max(1)) },
+        }
+    }
+
+    pub fn without_surge(settings: &RollSettings, size: u32) -> Self {
+        Self { surge: 0, unavailable: settings.max_unavailable.rounded_down(size).max(1) }
+    }
+
+    pub fn total(self) -> u32 {
+        self.surge.saturating_add(self.unavailable)
+    }
+
+    pub fn widened(self, ready: u32) -> u32 {
+        widest(ready).min(self.total())
+    }
+}
+
+/// How many machines may be in replacement at once, when so many new ones are ready.
+pub fn widest(ready: u32) -> u32 {
+    (ready * WIDENING).max(1)
+}
+
+/// A machine, as the queue sees it.
+#[derive(Debug, Clone, Copy)]
+pub struct Entry<'a> {
+    pub id: &'a str,
+    pub zone: &'a str,
+    pub node: Option<&'a Node>,
+    /// It is to be drained and ended.
+    pub to_remove: bool,
+    /// It counts towards the pool's capacity, unless it is cordoned.
+    pub is_ready: bool,
+}
+
+impl Entry<'_> {
+    pub fn is_draining(&self) -> bool {
+        self.node.is_some_and(marks::is_draining)
+    }
+
+    pub fn view(&self) -> NodeView {
+        let state = if self.is_draining() {
+            NodeState::Draining
+        } else if self.to_remove {
+            NodeState::Old
+        } else if self.is_ready {
+            NodeState::New
+        } else {
+            NodeState::Booting
+        };
+        let name = self.node.map_or(self.id, |node| &node.name);
+        NodeView { name: name.to_owned(), zone: self.zone.to_owned(), state }
+    }
+}
+
+/// What the queue keeps between passes, by machine id. Losing it makes a wait start again, and nothing worse.
+#[derive(Debug, Default)]
+pub struct QueueMemory {
+    parked: BTreeMap<String, Timestamp>,
+    /// With the reason.
+    given_up: BTreeMap<String, String>,
+    silences: Silences,
+    unready_since: BTreeMap<String, Timestamp>,
+    /// New machines that did not become ready although others did. They are replaced like old ones.
+    pub failed_machines: BTreeSet<String>,
+}
+
+impl QueueMemory {
+    /// For a new machine of a configuration that is known to boot. True if it has failed just now.
+    pub fn note_readiness(&mut self, id: &str, is_ready: bool, settings: &RollSettings, alarm: &mut Alarm) -> bool {
+        if is_ready {
+            self.unready_since.remove(id);
+            return false;
+        }
+        let since = *self.unready_since.entry(id.to_owned()).or_insert(alarm.now);
+        self.failed_machines.len() < MOST_FAILED_MACHINES
+            && alarm.elapsed(since, settings.join_timeout)
+            && self.failed_machines.insert(id.to_owned())
+    }
+}
+
+/// One pass over a pool's drains.
+pub struct DrainQueue<'a> {
+    context: &'a PoolContext<'a>,
+    pub memory: &'a mut QueueMemory,
+    pub alarm: Alarm,
+    /// In the order in which the pool would rather lose them.
+    pub entries: Vec<Entry<'a>>,
+    /// The machines whose nodes are cordoned after this pass.
+    pub cordoned: BTreeSet<&'a str>,
+    /// Waits that have a deadline of their own.
+    pub waits: Vec<Wait>,
+    /// The planner's own. A node that has one gets no other in this pass.
+    pub patches: Vec<NodePatch>,
+    evicting: Vec<Node>,
+    /// How many more stalled drains can give their turn to a node that waits.
+    takers: usize,
+    begun: u32,
+    held_back: HeldBack,
+    wants_allowance: bool,
+}
+
+impl<'a> DrainQueue<'a> {
+    pub fn new(context: &'a PoolContext, memory: &'a mut QueueMemory, alarm: Alarm, entries: Vec<Entry<'a>>) -> Self {
+        let mut queue = Self {
+            context,
+            memory,
+            alarm,
+            entries,
+            cordoned: BTreeSet::new(),
+            waits: Vec::new(),
+            patches: Vec::new(),
+            evicting: Vec::new(),
+            takers: 0,
+            begun: 0,
+            held_back: HeldBack::Nothing,
+            wants_allowance: false,
+        };
+        queue.takers = queue.candidates().len();
+        queue
+    }
+
+    pub fn count(&self, test: impl Fn(&Entry<'a>) -> bool) -> u32 {
+        self.entries.iter().filter(|entry| test(entry)).count() as u32
+    }
+
+    /// The roll goes on without the machine, and fails in the end.
+    pub fn give_up(&mut self, id: &str, why: String) {
+        self.memory.given_up.insert(id.to_owned(), why);
+    }
+
+    pub fn is_given_up(&self, id: &str) -> bool {
+        self.memory.given_up.contains_key(id)
+    }
+
+    fn is_parked(&self, id: &str) -> bool {
+        self.memory.parked.contains_key(id)
+    }
+
+    /// Its drain is not about to finish, so it is no use to keep a spare machine for it.
+    pub fn is_blocked(&self, id: &str, node: &Node) -> bool {
+        self.is_given_up(id)
+            || self.is_parked(id)
+            || self.context.is_own(Some(node))
+            || self.context.report(node).is_some_and(Report::is_stuck)
+    }
+
+    /// Why the roll has failed, once only machines that were given up are left.
+    pub fn failure(&self) -> Option<String> {
+        let mut left = self.entries.iter().filter(|entry| entry.to_remove).peekable();
+        let has_failed = left.peek().is_some() && left.all(|entry| self.is_given_up(entry.id));
+        has_failed.then(|| self.reasons_for_giving_up().join("; "))
+    }
+
+    pub fn reasons_for_giving_up(&self) -> Vec<String> {
+        self.memory.given_up.values().cloned().collect()
+    }
+
+    /// Lets a drain go on, without judging it.
+    pub fn keep_draining(&mut self, id: &'a str, node: &Node) {
+        self.cordoned.insert(id);
+        self.evicting.push(node.clone());
+    }
+
+    /// Carries on the node's drain, if it has begun. True once its machine may end.
+    pub fn follow_drain(&mut self, id: &'a str, node: &Node) -> bool {
+        if !marks::is_draining(node) || self.is_given_up(id) {
+            return false;
+        }
+        let Some(report) = self.context.report(node) else {
+            self.waits.push(Wait::new(Reason::Drain, format!("node {} is about to be drained", node.name)));
+            self.keep_draining(id, node);
+            return false;
+        };
+        if self.memory.silences.believe(node, &mut self.alarm) && report.stage == Stage::Drained {
+            self.keep_draining(id, node);
+            return true;
+        }
+        if report.stage == Stage::TimedOut {
+            self.give_up(id, report.to_string());
+            return false;
+        }
+        self.waits.push(Wait::new(Reason::Drain, report.to_string()).until(report.deadline));
+        if (self.takers > 0 || self.context.contended) && self.has_stalled(report) {
+            self.memory.parked.insert(id.to_owned(), self.alarm.now);
+            self.takers = self.takers.saturating_sub(1);
+        } else {
+            self.keep_draining(id, node);
+        }
+        false
+    }
+
+    fn has_stalled(&mut self, report: &Report) -> bool {
+        // With forcing on, a lasting blocker does yield in the end, but it can wait for that out of turn.
+        let limit = self.context.settings.stall_timeout;
+        report.is_stuck() || report.stalled_since.is_some_and(|since| self.alarm.elapsed(since, limit))
+    }
+
+    fn pending(&self) -> Vec<Entry<'a>> {
+        self.entries.iter().copied().filter(|entry| entry.to_remove && !self.is_given_up(entry.id)).collect()
+    }
+
+    /// The machines that could begin to drain, best first. A parked one rests for as long as it may then block.
+    fn candidates(&mut self) -> Vec<Entry<'a>> {
+        let context = self.context;
+        let mut found = self.pending();
+        if context.others_busy || found.iter().any(|entry| !context.is_own(entry.node)) {
+            found.retain(|entry| !context.is_own(entry.node));
+        }
+        found.retain(|entry| entry.node.is_some() && !entry.is_draining());
+        let others_can_go = context.contended
+            || found.iter().any(|entry| !self.is_parked(entry.id))
+            || self.count(Entry::is_draining) > 0;
+        let parked_at = |entry: &Entry| self.memory.parked.get(entry.id).copied();
+        if others_can_go {
+            let rest = context.settings.stall_timeout;
+            found.retain(|entry| parked_at(entry).is_none_or(|since| self.alarm.elapsed(since, rest)));
+        }
+        found.sort_by_key(|entry| {
+            let was_tried = entry.node.is_some_and(|node| node.annotations.contains_key(marks::DRAIN_START));
+            (parked_at(entry), was_tried, entry.is_ready)
+        });
+        found
+    }
+
+    /// Whether something must not begin now. If so, that is noted.
+    pub fn holds_back(&mut self, what: HeldBack) -> bool {
+        let Some(hold) = self.context.cluster.hold else { return false };
+        self.held_back = self.held_back.max(what);
+        self.waits.push(hold.clone());
+        true
+    }
+
+    /// Cordons nodes until `width` are. `has_room` says whether the pool can do without one, beside those that are.
+    pub fn begin_drains(&mut self, width: u32, has_room: impl Fn(&Entry<'a>, &BTreeSet<&'a str>) -> bool) {
+        let context = self.context;
+        let width = width.min(context.settings.max_parallel_drains) as usize;
+        for entry in self.candidates() {
+            if self.cordoned.len() >= width || !has_room(&entry, &self.cordoned) {
+                continue;
+            }
+            if self.holds_back(HeldBack::Drain) {
+                return;
+            }
+            if self.begun >= context.allowance {
+                self.wants_allowance = !self.is_parked(entry.id);
+                return self.waits.push(Wait::new(Reason::Drain, "other pools use up max_parallel_drains"));
+            }
+            self.cordoned.insert(entry.id);
+            self.begun += 1;
+        }
+        let left = self.pending();
+        let detail = if self.begun > 0 {
+            "nodes are being cordoned"
+        } else if context.others_busy && left.len() == 1 && context.is_own(left[0].node) {
+            "the controller's own node goes last"
+        } else if context.contended && !left.is_empty() && left.iter().all(|entry| self.is_parked(entry.id)) {
+            "its blocked nodes have given their turn to other pools"
+        } else {
+            return;
+        };
+        self.waits.push(Wait::new(Reason::Drain, detail));
+    }
+
+    /// The wait that says most: one with a deadline, and of those a drain's.
+    pub fn main_wait(&self) -> Option<Wait> {
+        Wait::most_telling(self.waits.iter().cloned())
+    }
+
+    /// Gives every node its marks.
+    pub fn finish(mut self, outcome: Outcome, has_changes: bool) -> PoolDecision {
+        let PoolContext { goal, settings, .. } = *self.context;
+        let to_remove: Vec<String> =
+            self.entries.iter().filter(|entry| entry.to_remove).map(|entry| entry.id.to_owned()).collect();
+        // Until a new node is ready, the old ones are all that pods have.
+        let has_new_node = self.count(|entry| entry.is_ready && !entry.to_remove) > 0;
+        let repel = settings.repel_pods && (has_new_node || !goal.replaces());
+        let mut patches = std::mem::take(&mut self.patches);
+        let already_patched: BTreeSet<String> = patches.iter().map(|patch| patch.name.clone()).collect();
+        for entry in &self.entries {
+            let Some(node) = entry.node.filter(|node| !already_patched.contains(&node.name)) else { continue };
+            let role = if self.cordoned.contains(entry.id) {
+                Role::Draining { repel }
+            } else if entry.to_remove {
+                Role::Waiting { repel }
+            } else if goal == Goal::Shrink {
+                // Whatever marks it has belong to the roll that follows.
+                continue;
+            } else if goal.replaces() && !to_remove.is_empty() {
+                Role::Replacement
+            } else {
+                Role::Free
+            };
+            let has_failed = matches!(outcome, Outcome::Failed(_)) && self.is_given_up(entry.id);
+            patches.extend(marks::assign_after(node, role, has_failed, self.alarm.now));
+        }
+        let outcome = match outcome {
+            Outcome::Done if has_changes || !patches.is_empty() => {
+                Outcome::Waiting(Wait::new(Reason::Replacement, "its machines and nodes are being changed"))
+            }
+            other => other,
+        };
+        PoolDecision {
+            has_changes,
+            patches,
+            evicting: self.evicting,
+            cordoned: self.cordoned.len() as u32,
+            begun: self.begun,
+            held_back: self.held_back,
+            wants_allowance: self.wants_allowance,
+            to_remove,
+            zones: BTreeSet::new(),
+            nodes: self.entries.iter().map(Entry::view).collect(),
+            outcome,
+            wake_at: self.alarm.next,
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Plans pools that roll side by side, and concludes what the roll as a whole does next.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::{Counts, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
+use crate::drain::Report;
+use crate::marks;
+use crate::settings::{DrainSettings, RollSettings};
+use crate::waiting::Wait;
+
+/// What is the same for every pool in one pass.
+#[derive(Clone, Copy)]
+pub struct ClusterState<'a> {
+    pub now: Timestamp,
+    pub nodes: &'a NodeIndex<'a>,
+    /// Some machine of the cluster has been found among the Nodes, so they are this cluster's.
+    pub nodes_match: bool,
+    pub drains: &'a [Report],
+    /// The node that this process runs on.
+    pub own_node: Option<&'a str>,
+    /// Why no drain and no surge may begin.
+    pub hold: Option<&'a Wait>,
+}
+
+/// One pool's part in a roll.
+#[derive(Debug)]
+pub struct PoolRoll {
+    pub name: String,
+    pub goal: Goal,
+    pub settings: RollSettings,
+    pub drain: DrainSettings,
+    /// It has machines left to replace, besides this process's own.
+    busy: bool,
+    wants_allowance: bool,
+}
+
+impl PoolRoll {
+    pub fn new(name: &str, goal: Goal, settings: RollSettings, drain: DrainSettings) -> Self {
+        Self { name: name.to_owned(), goal, settings, drain, busy: true, wants_allowance: false }
+    }
+}
+
+/// Gives a decision for each pool, in order. The pools share one allowance of drains, and those that had to go
+/// without come first.
+pub fn plan_pools(
+    pools: &mut [PoolRoll],
+    planners: &mut [&mut dyn PoolPlanner],
+    cluster: &ClusterState,
+) -> Vec<PoolDecision> {
+    let members = planners.iter().flat_map(|planner| planner.members(cluster.nodes));
+    let mut in_use =
+        members.filter(|member| cluster.nodes.of(&member.id).is_some_and(marks::is_draining)).count() as u32;
+    let mut order: Vec<usize> = (0..pools.len()).collect();
+    order.sort_by_key(|&at| !pools[at].wants_allowance);
+    let mut decisions = BTreeMap::new();
+    for at in order {
+        let others = || pools.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, pool)| pool);
+        let PoolRoll { goal, settings, drain, .. } = &pools[at];
+        let context = PoolContext {
+            goal: *goal,
+            settings,
+            drain,
+            cluster,
+            others_busy: others().any(|pool| pool.busy),
+            allowance: settings.max_parallel_drains.saturating_sub(in_use),
+            contended: others().any(|pool| pool.wants_allowance),
+        };
+        let decision = planners[at].plan(&context);
+        in_use += decision.begun;
+        let has_work = decision.to_remove.iter().any(|id| !context.is_own(context.node(id)));
+        pools[at].busy = has_work && !matches!(decision.outcome, Outcome::Failed(_));
+        pools[at].wants_allowance = decision.wants_allowance;
+        decisions.insert(at, decision);
+    }
+    decisions.into_values().collect()
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Next {
+    /// Make the changes and the patches.
+    Act,
+    Wait(Wait),
+    /// The window has closed, and no node is cordoned any more.
+    Pause,
+    Done,
+    Fail(String),
+}
+
+pub fn next_step(pools: &[PoolRoll], decisions: &[PoolDecision], is_winding_down: bool) -> Next {
+    if decisions.iter().any(|decision| decision.has_changes || !decision.patches.is_empty()) {
+        return Next::Act;
+    }
+    let mut failures = Vec::new();
+    let mut waits = Vec::new();
+    let mut fails_to_boot = false;
+    for (pool, decision) in pools.iter().zip(decisions) {
+        match &decision.outcome {
+            Outcome::Done => {}
+            Outcome::Waiting(wait) => {
+                waits.push(Wait { detail: format!("node pool {}: {}", pool.name, wait.detail), ..wait.clone() });
+            }
+            Outcome::Failed(why) => {
+                failures.push(format!("node pool {}: {why}", pool.name));
+                fails_to_boot |= Counts::of(&decision.nodes).new == 0;
+            }
+        }
+    }
+    // A blocked pool lets the others finish. A configuration that does not boot stops them all.
+    if fails_to_boot || !failures.is_empty() && waits.is_empty() {
+        return Next::Fail(failures.join("; "));
+    }
+    match Wait::most_telling(waits) {
+        None => Next::Done,
+        Some(_) if is_winding_down && decisions.iter().all(|decision| decision.cordoned == 0) => Next::Pause,
+        Some(wait) => Next::Wait(wait),
+    }
+}

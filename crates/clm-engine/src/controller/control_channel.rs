@@ -1,0 +1,135 @@
+//! Where a controller meets the outside. It outlasts each term of leadership.
+
+use std::sync::Arc;
+
+use clm_core::fleet::{Command, Order, Request};
+use clm_core::version::Revision;
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
+
+use super::{Controller, Trigger};
+use crate::status::{Board, Snapshot};
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Invalid(String),
+    /// The same request may work later, or at another replica.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+pub struct CommandRequest {
+    command: Command,
+    request: Request,
+    reply: oneshot::Sender<Result<Order, Refusal>>,
+}
+
+#[derive(Clone)]
+pub struct ControlChannel {
+    pub(super) board: watch::Sender<Arc<Snapshot>>,
+    pub(super) commands: Arc<Mutex<mpsc::Receiver<CommandRequest>>>,
+    handle: Handle,
+}
+
+/// A controller, from outside.
+#[derive(Clone)]
+pub struct Handle {
+    pub board: Board,
+    pub trigger: Trigger,
+    commands: mpsc::Sender<CommandRequest>,
+}
+
+impl Default for ControlChannel {
+    fn default() -> Self {
+        let (board, (sender, receiver)) = (watch::Sender::default(), mpsc::channel(16));
+        Self {
+            handle: Handle { board: board.subscribe(), trigger: Trigger::default(), commands: sender },
+            board,
+            commands: Arc::new(Mutex::new(receiver)),
+        }
+    }
+}
+
+impl ControlChannel {
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Shows that this process does not act, and turns away what was still to be answered.
+    pub async fn stand_by(&self, problem: Option<String>) {
+        self.stand_by_for(None, problem).await;
+    }
+
+    /// Shows that this process has yet to reach the Lease, so that it cannot pass for one that could take over.
+    pub fn await_lease(&self, problem: Option<String>) {
+        let problems = problem.map(|problem| ("lease", problem)).into_iter().collect();
+        self.board.send_replace(Arc::new(Snapshot { standby: true, problems, ..Snapshot::default() }));
+    }
+
+    /// [`Self::stand_by`], with the address of the leader.
+    pub async fn stand_by_for(&self, leader: Option<String>, problem: Option<String>) {
+        let problems = problem.map(|problem| ("lease", problem)).into_iter().collect();
+        self.board.send_replace(Arc::new(Snapshot {
+            ready: true,
+            standby: true,
+            leader,
+            problems,
+            ..Snapshot::default()
+        }));
+        while self.commands.lock().await.try_recv().is_ok() {}
+    }
+}
+
+impl Handle {
+    /// It is stored before it is answered.
+    pub async fn order(&self, command: Command, request: Request) -> Result<Order, Refusal> {
+        let not_leader =
+            || Refusal::Unavailable("this replica is not the leader; ask the one that holds the Lease".to_owned());
+        if self.board.borrow().standby {
+            return Err(not_leader());
+        }
+        let (reply, answer) = oneshot::channel();
+        self.commands.send(CommandRequest { command, request, reply }).await.map_err(|_| not_leader())?;
+        answer.await.map_err(|_| not_leader())?
+    }
+}
+
+impl Controller {
+    pub(super) async fn hear(&mut self, CommandRequest { command, request, reply }: CommandRequest) {
+        // Git may have to wait for a permit, and nothing else is seen to meanwhile.
+        let resolve = async { self.parts.provisioner.sources.resolve(request.revision.as_deref()?).await.ok() };
+        let resolved = tokio::time::timeout(std::time::Duration::from_secs(1), resolve).await.ok().flatten();
+        // The asker may have given up. The order holds all the same, and the status shows it.
+        let _ = reply.send(self.obey(command, &request, resolved.as_ref()).await);
+    }
+
+    async fn obey(
+        &mut self,
+        command: Command,
+        request: &Request,
+        resolved: Option<&Revision>,
+    ) -> Result<Order, Refusal> {
+        let unavailable = |why: &str| Err(Refusal::Unavailable(why.to_owned()));
+        match self.lost_state() {
+            _ if self.parts.config.dry_run => {
+                return unavailable("this controller is on a dry run, and would keep no order");
+            }
+            Some(wait) => return unavailable(&wait.detail),
+            None if !self.fleet.is_listed() => return unavailable("the registry has not been read yet"),
+            None => {}
+        }
+        let (now, orders) = (self.parts.clock.now(), self.orders());
+        let order =
+            self.with_view(now, |view| request.order(command, view, resolved, now)).map_err(Refusal::Invalid)?;
+        let saved = self.parts.records.state_cell.change(|state| orders.append(&mut state.orders, order.clone())).await;
+        saved.map_err(|error| Refusal::Unavailable(error.message))?;
+        if command == Command::Resume {
+            self.fleet
+                .clusters
+                .values_mut()
+                .for_each(|known| _ = known.failure.take_if(|failure| failure.version.revision == order.revision.id));
+        }
+        self.tell_of(&order);
+        Ok(order)
+    }
+}

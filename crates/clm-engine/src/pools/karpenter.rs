@@ -1,0 +1,306 @@
+//! Karpenter pools. Karpenter launches their machines, so `clm` only applies their objects and retires old nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use clm_core::cluster::NodePool;
+use clm_core::manifest::{Deletion, Manifest, Propagation};
+use clm_core::roll::on_demand::{LaunchedMachine, OnDemandPlanner};
+use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
+use clm_render::{Component, PoolMachines, PoolSpec};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::{Backend, Batch, Machines, OpenPool};
+use crate::TaskError;
+use crate::ports::{self, ClusterApi, Error, Machine};
+use crate::status::MetricEvent;
+use crate::update::context::Replacer;
+use crate::update::infrastructure::Infrastructure;
+use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
+use crate::update::{UpdateContext, manifests};
+
+/// On the objects that `clm` has applied for a pool. It deletes no others.
+const OURS: &str = "clm/node-pool";
+const POOL_LABEL: &str = "node.kubernetes.io/node-pool";
+pub const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
+const POOLS: &str = "NodePool.karpenter.sh";
+const CLASSES: &str = "EC2NodeClass.karpenter.k8s.aws";
+const CLAIMS: &str = "NodeClaim.karpenter.sh";
+/// A machine launched this long after the objects were applied is what Karpenter makes of them, whatever it looks
+/// like. Replacing it would never end.
+const CATCHING_UP: Duration = Duration::from_secs(60);
+
+/// How a pool's old machines are told.
+#[derive(Clone, Copy, PartialEq)]
+enum OldBy {
+    /// Karpenter picks the image, and says which nodes have drifted.
+    Claims,
+    /// They differ from their EC2NodeClass.
+    Class,
+    /// The registry does not list the pool, so nothing is compared.
+    Nothing,
+}
+
+struct Karpenter<'a>(Infrastructure<'a>);
+
+pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+    Some(Box::new(Karpenter(update.infrastructure()?)))
+}
+
+pub fn component(spec: &PoolSpec) -> Option<Component> {
+    let PoolMachines::Karpenter(objects) = &spec.machines else { return None };
+    let objects = objects.iter().map(|object: &Manifest| object.with_label(OURS, &spec.pool.name)).collect();
+    Some(Component { name: spec.pool.name.clone(), objects })
+}
+
+#[async_trait]
+impl<'a> Backend<'a> for Karpenter<'a> {
+    /// The manifests bring the kinds of its objects.
+    fn follows_manifests(&self) -> bool {
+        true
+    }
+
+    async fn deployed(&self) -> Result<BTreeSet<String>, TaskError> {
+        let api = self.0.update.api().await?;
+        let mut names = BTreeSet::new();
+        for kind in [POOLS, CLASSES] {
+            let ours = self.0.task.read("list the Karpenter pools", || api.list(kind, OURS)).await?.unwrap_or_default();
+            let present = ours.iter().map(|it| &it["metadata"]).filter(|it| it["deletionTimestamp"].is_null());
+            names.extend(present.filter_map(|metadata| metadata["labels"][OURS].as_str().map(str::to_owned)));
+        }
+        Ok(names)
+    }
+
+    async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
+        for spec in specs {
+            let Some(Component { name, objects }) = component(spec).filter(|_| plan.has_api()) else { continue };
+            let reasons: Vec<String> = plan.changes_to(&objects).map(|object| format!("{object} changes")).collect();
+            let at_most = !reasons.is_empty();
+            let pool = if at_most || objects.is_empty() { None } else { Some(&spec.pool) };
+            let instances = self.instances(&name, pool).await?;
+            let machines = self.0.task.read(format!("read node pool {name}"), || instances.read()).await?;
+            let old: Vec<String> = machines.iter().filter(|it| at_most || it.is_old).map(|it| it.id.clone()).collect();
+            let reasons = if at_most { reasons } else { vec!["they have drifted".to_owned()] };
+            let roll = PoolPlan::new(&name, Verb::Roll, old.len(), machines.len()).because(reasons);
+            plan.roll(PoolPlan { at_most, ..roll }, old);
+        }
+        Ok(())
+    }
+
+    async fn apply(&self, specs: &[&PoolSpec]) -> Result<(), TaskError> {
+        for spec in specs {
+            self.0.upload(spec.files.as_ref()).await?;
+        }
+        let components: Vec<Component> = specs.iter().filter_map(|spec| component(spec)).collect();
+        let api = self.0.update.api().await?.as_ref();
+        for object in components.iter().flat_map(|component| &component.objects) {
+            if let Some(definition) = self.0.update.definitions.iter().find(|definition| definition.defines(object)) {
+                manifests::await_definition(self.0.task, api, definition, object).await?;
+            }
+        }
+        manifests::apply(self.0.task, api, &components).await
+    }
+
+    async fn open(
+        &self,
+        name: &str,
+        spec: Option<&PoolSpec>,
+        mut goal: Goal,
+    ) -> Result<Option<OpenPool<'a>>, TaskError> {
+        // Karpenter launches nothing until pods need it. A pool that renders to no object is left alone.
+        if goal == Goal::Boot || spec.and_then(component).is_some_and(|component| component.objects.is_empty()) {
+            return Ok(None);
+        }
+        let pool = spec.map(|spec| &spec.pool);
+        let (settings, drain) = self.0.update.settings(pool, goal)?;
+        if goal == Goal::Replace && self.0.update.replacer(&settings).await? == Replacer::LifecycleController {
+            goal = Goal::Delegate;
+        }
+        let machines = Box::new(self.instances(name, pool).await?);
+        Ok(Some(OpenPool { state: PoolRoll::new(name, goal, settings, drain), batch: Batch::Together, machines }))
+    }
+
+    /// The NodePool goes first and leaves its nodes behind, so that none is added.
+    async fn prepare_removal(&self, names: &BTreeSet<String>) -> Result<(), TaskError> {
+        self.delete_objects(POOLS, names).await
+    }
+
+    /// The class goes last, and so tells a later attempt what is left to do.
+    async fn delete(&self, names: &BTreeSet<String>) -> Result<(), TaskError> {
+        self.delete_objects(CLASSES, names).await
+    }
+}
+
+impl<'a> Karpenter<'a> {
+    async fn instances(&self, name: &str, pool: Option<&NodePool>) -> Result<Instances<'a>, TaskError> {
+        const FAMILY: &str = "karpenter_ami_family_alias";
+        let old_by =
+            match pool.map(|pool| pool.item(FAMILY).or(self.0.update.cluster().item(FAMILY)).unwrap_or_default()) {
+                None => OldBy::Nothing,
+                Some(family) if family.starts_with("bottlerocket") || family.starts_with("al2023") => OldBy::Claims,
+                Some(_) => OldBy::Class,
+            };
+        Ok(Instances {
+            infrastructure: self.0,
+            api: self.0.update.api().await?.as_ref(),
+            pool: name.to_owned(),
+            old_by,
+            launched_before: self.0.task.clock.after(CATCHING_UP),
+            terminated: BTreeSet::new(),
+            planner: OnDemandPlanner::default(),
+        })
+    }
+
+    async fn delete_objects(&self, kind: &str, pools: &BTreeSet<String>) -> Result<(), TaskError> {
+        let deletion = |name: &String| Deletion {
+            origin: format!("the removal of node pool {name}"),
+            kind: kind.to_owned(),
+            labels: [(OURS.to_owned(), name.clone())].into(),
+            propagation_policy: Some(Propagation::Orphan),
+            ..Deletion::default()
+        };
+        let deletions: Vec<Deletion> = pools.iter().map(deletion).collect();
+        manifests::delete(self.0.task, self.0.update.api().await?.as_ref(), &deletions).await
+    }
+}
+
+/// The EC2 instances of one pool.
+struct Instances<'a> {
+    infrastructure: Infrastructure<'a>,
+    api: &'a dyn ClusterApi,
+    pool: String,
+    old_by: OldBy,
+    launched_before: Timestamp,
+    /// A read may go on listing these for a while.
+    terminated: BTreeSet<String>,
+    planner: OnDemandPlanner,
+}
+
+#[async_trait]
+impl Machines for Instances<'_> {
+    fn planner(&mut self) -> &mut dyn PoolPlanner {
+        &mut self.planner
+    }
+
+    async fn observe(&mut self) -> Result<bool, TaskError> {
+        let read =
+            self.read().await.map_err(|error| error.during(format_args!("cannot read node pool {}", self.pool)))?;
+        Ok(std::mem::replace(&mut self.planner.machines, read) != self.planner.machines)
+    }
+
+    async fn before_patches(&mut self, _nodes: &NodeIndex) -> Result<(), TaskError> {
+        let Infrastructure { task, cloud, .. } = self.infrastructure;
+        for id in &self.planner.to_terminate {
+            task.check()?;
+            cloud.terminate(id).await.map_err(|error| error.during(format_args!("cannot terminate instance {id}")))?;
+            self.terminated.insert(id.clone());
+            task.observer.note(MetricEvent::Terminated);
+            task.did(format_args!("terminated instance {id} of node pool {}", self.pool));
+        }
+        Ok(())
+    }
+
+    async fn sick_zones(&self) -> ports::Result<BTreeMap<String, String>> {
+        self.infrastructure.cloud.sick_zones().await
+    }
+}
+
+fn has_drifted(claim: &Value, pool: &Value, classes: &[Value]) -> bool {
+    let class = classes
+        .iter()
+        .find(|class| class["metadata"]["name"] == claim["spec"]["nodeClassRef"]["name"])
+        .unwrap_or(&Value::Null);
+    let differs = |owner: &Value, hash: &str| {
+        let (ours, theirs, version) =
+            (&claim["metadata"]["annotations"], &owner["metadata"]["annotations"], format!("{hash}-version"));
+        ours[hash].is_string()
+            && theirs[hash].is_string()
+            && (ours[hash] != theirs[hash] || ours[&version] != theirs[&version])
+    };
+    let says_so = claim["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|it| it["type"] == "Drifted" && it["status"] == "True");
+    says_so || differs(pool, "karpenter.sh/nodepool-hash") || differs(class, "karpenter.k8s.aws/ec2nodeclass-hash")
+}
+
+/// Karpenter has yet to look at the object as it is now, so its hashes are those of before.
+fn is_unseen(object: &Value) -> bool {
+    let seen = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|it| it["observedGeneration"].as_i64())
+        .max();
+    seen.is_some_and(|seen| Some(seen) < object["metadata"]["generation"].as_i64())
+}
+
+impl Instances<'_> {
+    async fn read(&self) -> ports::Result<Vec<LaunchedMachine>> {
+        let mut tags = self.infrastructure.owner_tag();
+        let pool_tag = if self.old_by == OldBy::Class { POOL_LABEL } else { KARPENTER_LABEL };
+        tags.insert(pool_tag.to_owned(), self.pool.clone());
+        let mut all = self.infrastructure.cloud.machines(&tags).await?;
+        all.retain(|machine| machine.tags.contains_key(KARPENTER_LABEL) && !self.terminated.contains(&machine.id));
+        all.sort_by_key(|machine| (machine.launched, machine.id.clone()));
+        let old = match self.old_by {
+            OldBy::Claims => self.drifted().await?,
+            OldBy::Class => self.unlike_class(&all).await?,
+            OldBy::Nothing => BTreeSet::new(),
+        };
+        let launched = all.into_iter().map(|Machine { id, zone, launched, .. }| LaunchedMachine {
+            is_old: old.contains(&id) && launched < self.launched_before,
+            id,
+            zone,
+            launched,
+        });
+        Ok(launched.collect())
+    }
+
+    /// The pool's object of a kind.
+    async fn own(&self, kind: &str) -> ports::Result<Value> {
+        let name = &self.pool;
+        let found = self.api.list(kind, "").await?.into_iter().flatten().find(|it| it["metadata"]["name"] == *name);
+        found.ok_or_else(|| {
+            Error::permanent(format!("there is no {kind} named {name}; provisioners.yaml must name it after its pool"))
+        })
+    }
+
+    async fn drifted(&self) -> ports::Result<BTreeSet<String>> {
+        let name = &self.pool;
+        let pool = self.own(POOLS).await?;
+        let classes = self.api.list(CLASSES, "").await?.unwrap_or_default();
+        if classes.iter().filter(|class| class["metadata"]["labels"][OURS] == *name).chain([&pool]).any(is_unseen) {
+            return Err(Error::transient(format!("Karpenter has not seen the new settings of pool {name} yet")));
+        }
+        let claims = self.api.list(CLAIMS, &format!("{KARPENTER_LABEL}={name}")).await?.unwrap_or_default();
+        let drifted = claims.iter().filter(|claim| has_drifted(claim, &pool, &classes));
+        let ids = drifted.filter_map(|claim| claim["status"]["providerID"].as_str()?.rsplit('/').next());
+        Ok(ids.map(str::to_owned).collect())
+    }
+
+    async fn unlike_class(&self, machines: &[Machine]) -> ports::Result<BTreeSet<String>> {
+        let spec = &self.own(CLASSES).await?["spec"];
+        let tags = spec["tags"].as_object().cloned().unwrap_or_default();
+        let terms = spec["amiSelectorTerms"].as_array().into_iter().flatten();
+        let images: Vec<&str> = terms.map(|term| term["id"].as_str()).collect::<Option<_>>().unwrap_or_default();
+        // With any other family, Karpenter wraps the user data in its own.
+        let is_custom = spec["amiFamily"].as_str().is_none_or(|family| family == "Custom");
+        let user_data = if is_custom { spec["userData"].as_str() } else { None };
+        let mut old = BTreeSet::new();
+        for machine in machines {
+            let has_tags = tags.iter().all(|(key, value)| machine.tags.get(key).map(String::as_str) == value.as_str());
+            let mut is_alike = has_tags && (images.is_empty() || images.contains(&machine.image.as_str()));
+            if is_alike && let Some(wanted) = user_data {
+                is_alike = self.infrastructure.cloud.user_data(&machine.id).await? == wanted.as_bytes();
+            }
+            if !is_alike {
+                old.insert(machine.id.clone());
+            }
+        }
+        Ok(old)
+    }
+}

@@ -1,0 +1,170 @@
+//! What the steps of one update share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clm_core::cluster::{Cluster, Lifecycle, NodePool, Platform};
+use clm_core::manifest::Manifest;
+use clm_core::node::Node;
+use clm_core::roll::Goal;
+use clm_core::settings::{DrainSettings, RollSettings, Strategy};
+use clm_core::waiting::Reason;
+use clm_render::{Channel, Rendering};
+
+use super::infrastructure::Infrastructure;
+use super::{Options, Provisioner, RenderInput, Request};
+use crate::ports::{Cloud, ClusterApi, Connector, Kind, Provider};
+use crate::{Task, TaskError};
+
+const API_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+/// Those of the Deployment that runs `clm-agent replace`.
+const AGENT_LABELS: [(&str, &str); 2] = [("application", "clm-agent"), ("component", "replace")];
+
+pub struct UpdateContext<'a> {
+    pub task: &'a Task,
+    pub options: &'a Options,
+    pub request: &'a Request,
+    pub provider: &'a dyn Provider,
+    pub input: RenderInput,
+    /// The custom resource definitions among the channel's manifests.
+    pub definitions: Vec<Manifest>,
+    /// The channel installs `clm-agent`.
+    brings_agent: bool,
+    connector: &'a dyn Connector,
+    cloud: Option<Arc<dyn Cloud>>,
+    api: tokio::sync::OnceCell<Arc<dyn ClusterApi>>,
+}
+
+/// Who evicts a pool's pods and terminates its machines.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Replacer {
+    Clm,
+    Agent,
+    /// The Go CLM's, inside the cluster. It is told only which nodes are old.
+    LifecycleController,
+}
+
+impl<'a> UpdateContext<'a> {
+    pub async fn new(
+        provisioner: &'a Provisioner,
+        task: &'a Task,
+        request: &'a Request,
+        channel: Channel,
+    ) -> Result<Self, TaskError> {
+        let Provisioner { provider, connector, options, .. } = provisioner;
+        let cluster = &request.cluster;
+        let cloud = match cluster.platform() {
+            Some(Platform::Aws | Platform::Eks) => {
+                Some(task.read("open the account", || provider.open(cluster)).await?)
+            }
+            Some(Platform::Kubernetes | Platform::External) => None,
+            None => return Err(format!("this clm cannot run provider {:?}", cluster.provider).into()),
+        };
+        Ok(Self {
+            task,
+            options,
+            request,
+            provider: provider.as_ref(),
+            input: RenderInput::new(channel, request, options),
+            definitions: Vec::new(),
+            brings_agent: false,
+            connector: connector.as_ref(),
+            cloud,
+            api: Default::default(),
+        })
+    }
+
+    /// Notes what the pools need to know of the manifests.
+    pub(super) fn expect(&mut self, rendering: &Rendering) {
+        let objects = || rendering.components.iter().flat_map(|component| &component.objects);
+        self.definitions = objects().filter(|object| object.is_definition()).cloned().collect();
+        self.brings_agent = objects().any(|object| {
+            let labels = &object.object()["metadata"]["labels"];
+            object.kind() == "Deployment" && AGENT_LABELS.iter().all(|(key, value)| labels[key] == *value)
+        });
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        &self.input.cluster
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.cluster().lifecycle() == Some(Lifecycle::Requested)
+    }
+
+    /// `None` for a cluster that has no cloud account.
+    pub fn infrastructure(&self) -> Option<Infrastructure<'_>> {
+        Some(Infrastructure { update: self, task: self.task, cloud: self.cloud.as_deref()? })
+    }
+
+    pub async fn api(&self) -> Result<&Arc<dyn ClusterApi>, TaskError> {
+        let connect = || async {
+            let access = match self.infrastructure() {
+                Some(infrastructure) => infrastructure.control_plane().await?.map(|plane| plane.access),
+                None => None,
+            };
+            self.task.read("connect to the cluster", || self.connector.connect(self.cluster(), access.clone())).await
+        };
+        self.api.get_or_try_init(connect).await
+    }
+
+    pub async fn ready_api(&self) -> Result<&Arc<dyn ClusterApi>, TaskError> {
+        let api = self.api().await?;
+        let look = || async {
+            match self.task.abortable(api.ping()).await? {
+                // A control plane that is being created may not know its users yet.
+                Err(error) if error.kind == Kind::Permanent && !self.is_new() => {
+                    Err(error.during("cannot use the API server").into())
+                }
+                answer => Ok(answer.map_err(|error| format!("the API server is not ready: {error}"))),
+            }
+        };
+        self.task.until(Reason::ApiServer, API_TIMEOUT, look).await.map(|()| api)
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Node>, TaskError> {
+        let api = self.api().await?;
+        self.task.read("list the nodes", || api.nodes("")).await
+    }
+
+    /// A clean-up must work although an item is wrong.
+    pub fn settings(&self, pool: Option<&NodePool>, goal: Goal) -> Result<(RollSettings, DrainSettings), String> {
+        match self.input.settings(pool) {
+            Err(_) if goal == Goal::CleanUp => Ok(Default::default()),
+            settings => settings,
+        }
+    }
+
+    pub async fn replacer(&self, settings: &RollSettings) -> Result<Replacer, TaskError> {
+        if settings.strategy != Some(Strategy::Clc) {
+            return Ok(Replacer::Clm);
+        }
+        let api = self.ready_api().await?;
+        let selector = AGENT_LABELS.map(|(key, value)| format!("{key}={value}")).join(",");
+        // Credentials that may list no Deployment are those of a cluster that never had the agent.
+        let found = self.task.ask("look for clm-agent", || api.list("deployments.apps", &selector)).await?;
+        Ok(if found.ok().flatten().is_some_and(|found| found.iter().any(|it| it["spec"]["replicas"] != 0)) {
+            Replacer::Agent
+        } else if self.brings_agent {
+            // The manifests follow the pools, so in the update that first brings the agent, `clm` does its work.
+            Replacer::Clm
+        } else {
+            Replacer::LifecycleController
+        })
+    }
+
+    /// The operator has put this revision's id, or with one source the start of it, in the config item.
+    pub fn allows_hazards(&self) -> bool {
+        const SHORTEST_ID: usize = 7;
+        let revision = &self.request.revision;
+        let names =
+            |id: &str| id == revision || id.len() >= SHORTEST_ID && revision.starts_with(id) && !revision.contains(';');
+        self.request.cluster.item("allow_destructive_changes").is_some_and(|id| names(id.trim()))
+    }
+
+    pub fn refusal(&self, what: &str, hazards: &str) -> TaskError {
+        let advice =
+            format!("To allow that, set the config item allow_destructive_changes to {}", self.request.revision);
+        format!("{what} is refused: {hazards}. {advice}").into()
+    }
+}

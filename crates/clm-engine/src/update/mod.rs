@@ -1,0 +1,180 @@
+//! Brings one cluster to one revision. Every step can be repeated, and changes nothing if it has been done.
+
+pub(crate) mod context;
+pub mod doctor;
+mod health;
+pub(crate) mod infrastructure;
+pub(crate) mod manifests;
+mod pipeline;
+pub mod plan;
+mod render_input;
+mod rendering;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clm_core::Strings;
+use clm_core::cluster::Cluster;
+use clm_core::settings::{DrainSettings, RollSettings};
+use clm_render::{Channel, Rendering};
+
+pub(crate) use context::UpdateContext;
+pub use plan::Preview;
+pub use render_input::RenderInput;
+
+use crate::pools::Pools;
+use crate::ports::{Connector, Provider};
+pub use crate::roll::HealthMemory;
+use crate::status::Phase;
+use crate::{Sources, Task, TaskError};
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    pub drain: DrainSettings,
+    pub roll: RollSettings,
+    /// Leave old nodes as they are.
+    pub apply_only: bool,
+    pub manage_etcd: bool,
+    pub remove_volumes: bool,
+    /// For one attempt. `None` is two hours.
+    pub decommission_timeout: Option<Duration>,
+    pub bucket: Option<String>,
+    /// The name of the node that this process runs on.
+    pub own_node: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Provisioner {
+    pub sources: Sources,
+    pub provider: Arc<dyn Provider>,
+    pub connector: Arc<dyn Connector>,
+    pub options: Options,
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub cluster: Arc<Cluster>,
+    /// The listed clusters of its account, itself included.
+    pub account: Arc<[Arc<Cluster>]>,
+    pub revision: String,
+    /// Its list of pools has been the same for long enough to believe that a missing one is meant to go.
+    pub may_remove_pools: bool,
+    pub health: Arc<HealthMemory>,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// Pools that the registry no longer lists, and that were not removed yet.
+    pub kept_pools: Vec<String>,
+    /// Config items that describe a managed control plane, and that the registry lacks.
+    pub items: Strings,
+}
+
+impl Provisioner {
+    async fn load(&self, task: &Task, request: &Request) -> Result<Channel, TaskError> {
+        task.read("load the channel", || self.sources.load(&request.revision)).await
+    }
+
+    /// Learns all that the templates need, and renders all that can be rendered. It changes nothing.
+    async fn prepare<'a>(
+        &'a self,
+        task: &'a Task,
+        request: &'a Request,
+    ) -> Result<(UpdateContext<'a>, Rendering), TaskError> {
+        let mut update = UpdateContext::new(self, task, request, self.load(task, request).await?).await?;
+        update.gather_facts().await?;
+        let rendering = update.render(true).await?;
+        update.expect(&rendering);
+        Ok((update, rendering))
+    }
+
+    /// All that the cloud tells the templates, for `--facts`.
+    pub async fn facts(&self, task: &Task, request: &Request) -> Result<clm_render::Facts, TaskError> {
+        let (update, _) = self.prepare(task, request).await.map_err(|error| task.masked(error))?;
+        Ok(update.input.facts)
+    }
+
+    pub async fn decrypt(&self, task: &Task, request: &Request, input: &mut RenderInput) -> Result<(), TaskError> {
+        let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
+        update.input = input.clone();
+        update.decrypt_items().await.map(|()| *input = update.input)
+    }
+
+    /// Fails unless the nodes are Ready and the channel's workloads have rolled out.
+    pub async fn check_health(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+        let work = async {
+            let (update, rendering) = self.prepare(task, request).await?;
+            update.check_health(&rendering).await
+        };
+        work.await.map_err(|error| task.masked(error))
+    }
+
+    pub async fn plan(&self, task: &Task, request: &Request, depth: plan::Depth) -> Result<plan::Plan, TaskError> {
+        let work = async {
+            let (update, rendering) = self.prepare(task, request).await?;
+            plan::make(&update, &rendering, depth).await
+        };
+        work.await.map_err(|error| task.masked(error))
+    }
+
+    pub async fn preview(&self, task: &Task, request: &Request) -> Result<Preview, TaskError> {
+        self.plan(task, request, plan::Depth::Reading).await.map(Preview::from)
+    }
+
+    pub async fn provision(&self, task: &Task, request: &Request) -> Result<Report, TaskError> {
+        let work = async {
+            let (update, rendering) = self.prepare(task, request).await?;
+            pipeline::run(update, rendering).await
+        };
+        work.await.map_err(|error| task.masked(error))
+    }
+
+    /// On AWS no default applies, so that no channel is needed. A plugin is called with the items that it always gets.
+    async fn leaving<'a>(&'a self, task: &'a Task, request: &'a Request) -> Result<UpdateContext<'a>, TaskError> {
+        let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
+        if request.cluster.needs_plugin() {
+            update.input.channel = self.load(task, request).await?;
+            update.input.settle_items();
+        }
+        Ok(update)
+    }
+
+    /// What [`Self::decommission`] would delete.
+    pub async fn inventory(&self, task: &Task, request: &Request) -> Result<Vec<String>, TaskError> {
+        inventory(&self.leaving(task, request).await?).await
+    }
+
+    pub async fn decommission(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+        task.enter(Phase::Removal);
+        let update = self.leaving(task, request).await?;
+        // Before anything is touched: all that has to be listed can be, and it is this cluster's.
+        inventory(&update).await?;
+        for pools in Pools::all(&update) {
+            pools.backend.decommission().await?;
+        }
+        match update.infrastructure() {
+            Some(infrastructure) => infrastructure.decommission().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
+    pub async fn clean_up(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+        task.enter(Phase::Release);
+        let channel = task.abortable(self.sources.load(&request.revision)).await?.unwrap_or_default();
+        let mut update = UpdateContext::new(self, task, request, channel).await?;
+        update.input.settle_items();
+        pipeline::clean_up(&update).await.map_err(|error| task.masked(error))
+    }
+}
+
+async fn inventory(update: &UpdateContext<'_>) -> Result<Vec<String>, TaskError> {
+    let mut found = Vec::new();
+    for pools in Pools::all(update) {
+        found.extend(pools.backend.inventory().await?);
+    }
+    if let Some(infrastructure) = update.infrastructure() {
+        found.extend(infrastructure.inventory().await?);
+    }
+    Ok(found)
+}

@@ -1,0 +1,158 @@
+//! The steps of an update in their order: infrastructure, pools, manifests, removal.
+
+use clm_core::marks::{self, Role};
+use clm_core::node::Node;
+use clm_core::roll::Goal;
+use clm_render::{PoolSpec, Rendering};
+
+use super::{Report, UpdateContext};
+use crate::pools::{OpenPool, Pools};
+use crate::status::Phase;
+use crate::{TaskError, roll};
+
+/// The pools that are applied, and then rolled, at one point of an update.
+#[derive(Clone, Copy, PartialEq)]
+enum Wave {
+    ControlPlane,
+    /// They come before the manifests, since webhooks need nodes to run on.
+    Workers,
+    AfterManifests,
+}
+
+struct Pipeline<'a> {
+    update: &'a UpdateContext<'a>,
+    specs: &'a [PoolSpec],
+    backends: Vec<Pools<'a>>,
+}
+
+pub async fn run(mut update: UpdateContext<'_>, mut rendering: Rendering) -> Result<Report, TaskError> {
+    update.check_api_versions(&rendering).await?;
+    rendering = update.apply_infrastructure(rendering).await?;
+    let pipeline = Pipeline { update: &update, specs: &rendering.pools, backends: Pools::all(&update) };
+    let replaces = !update.options.apply_only;
+    let rolls_at_once = replaces && !update.is_new();
+
+    for wave in [Wave::ControlPlane, Wave::Workers, Wave::AfterManifests] {
+        if wave == Wave::AfterManifests {
+            update.apply_manifests(&rendering).await?;
+        }
+        pipeline.apply(wave).await?;
+        if wave == Wave::ControlPlane {
+            update.ready_api().await?;
+        }
+        if rolls_at_once {
+            pipeline.roll(wave, Goal::Replace).await?;
+        }
+    }
+    // A new cluster's nodes become Ready only once the network add-on is in.
+    if replaces && update.is_new() {
+        update.task.enter(Phase::Workers);
+        pipeline.roll(Wave::ControlPlane, Goal::Boot).await?;
+        pipeline.roll(Wave::Workers, Goal::Boot).await?;
+    }
+    let kept_pools = pipeline.remove_unlisted().await?;
+    if replaces {
+        pipeline.sweep(kept_pools.is_empty()).await?;
+    }
+    let mut items = update.input.control_plane_items.clone();
+    items.retain(|key, value| key.starts_with("eks_") && update.request.cluster.item(key) != Some(value));
+    Ok(Report { kept_pools, items })
+}
+
+/// Undoes what an unfinished update has left, as far as that takes no eviction.
+pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
+    // A cluster that has no machine yet may have no API either.
+    if let Some(infrastructure) = update.infrastructure().filter(|_| update.is_new())
+        && infrastructure.own_machines().await?.is_empty()
+    {
+        return Ok(());
+    }
+    let pipeline = Pipeline { update, specs: &[], backends: Pools::all(update) };
+    for Pools { backend, .. } in &pipeline.backends {
+        let mut open = Vec::new();
+        for name in backend.deployed().await? {
+            open.extend(backend.open(&name, None, Goal::CleanUp).await?);
+        }
+        roll::run(update, open).await?;
+    }
+    pipeline.sweep(false).await
+}
+
+impl<'a> Pipeline<'a> {
+    fn specs_in(&self, wave: Wave, pools: &Pools) -> Vec<&'a PoolSpec> {
+        let mut specs = pools.specs(self.specs);
+        specs.retain(|spec| match wave {
+            Wave::AfterManifests => pools.backend.follows_manifests(),
+            _ => !pools.backend.follows_manifests() && spec.pool.is_master() == (wave == Wave::ControlPlane),
+        });
+        specs
+    }
+
+    async fn apply(&self, wave: Wave) -> Result<(), TaskError> {
+        for pools in &self.backends {
+            let specs = self.specs_in(wave, pools);
+            if !specs.is_empty() {
+                self.update.task.enter(if wave == Wave::ControlPlane { Phase::ControlPlane } else { Phase::Workers });
+                pools.backend.apply(&specs).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Control-plane pools go one after another.
+    async fn roll(&self, wave: Wave, goal: Goal) -> Result<(), TaskError> {
+        let mut open: Vec<OpenPool> = Vec::new();
+        for pools in &self.backends {
+            for spec in self.specs_in(wave, pools) {
+                open.extend(pools.backend.open(&spec.pool.name, Some(spec), goal).await?);
+                if wave == Wave::ControlPlane {
+                    roll::run(self.update, std::mem::take(&mut open)).await?;
+                }
+            }
+        }
+        roll::run(self.update, open).await
+    }
+
+    /// Gives the names of the pools that have to wait.
+    async fn remove_unlisted(&self) -> Result<Vec<String>, TaskError> {
+        let mut kept = Vec::new();
+        for pools in &self.backends {
+            self.update.task.enter(Phase::Removal);
+            let names = pools.unlisted().await?;
+            if !self.update.request.may_remove_pools {
+                kept.extend(names);
+                continue;
+            }
+            pools.backend.prepare_removal(&names).await?;
+            let mut open = Vec::new();
+            for name in &names {
+                open.extend(pools.backend.open(name, None, Goal::Remove).await?);
+            }
+            roll::run(self.update, open).await?;
+            pools.backend.delete(&names).await?;
+        }
+        Ok(kept)
+    }
+
+    /// Takes the marks off the Nodes that no roll has seen to. One that is being drained stays cordoned, since its
+    /// machine is about to end.
+    async fn sweep(&self, has_rolled: bool) -> Result<(), TaskError> {
+        if self.backends.is_empty() {
+            return Ok(());
+        }
+        for pools in &self.backends {
+            pools.backend.remove_dead_nodes(has_rolled).await?;
+        }
+        let task = self.update.task;
+        let api = self.update.api().await?;
+        let free = || async {
+            let patch = |node: &Node| marks::assign(node, Role::Free, task.clock.now());
+            let nodes = api.nodes("").await?;
+            for patch in nodes.iter().filter(|node| !marks::is_draining(node)).filter_map(patch).collect::<Vec<_>>() {
+                api.patch_node(&patch).await?;
+            }
+            Ok(())
+        };
+        task.write("release the nodes", free).await
+    }
+}

@@ -1,0 +1,89 @@
+//! What an update would change, found out without changing anything.
+
+mod objects;
+mod pools;
+mod report;
+mod stacks;
+
+use clm_core::manifest::Manifest;
+use clm_render::Rendering;
+
+pub use report::{Blockage, ObjectPlan, Plan, PoolPlan, Preview, StackPlan, Verb};
+pub(crate) use stacks::StackPreview;
+
+use super::UpdateContext;
+use crate::TaskError;
+use crate::pools::Pools;
+
+/// How far a plan may go to find things out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    /// It only reads, and leaves the details out.
+    Reading,
+    /// It makes change sets, and deletes them again.
+    ChangeSets,
+    /// It also puts a template that is too large for a request in the bucket, where that stays.
+    Uploads,
+}
+
+/// A plan that is being made. Each backend adds its pools.
+pub(crate) struct PlanBuilder<'a> {
+    update: &'a UpdateContext<'a>,
+    rendering: &'a Rendering,
+    depth: Depth,
+    plan: Plan,
+    /// The machines whose nodes would be drained.
+    to_remove: Vec<String>,
+}
+
+pub(super) async fn make(update: &UpdateContext<'_>, rendering: &Rendering, depth: Depth) -> Result<Plan, TaskError> {
+    let task = update.task;
+    update.check_api_versions(rendering).await?;
+    let mut builder = PlanBuilder { update, rendering, depth, plan: Plan::default(), to_remove: Vec::new() };
+    if let Some(infrastructure) = update.infrastructure() {
+        builder.main_stacks(infrastructure).await?;
+        // With a registry file, a cluster can be `requested` there long after it was created.
+        let is_created = |it: &StackPlan| it.name == update.cluster().local_id && it.action == Verb::Create;
+        if update.is_new() || builder.plan.stacks.iter().any(is_created) {
+            builder.plan.has_no_api = match update.api().await {
+                Ok(api) => task.abortable(api.ping()).await?.is_err(),
+                Err(_) => true,
+            };
+        }
+    }
+    if builder.has_api() {
+        let api = update.api().await?;
+        task.read("reach the API server", || api.ping()).await?;
+        builder.objects().await?;
+    } else {
+        builder.objects_of_new_cluster();
+    }
+    for pools in Pools::all(update) {
+        pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;
+        if builder.has_api() {
+            builder.removals(&pools).await?;
+        }
+    }
+    if let Some(infrastructure) = update.infrastructure() {
+        builder.stack_deletions(infrastructure).await?;
+    }
+    builder.blockers().await?;
+    builder.plan.notes.extend(task.progress.get().warnings);
+    Ok(builder.plan)
+}
+
+impl PlanBuilder<'_> {
+    pub fn has_api(&self) -> bool {
+        !self.plan.has_no_api
+    }
+
+    /// The update would fail for this.
+    pub fn refuse(&mut self, why: String) {
+        self.plan.refusals.push(why);
+    }
+
+    /// Those of the objects that would change.
+    pub fn changes_to(&self, objects: &[Manifest]) -> impl Iterator<Item = &ObjectPlan> {
+        self.plan.objects.iter().filter(|it| objects.iter().any(|own| own.kind() == it.kind && own.name() == it.name))
+    }
+}
