@@ -15,6 +15,10 @@ rules:
   # To wait for the volumes of evicted pods to detach.
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+  # To tell whether a pod's data is on the machine that is about to end.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+  # To learn how many pods a workload should have, and how many it can spare.
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get]}
   # To find clm-agent, under the strategy clc.
   - {apiGroups: [apps], resources: [deployments], verbs: [list]}
   # Only for provider external, whose machines no cloud controller looks after.
@@ -28,18 +32,35 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: clm-node
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: clm}
 ---
-# The ways round a budget, which are all off by default.
+# Starts a pod's replacement first: drain_surge, drain_surge_single_replicas and the annotation clm/surge-on-drain.
+# Without it, pods are evicted as usual.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: clm-surge
+rules:
+  # To take a pod from its ReplicaSet by a label, and to give it back.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # To check that nothing else selects the pod by that label.
+  - {apiGroups: [""], resources: [services], verbs: [list]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: clm-surge
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: clm-surge}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: clm}
+---
+# Deletes pods that a budget holds: with drain_force, and those that are not Ready on a new node that failed its proof.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: clm-force
 rules:
-  # drain_force
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # drain_surge_single_replicas, and the annotation clm/surge-on-drain
-  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [get, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

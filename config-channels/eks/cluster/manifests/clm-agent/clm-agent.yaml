@@ -27,13 +27,15 @@ metadata:
   name: clm-agent
   labels: {clm/add-on: clm-agent}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   # To wait for the volumes of evicted pods to detach.
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+  # To learn how many pods a workload should have, and how many it can spare.
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -45,7 +47,32 @@ subjects:
   - {kind: ServiceAccount, name: clm-agent-replace, namespace: kube-system}
   - {kind: ServiceAccount, name: clm-agent-guard, namespace: kube-system}
 ---
-# For forcing and for single replicas. It is not bound, since it can change any Deployment. To bind it:
+# What only a roll needs. The guard's token is on every node, so it gets none of this, and starts no replacement first.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: clm-agent-replace
+  labels: {clm/add-on: clm-agent}
+rules:
+  # To tell whether a pod's data is on the machine that is about to end.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+  # For drain_surge: to take a pod from its ReplicaSet by a label, and to give it back.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # To check that nothing else selects the pod by that label.
+  - {apiGroups: [""], resources: [services], verbs: [list]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: clm-agent-replace
+  labels: {clm/add-on: clm-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: clm-agent-replace}
+subjects:
+  - {kind: ServiceAccount, name: clm-agent-replace, namespace: kube-system}
+---
+# Deletes pods that a budget holds: with drain_force, and those that are not Ready on a new node that failed its proof.
+# It is not bound, since it can delete any pod. To bind it:
 #   kubectl create clusterrolebinding clm-agent-force --clusterrole clm-agent-force \
 #     --serviceaccount kube-system:clm-agent-replace
 apiVersion: rbac.authorization.k8s.io/v1
@@ -56,8 +83,6 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [get, patch]}
 ---
 # Every node holds a token of the guard, and RBAC cannot say "only your own Node". This policy can, from Kubernetes
 # 1.30 on. It does not narrow evictions, since an Eviction does not name the pod's node.
@@ -87,6 +112,34 @@ metadata:
   labels: {clm/add-on: clm-agent}
 spec:
   policyName: clm-agent-guard
+  validationActions: [Deny]
+---
+# Whoever may patch a pod may change its image, and RBAC cannot say "only its metadata".
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: clm-agent-replace
+  labels: {clm/add-on: clm-agent}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
+  matchConditions:
+    - name: is-replace
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:clm-agent-replace'
+  validations:
+    - expression: object.spec == oldObject.spec
+      message: clm-agent-replace may not change a pod's spec
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: clm-agent-replace
+  labels: {clm/add-on: clm-agent}
+spec:
+  policyName: clm-agent-replace
   validationActions: [Deny]
 ---
 # Drains and terminates the nodes that the controller grants it, for the strategy `clc`.
