@@ -47,6 +47,7 @@ clusters:
       ipmi_machines: node-1 default 192.0.2.31
       boot_server: http://192.0.2.2
       install_disk: /dev/sda
+      drain_surge: "false"
       flannel: "false"
       read_only_rbac: "false"
     node_pools:

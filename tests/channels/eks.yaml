@@ -72,6 +72,7 @@ clusters:
       bottlerocket_release: v1.51.0-47438798
       kube_proxy_version: v1.34.6-eksbuild.13
       zones: b,c
+      drain_surge: "false"
       cluster_autoscaler: "false"
       ebs_csi: "false"
       load_balancer_controller: "false"

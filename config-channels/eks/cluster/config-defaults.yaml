@@ -23,6 +23,9 @@ zone_number: ""
 labels: ""
 taints: ""
 
+# A drain has a Deployment's new pod Ready before it evicts the old one.
+drain_surge: "true"
+
 # Add-ons.
 cluster_autoscaler: "true"
 ebs_csi: "true"
