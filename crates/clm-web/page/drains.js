@@ -10,14 +10,14 @@ import { age, bar, icon, relative } from "./widgets.js";
 /** The others are folded away. */
 const OPEN_BLOCKERS = 5;
 
+const LASTING_CAUSES = new Set(["several_budgets", "do_not_disrupt", "local_volumes", "needs_flag"]);
+
 /**
  * Waiting does not help. Someone has to change something.
  * @param {Blocker} blocker
  */
 function isLasting(blocker) {
-  return blocker.cause === "budget"
-    ? blocker.never_allows
-    : blocker.cause === "several_budgets" || blocker.cause === "do_not_disrupt";
+  return blocker.cause === "budget" ? blocker.never_allows : LASTING_CAUSES.has(blocker.cause);
 }
 
 /**
@@ -39,9 +39,41 @@ function cause(blocker) {
       return [`Its Job may run until ${moment(blocker.until)}.`];
     case "replacement":
       return ["Its replacement is not ready yet."];
+    case "workload":
+      return [
+        h("code", {}, blocker.workload),
+        ` has ${count(blocker.ready, "Ready pod")}, and with no budget its strategy requires ${blocker.required}.`,
+      ];
+    case "local_volumes":
+      return [
+        "Its local data in ", h("code", {}, blocker.volumes.join(", ")), " would be lost with the machine. The item ",
+        h("code", {}, "allow_local_volume_loss"), " allows that.",
+      ];
+    case "needs_flag":
+      return ["It is evicted only with ", h("code", {}, blocker.flag), "."];
+    case "terminating":
+      return blocker.finalizers.length === 0
+        ? ["It was deleted, and has yet to end."]
+        : ["It was deleted, and is held by ", h("code", {}, blocker.finalizers.join(", ")), "."];
     case "refused":
       return [`The eviction was refused: ${blocker.message}`];
   }
+}
+
+/**
+ * What will end the wait if nothing else does.
+ * @param {Blocker} blocker
+ * @param {string} now
+ * @returns {Child[]}
+ */
+function outlook({ forced_at: forcedAt, waits_until: waitsUntil }, now) {
+  if (forcedAt) {
+    return between(now, forcedAt) >= 1
+      ? [" Forcing takes it ", relative(forcedAt, now), " at the earliest."]
+      : [" Forcing may take it now."];
+  }
+  // A roll can wait past this time for a replacement that is starting.
+  return waitsUntil && between(now, waitsUntil) >= 1 ? [" The wait runs out ", relative(waitsUntil, now), "."] : [];
 }
 
 /**
@@ -59,7 +91,7 @@ export function blockers(drains, now) {
           icon(isLasting(blocker) ? "alert" : "clock"),
           h("code", {}, blocker.pod),
           h("span", {}, "for ", age(blocker.since, now))),
-        h("p", {}, cause(blocker)),
+        h("p", {}, cause(blocker), outlook(blocker, now)),
         h("small", {}, "on ", node)));
   const rest = items.slice(OPEN_BLOCKERS);
   return items.length === 0 ? [] : [
@@ -81,6 +113,7 @@ export function drainList(drains, now) {
       detaching: "detaching volumes",
       drained: "drained",
       timed_out: `timed out, ${left}`,
+      forbidden: "lacks the rights",
     }[drain.stage];
     return h("li", { key: drain.node, class: "drain" },
       h("code", {}, drain.node),

@@ -68,12 +68,16 @@
  */
 
 /**
- * @typedef {{pod: string, since: string} & (
+ * @typedef {{pod: string, since: string, waits_until?: string, forced_at?: string} & (
  *   | {cause: "budget", budget: string, healthy: number, required: number, never_allows: boolean}
  *   | {cause: "several_budgets", budgets: string[]}
  *   | {cause: "do_not_disrupt"}
  *   | {cause: "job", until: string}
  *   | {cause: "replacement"}
+ *   | {cause: "workload", workload: string, ready: number, required: number}
+ *   | {cause: "local_volumes", volumes: string[]}
+ *   | {cause: "needs_flag", flag: string}
+ *   | {cause: "terminating", finalizers: string[]}
  *   | {cause: "refused", message: string}
  * )} Blocker
  */
@@ -81,7 +85,7 @@
 /**
  * @typedef {object} Drain
  * @property {string} node
- * @property {"starting" | "evicting" | "detaching" | "drained" | "timed_out"} stage
+ * @property {"starting" | "evicting" | "detaching" | "drained" | "timed_out" | "forbidden"} stage
  * @property {string} started
  * @property {string} deadline
  * @property {number} pods_left

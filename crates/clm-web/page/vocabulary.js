@@ -37,6 +37,7 @@ const REASONS = {
   load_balancer: "Waiting for a load balancer",
   milestone: "Held at a milestone",
   pool_removal: "A pool's removal is deferred",
+  proof: "Checking that new nodes run pods",
   registry: "Waiting for the registry",
   replacement: "Waiting for new nodes",
   retry: "Retrying a call",
