@@ -19,6 +19,8 @@ jobs:
     env:
       RUSTUP_TOOLCHAIN: "1.95"
       CARGO_INCREMENTAL: "0"
+      # Real nodes need root, which this job is not. Clippy still checks their tests.
+      CLM_TEST_WITHOUT: real-nodes
     steps:
       - uses: actions/checkout@v4
         with:
