@@ -20,10 +20,13 @@ pub const TAINT: &str = "decommission-pending";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
-/// These three belong to one drain, and go when the Node returns to service.
+/// These four belong to one drain, and go when the Node returns to service.
 pub const GRANT: &str = "clm/grant";
 pub const AGENT_REPORT: &str = "clm/agent-report";
 pub const REINSTALL: &str = "clm/reinstall";
+pub const BASELINE: &str = "clm/baseline";
+/// On a new node that has failed to run pods. It stays cordoned until it is replaced, or a person uncordons it.
+pub const QUARANTINED: &str = "clm/quarantined";
 
 /// A Node's part in a roll.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,6 +41,11 @@ pub enum Role {
     Draining {
         repel: bool,
     },
+    /// New, and cordoned since it has failed to run pods.
+    Quarantined {
+        /// Its pods are being evicted.
+        draining: bool,
+    },
 }
 
 /// The patch that gives a Node its role, if it needs one.
@@ -49,11 +57,12 @@ pub fn assign(node: &Node, role: Role, now: Timestamp) -> Option<NodePatch> {
 /// before the marks have been released.
 pub(crate) fn assign_after(node: &Node, role: Role, has_failed: bool, now: Timestamp) -> Option<NodePatch> {
     let mut marker = Marker::new(node, OWNED);
-    let draining = matches!(role, Role::Draining { .. });
+    let draining = matches!(role, Role::Draining { .. } | Role::Quarantined { .. });
     let (repel, status) = match role {
         Role::Free | Role::Replacement => (None, None),
         Role::Waiting { repel } => (Some(repel), Some("decommission-pending")),
         Role::Draining { repel } => (Some(repel), Some("draining")),
+        Role::Quarantined { .. } => (Some(false), Some("draining")),
     };
     marker.taint(repel);
     marker.status(status);
@@ -67,12 +76,17 @@ pub(crate) fn assign_after(node: &Node, role: Role, has_failed: bool, now: Times
     {
         put(&mut marker.node.annotations, NO_SCALE_DOWN, set.then_some("true"));
     }
-    for key in [GRANT, AGENT_REPORT, REINSTALL].into_iter().filter(|_| !draining) {
-        marker.node.annotations.remove(key);
+    if !draining {
+        marker.node.annotations.retain(|key, _| ![GRANT, AGENT_REPORT, REINSTALL, BASELINE].contains(&key.as_str()));
+    }
+    put(&mut marker.node.annotations, QUARANTINED, matches!(role, Role::Quarantined { .. }).then_some("true"));
+    let is_resting = role == Role::Quarantined { draining: false };
+    if is_resting {
+        marker.node.annotations.retain(|key, _| key != GRANT && key != AGENT_REPORT);
     }
     // A node that gives up its turn keeps its clock, so that the drain timeout still comes.
     if has_failed || !matches!(role, Role::Waiting { .. }) {
-        marker.clock(draining.then_some(now));
+        marker.clock((draining && !is_resting).then_some(now));
     }
     marker.finish(node)
 }
@@ -110,6 +124,15 @@ pub fn annotate(node: &Node, key: &str, value: &str) -> Option<NodePatch> {
 pub fn is_draining(node: &Node) -> bool {
     node.unschedulable
         && node.annotations.get(OWNED).is_some_and(|owned| owned.split(',').any(|mark| mark == "draining"))
+}
+
+pub fn is_quarantined(node: &Node) -> bool {
+    is_draining(node) && node.annotations.contains_key(QUARANTINED)
+}
+
+/// A roll or `clm drain` may be evicting its pods.
+pub fn is_being_emptied(node: &Node) -> bool {
+    is_draining(node) && !is_quarantined(node) || node.unschedulable && node.annotations.contains_key(OWNED_BY_HAND)
 }
 
 pub fn time(node: &Node, annotation: &str) -> Option<Timestamp> {

@@ -17,10 +17,16 @@ pub struct DrainSettings {
     pub poll_interval: Duration,
     pub job_grace: Duration,
     pub volume_timeout: Duration,
-    /// Start a single-replica Deployment's new pod before the old one goes.
+    /// How long a workload's replacement pods are waited for, with none of them turning Ready.
+    pub ready_timeout: Duration,
+    /// Start a Deployment's new pod before the old one goes.
+    pub surge: bool,
+    /// The same, only for a Deployment of one replica.
     pub surge_single_replicas: bool,
     pub force: bool,
     pub force_rules: ForceRules,
+    /// A roll may end a machine although a pod has a local PersistentVolume on it.
+    pub allow_local_volume_loss: bool,
 }
 
 /// The minimums that must all be met before a blocked pod is deleted.
@@ -40,7 +46,10 @@ impl Default for DrainSettings {
             poll_interval: Duration::from_secs(30),
             job_grace: minutes(10),
             volume_timeout: minutes(2),
+            ready_timeout: minutes(5),
+            surge: false,
             surge_single_replicas: false,
+            allow_local_volume_loss: false,
             force: false,
             force_rules: ForceRules {
                 grace_period: minutes(6 * 60),
@@ -57,23 +66,27 @@ type Fields<'a, T, const N: usize> = [(&'static str, &'a mut T); N];
 
 impl DrainSettings {
     /// Each with the name of its config item.
-    fn fields(&mut self) -> (Fields<'_, Duration, 9>, Fields<'_, bool, 2>) {
+    fn fields(&mut self) -> (Fields<'_, Duration, 10>, Fields<'_, bool, 4>) {
         let rules = &mut self.force_rules;
         let durations = [
             ("drain_timeout", &mut self.timeout),
             ("drain_poll_interval", &mut self.poll_interval),
             ("drain_job_grace", &mut self.job_grace),
             ("drain_volume_timeout", &mut self.volume_timeout),
+            ("drain_ready_timeout", &mut self.ready_timeout),
             ("drain_grace_period", &mut rules.grace_period),
             ("drain_force_evict_interval", &mut rules.interval),
             ("drain_min_pod_lifetime", &mut rules.pod_lifetime),
             ("drain_min_healthy_sibling_lifetime", &mut rules.healthy_sibling_lifetime),
             ("drain_min_unhealthy_sibling_lifetime", &mut rules.unhealthy_sibling_lifetime),
         ];
-        (
-            durations,
-            [("drain_force", &mut self.force), ("drain_surge_single_replicas", &mut self.surge_single_replicas)],
-        )
+        let switches = [
+            ("drain_force", &mut self.force),
+            ("drain_surge", &mut self.surge),
+            ("drain_surge_single_replicas", &mut self.surge_single_replicas),
+            ("allow_local_volume_loss", &mut self.allow_local_volume_loss),
+        ];
+        (durations, switches)
     }
 
     pub fn with_items(&self, items: &Strings) -> Result<Self, String> {

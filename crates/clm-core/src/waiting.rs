@@ -46,6 +46,8 @@ pub enum Reason {
     Retry,
     /// A new node has yet to become ready.
     Replacement,
+    /// A new node has yet to show that it runs pods.
+    Proof,
     Drain,
     LoadBalancer,
     Health,

@@ -1,8 +1,21 @@
-//! What `clm` needs to know of pods and of their disruption budgets.
+//! What `clm` needs to know of pods, of their controllers and of their disruption budgets.
+
+use std::fmt;
+use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use crate::Strings;
+use crate::{Strings, time};
+
+/// A Deployment's ReplicaSet selects its pods by this label.
+pub const HASH_LABEL: &str = "pod-template-hash";
+/// It holds the value of [`HASH_LABEL`] while a drain has the pod detached from its ReplicaSet.
+pub const DETACHED_LABEL: &str = "clm/detached";
+/// The name of that ReplicaSet.
+pub const DETACHED_FROM: &str = "clm/detached-from";
+/// A pod that has restarted may be Ready only between two crashes. After this long it is believed.
+const STEADY_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Phase {
@@ -13,7 +26,7 @@ pub enum Phase {
     Finished,
 }
 
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     pub kind: String,
     pub name: String,
@@ -34,6 +47,19 @@ pub struct Pod {
     pub ready: bool,
     /// It fits on no node, or a container keeps crashing or cannot be started.
     pub failing: bool,
+    /// When it last turned Ready or unready, or else when it was made.
+    pub ready_changed: Timestamp,
+    pub restarts: u32,
+    /// What its status says keeps it from running, such as `ImagePullBackOff`.
+    pub reason: Option<String>,
+    /// The node that a DaemonSet has made it for.
+    pub meant_for: Option<String>,
+    pub host_network: bool,
+    /// It can be scheduled on a node that is cordoned.
+    pub tolerates_cordon: bool,
+    pub finalizers: Vec<String>,
+    /// The name of the ReplicaSet that a drain has detached it from.
+    pub detached_from: Option<String>,
     pub created: Timestamp,
     /// For a terminating pod, when its grace period ends.
     pub deadline: Option<Timestamp>,
@@ -61,6 +87,89 @@ impl Pod {
     pub fn path(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
+
+    /// It has neither finished nor been deleted.
+    pub fn is_alive(&self) -> bool {
+        self.deadline.is_none() && self.phase != Phase::Finished
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.ready && self.is_alive()
+    }
+
+    /// When it counts as running for good. `None` while it does not serve.
+    pub fn steady_at(&self) -> Option<Timestamp> {
+        let moment = if self.restarts == 0 { Timestamp::MIN } else { time::after(self.ready_changed, STEADY_AFTER) };
+        self.is_serving().then_some(moment)
+    }
+
+    pub fn is_unschedulable(&self) -> bool {
+        self.node.is_empty() && self.failing
+    }
+
+    /// Why it does not count as running, as the end of a sentence that begins with its name.
+    pub fn trouble(&self) -> String {
+        let state = match &self.reason {
+            _ if self.deadline.is_some() => "does not end".to_owned(),
+            Some(reason) if self.node.is_empty() => return format!("fits on no node: {reason}"),
+            Some(reason) => format!("is in {reason}"),
+            None if self.node.is_empty() => return "has not been scheduled".to_owned(),
+            None if self.phase == Phase::Pending => "has not started".to_owned(),
+            None if self.restarts > 0 => format!("has restarted {} times", self.restarts),
+            None => "runs, and is not Ready".to_owned(),
+        };
+        format!("on node {} {state}", self.node)
+    }
+
+    /// Its controller. For a pod of a Deployment's ReplicaSet, the Deployment.
+    pub fn workload(&self) -> Option<WorkloadName<'_>> {
+        let (kind, name) = match &self.detached_from {
+            Some(set) => ("ReplicaSet", set),
+            None => self.owner.as_ref().map(|owner| (owner.kind.as_str(), &owner.name))?,
+        };
+        // A Deployment names each ReplicaSet after itself and the hash.
+        let hash = self.labels.get(HASH_LABEL).or(self.labels.get(DETACHED_LABEL));
+        let namespace = &self.namespace;
+        Some(match hash.and_then(|hash| name.strip_suffix(hash.as_str())?.strip_suffix('-')) {
+            Some(name) if kind == "ReplicaSet" => WorkloadName { namespace, kind: "Deployment", name },
+            _ => WorkloadName { namespace, kind, name },
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WorkloadName<'a> {
+    pub namespace: &'a str,
+    pub kind: &'a str,
+    pub name: &'a str,
+}
+
+impl<'a> WorkloadName<'a> {
+    pub fn of(namespace: &'a str, owner: &'a Owner) -> Self {
+        Self { namespace, kind: &owner.kind, name: &owner.name }
+    }
+
+    /// It is of a kind whose [`Workload`] can be read.
+    pub fn has_replicas(&self) -> bool {
+        ["Deployment", "ReplicaSet", "StatefulSet"].contains(&self.kind)
+    }
+}
+
+impl fmt::Display for WorkloadName<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}/{}", self.kind, self.namespace, self.name)
+    }
+}
+
+/// The spec of a Deployment, StatefulSet or ReplicaSet, with its strategy in numbers of pods.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Workload {
+    pub replicas: u32,
+    /// 0 where its strategy has none.
+    pub max_unavailable: u32,
+    pub max_surge: u32,
+    pub recreates: bool,
+    pub paused: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -84,17 +193,10 @@ impl Selector {
             Requirement::Absent(key) => !labels.contains_key(key),
         })
     }
-}
 
-impl std::fmt::Display for Selector {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let terms = self.0.iter().map(|requirement| match requirement {
-            Requirement::In(key, values) => format!("{key} in ({})", values.join(",")),
-            Requirement::NotIn(key, values) => format!("{key} notin ({})", values.join(",")),
-            Requirement::Exists(key) => key.clone(),
-            Requirement::Absent(key) => format!("!{key}"),
-        });
-        f.write_str(&terms.collect::<Vec<_>>().join(","))
+    pub fn names(&self, label: &str) -> bool {
+        use Requirement::{Absent, Exists, In, NotIn};
+        self.0.iter().any(|(In(key, _) | NotIn(key, _) | Exists(key) | Absent(key))| key == label)
     }
 }
 
@@ -114,6 +216,8 @@ pub struct Budget {
     pub expected: i32,
     /// `unhealthyPodEvictionPolicy: AlwaysAllow`.
     pub frees_unready: bool,
+    /// It needs the scale of its pods' controllers, and Kubernetes finds none.
+    pub lacks_scale: bool,
 }
 
 impl Budget {
@@ -121,9 +225,9 @@ impl Budget {
         self.namespace == pod.namespace && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
     }
 
-    /// It asks for every pod to be up, so waiting does not help.
+    /// It asks for every pod to be up, or cannot count them, so waiting does not help.
     pub fn never_allows(&self) -> bool {
-        self.observed && self.allowed <= 0 && self.expected > 0 && self.required >= self.expected
+        self.lacks_scale || self.observed && self.allowed <= 0 && self.expected > 0 && self.required >= self.expected
     }
 
     pub fn is_met(&self) -> bool {

@@ -6,18 +6,18 @@ use std::task::Poll;
 
 use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, Report, Stage, must_leave};
 use clm_core::node::Node;
-use clm_core::workload::{Budget, Pod};
+use clm_core::workload::{Budget, Pod, WorkloadName};
 use clm_core::{marks, time};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-use crate::Task;
-use crate::ports::{self, ClusterApi, Pods};
+use crate::ports::{self, ClusterApi, Code, Kind, Pods};
 use crate::status::{Attempt, MetricEvent};
 use crate::task::{FIRST_REMINDER, RAREST_REMINDER};
 use crate::watch_cache::{self, WatchCache};
+use crate::{Task, TaskError};
 
 struct Evictor<'a> {
     api: &'a Arc<dyn ClusterApi>,
@@ -25,6 +25,8 @@ struct Evictor<'a> {
     planner: DrainPlanner,
     pods: BTreeMap<String, WatchCache<Pod>>,
     budgets: BTreeMap<String, WatchCache<Budget>>,
+    /// All the pods of the namespaces in which a workload is counted.
+    namespaces: BTreeMap<String, WatchCache<Pod>>,
     reminders: BTreeMap<String, Timestamp>,
 }
 
@@ -36,18 +38,27 @@ pub async fn run(
     mut orders: watch::Receiver<Vec<DrainOrder>>,
     reports: watch::Sender<Vec<Report>>,
 ) {
-    let (pods, budgets, reminders) = Default::default();
-    let mut evictor = Evictor { api, task, planner: DrainPlanner::default(), pods, budgets, reminders };
+    let (pods, budgets, namespaces, reminders) = Default::default();
+    let mut evictor = Evictor { api, task, planner: DrainPlanner::default(), pods, budgets, namespaces, reminders };
     let mut requests = FuturesUnordered::new();
     while task.check().is_ok() && orders.has_changed().is_ok() {
         let current = orders.borrow_and_update().clone();
         evictor.follow(&current);
-        let view = DrainInput {
+        let input = DrainInput {
             orders: &current,
             pods: watch_cache::current(&evictor.pods),
             budgets: watch_cache::current(&evictor.budgets),
+            namespaces: watch_cache::current(&evictor.namespaces),
+            denial: denial(&evictor.pods).or(denial(&evictor.namespaces)),
         };
-        let plan = evictor.planner.plan(&view, task.clock.now());
+        let plan = evictor.planner.plan(&input, task.clock.now());
+        for name in plan.namespaces {
+            let api = api.clone();
+            evictor
+                .namespaces
+                .entry(name.clone())
+                .or_insert_with(|| WatchCache::new(move || api.watch_namespace(&name)));
+        }
         plan.warnings.iter().for_each(|warning| task.warn(warning));
         for action in plan.actions {
             let node = current
@@ -61,7 +72,8 @@ pub async fn run(
 
         let watches = std::future::poll_fn(|context| {
             let changed = watch_cache::poll_all(&mut evictor.pods, context)
-                | watch_cache::poll_all(&mut evictor.budgets, context);
+                | watch_cache::poll_all(&mut evictor.budgets, context)
+                | watch_cache::poll_all(&mut evictor.namespaces, context);
             if changed { Poll::Ready(()) } else { Poll::Pending }
         });
         tokio::select! {
@@ -79,6 +91,12 @@ pub async fn run(
     task.progress.with(|progress| progress.drains.clear());
 }
 
+/// The API server's words, if it forbids one of these watches.
+fn denial(watches: &BTreeMap<String, WatchCache<Pod>>) -> Option<&str> {
+    let mut errors = watches.values().filter_map(|pods| pods.error.as_ref());
+    errors.find(|error| error.code == Code::Forbidden).map(|error| error.message.as_str())
+}
+
 impl Evictor<'_> {
     /// Watches the pods of the ordered nodes, and the budgets of those pods' namespaces.
     fn follow(&mut self, orders: &[DrainOrder]) {
@@ -91,6 +109,7 @@ impl Evictor<'_> {
         let namespaces: BTreeSet<&String> = pods.filter(|pod| must_leave(pod)).map(|pod| &pod.namespace).collect();
         if self.pods.values().all(|pods| pods.items().is_some()) {
             self.budgets.retain(|namespace, _| namespaces.contains(namespace));
+            self.namespaces.retain(|namespace, _| namespaces.contains(namespace));
         }
         for namespace in namespaces {
             let (api, name) = (self.api.clone(), namespace.clone());
@@ -99,6 +118,7 @@ impl Evictor<'_> {
         let broken = self
             .pods
             .values()
+            .chain(self.namespaces.values())
             .filter_map(|pods| pods.error.as_ref())
             .chain(self.budgets.values().filter_map(|b| b.error.as_ref()));
         broken.for_each(|error| self.task.warn(format_args!("a watch broke, and is started again: {error}")));
@@ -139,7 +159,7 @@ impl Evictor<'_> {
                     "pod {} has been tried for {}: {}",
                     blocker.pod,
                     time::show(waited),
-                    blocker.cause
+                    blocker.explanation()
                 );
                 due = time::after(now, waited.clamp(FIRST_REMINDER, RAREST_REMINDER));
             }
@@ -165,7 +185,20 @@ async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option
     let answer = match &action {
         _ if task.check().is_err() => Err(ports::Error::transient("interrupted")),
         Action::Evict(pod) => api.evict(pod).await,
-        Action::Replace(pod) => api.replace_pod(pod).await,
+        Action::ReadWorkload(pod) => match pod.workload() {
+            Some(name) => api.workload(name).await.map(|found| found.map_or(Answer::Gone, Answer::Workload)),
+            None => Ok(Answer::Gone),
+        },
+        Action::CheckSurge(pod) => {
+            api.surge_obstacle(pod).await.map(|found| found.map_or(Answer::Accepted, Answer::Impossible))
+        }
+        Action::Detach(pod) => api.detach(pod).await,
+        Action::Reattach(pod) => reattach(api, pod).await,
+        Action::ListLocalVolumes(pod) => {
+            let found = api.local_volumes(pod).await.map(Answer::Volumes);
+            found.map_err(|error| error.during("cannot tell whether its volumes are local"))
+        }
+        Action::Discard(pod) => api.delete_pod(pod).await,
         Action::ListVolumes { node, except } => api.volumes(node, except).await.map(Answer::Volumes),
         Action::ListSiblings { pod, selectors } => {
             let lists =
@@ -174,7 +207,41 @@ async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option
         }
         Action::Force { pod, cause } => force(api, task, pod, cause, node).await,
     };
-    (action, answer.unwrap_or_else(|error| Answer::Failed(task.mask(&error.message))))
+    let answer = answer.unwrap_or_else(|error| match (error.code, error.kind, task.mask(&error.message)) {
+        (Code::Forbidden, _, message) => Answer::Forbidden(message),
+        (_, Kind::Permanent, message) => Answer::Impossible(message),
+        (_, _, message) => Answer::Failed(message),
+    });
+    (action, answer)
+}
+
+/// Gives a detached pod back to its ReplicaSet. If that is gone, nothing else would ever end the pod, so it is evicted.
+async fn reattach(api: &dyn ClusterApi, pod: &Pod) -> ports::Result<Answer> {
+    if let Some(name) = &pod.detached_from
+        && api.workload(WorkloadName { namespace: &pod.namespace, kind: "ReplicaSet", name }).await == Ok(None)
+    {
+        return api.evict(pod).await;
+    }
+    api.reattach(pod).await
+}
+
+/// Gives back the detached pods that no drain is seeing to, as after a crash.
+pub async fn reattach_abandoned(api: &dyn ClusterApi, task: &Task, among: Pods<'_>) -> Result<(), TaskError> {
+    let mut pods = task.read("list the detached pods", || api.pods(among)).await?;
+    pods.retain(|pod| pod.detached_from.is_some() && pod.is_alive());
+    if pods.is_empty() {
+        return Ok(());
+    }
+    let nodes = task.read("list the nodes", || api.nodes("")).await?;
+    pods.retain(|pod| !nodes.iter().any(|node| node.name == pod.node && marks::is_being_emptied(node)));
+    for pod in &pods {
+        let what = format!("give pod {} back to its ReplicaSet", pod.path());
+        match task.write(&what, || reattach(api, pod)).await? {
+            Answer::Refused { message, .. } => task.warn(format_args!("cannot {what}: {message}")),
+            _ => task.did(format_args!("pod {} is no longer detached", pod.path())),
+        }
+    }
+    Ok(())
 }
 
 /// The time goes on the node first, so that a crash cannot shorten the pause before the next forced pod.

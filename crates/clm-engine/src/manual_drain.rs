@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{DrainOrder, Forecast, Report, Stage, forecast};
+use clm_core::drain::{DrainOrder, Forecast, Protections, Report, Stage, forecast, losses};
 use clm_core::marks::{self, Manual};
 use clm_core::node::Node;
 use clm_core::settings::DrainSettings;
 use clm_core::{list_briefly, time};
+use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -19,15 +20,24 @@ use crate::{Task, TaskError, evictor};
 
 type Caches = BTreeMap<String, WatchCache<Node>>;
 
+#[derive(Debug, Clone, Default)]
+pub struct ManualDrain {
+    pub settings: DrainSettings,
+    pub protections: Protections,
+    /// From then on no workload is waited for.
+    pub hurry_at: Option<Timestamp>,
+}
+
 /// Cordons the nodes and drains them. One that is drained stays cordoned, and any other is put back as it was.
 /// The reports are the last ones, also after a cancellation.
 pub async fn drain(
     api: &Arc<dyn ClusterApi>,
     task: &Task,
     names: &[String],
-    settings: &DrainSettings,
+    how: &ManualDrain,
 ) -> Result<Vec<Report>, TaskError> {
     let mut nodes = look_up(api, task, names).await?;
+    refuse_losses(api.as_ref(), task, names, how.protections).await?;
     let start = task.clock.now();
     let (order, orders) = watch::channel(Vec::new());
     let (report, mut reports) = watch::channel(Vec::<Report>::new());
@@ -45,11 +55,10 @@ pub async fn drain(
             if let Some(node) = known.iter().find(|node| !node.unschedulable) {
                 return Err(format!("someone uncordoned node {}, so the drain has stopped", node.name).into());
             }
-            order.send_replace(known.iter().map(|node| order_for(node, settings, start)).collect());
-            let is_over = |report: &Report| matches!(report.stage, Stage::Drained | Stage::TimedOut);
+            order.send_replace(known.iter().map(|node| order_for(node, how, start)).collect());
             if known
                 .iter()
-                .all(|node| reports.borrow().iter().any(|report| report.node == node.name && is_over(report)))
+                .all(|node| reports.borrow().iter().any(|report| report.node == node.name && report.stage.is_over()))
             {
                 return Ok(());
             }
@@ -61,13 +70,25 @@ pub async fn drain(
     };
     let (result, ()) = tokio::join!(steer, evictor::run(api, task, orders, report));
 
-    let reports = reports.borrow().clone();
+    let mut reports = reports.borrow().clone();
+    // A Node that was deleted has nothing left to drain.
+    for name in names.iter().filter(|name| nodes[*name].items().is_some_and(<[Node]>::is_empty)) {
+        task.warn(format_args!("node {name} was deleted, and counts as drained"));
+        reports.retain(|report| report.node != *name);
+        reports.push(Report { stage: Stage::Drained, ..Report::new(name, start, task.clock.now()) });
+    }
     let is_drained =
         |name: &String| reports.iter().any(|report| report.node == *name && report.stage == Stage::Drained);
     let steps =
         names.iter().map(|name| (name, if is_drained(name) { Manual::Finish } else { Manual::Abandon })).collect();
     let tidying = Task::new(task.clock, CancellationToken::new(), task.observer.clone());
     mark(api.as_ref(), &tidying, &mut nodes, steps).await?;
+    let is_left = |name: &&String| {
+        !reports.iter().any(|it| it.node == **name && matches!(it.stage, Stage::Drained | Stage::Forbidden))
+    };
+    for name in names.iter().filter(is_left) {
+        evictor::reattach_abandoned(api.as_ref(), &tidying, Pods::OnNode(name)).await?;
+    }
     match result {
         Err(TaskError::Failed(message)) => Err(TaskError::Failed(message)),
         _ => Ok(reports),
@@ -75,11 +96,34 @@ pub async fn drain(
 }
 
 /// The timeout counts from this command, and not from an earlier drain whose start is still on the node.
-fn order_for(node: &Node, settings: &DrainSettings, start: jiff::Timestamp) -> DrainOrder {
+fn order_for(node: &Node, how: &ManualDrain, start: Timestamp) -> DrainOrder {
     let earlier = marks::time(node, marks::DRAIN_START).map(|began| time::between(began, start)).unwrap_or_default();
-    DrainOrder {
-        node: node.clone(),
-        settings: DrainSettings { timeout: settings.timeout + earlier, ..settings.clone() },
+    let settings = DrainSettings { timeout: how.settings.timeout + earlier, ..how.settings.clone() };
+    DrainOrder { protections: how.protections, hurry_at: how.hurry_at, ..DrainOrder::new(node.clone(), settings) }
+}
+
+/// Comes before the cordon, so that a drain which is refused has changed nothing.
+async fn refuse_losses(
+    api: &dyn ClusterApi,
+    task: &Task,
+    names: &[String],
+    protections: Protections,
+) -> Result<(), TaskError> {
+    if protections == Protections::default() {
+        return Ok(());
+    }
+    let mut lines = String::new();
+    for name in names {
+        for pod in task.read("list pods", || api.pods(Pods::OnNode(name))).await? {
+            if let Some(flags) = protections.missing_flags(&pod) {
+                lines += &format!("\n  {} needs {flags}: {}", pod.path(), losses(&pod).join(", and "));
+            }
+        }
+    }
+    if lines.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("nothing was drained, since these pods would be lost:{lines}").into())
     }
 }
 
@@ -88,7 +132,7 @@ pub async fn preview(
     api: &Arc<dyn ClusterApi>,
     task: &Task,
     names: &[String],
-    settings: &DrainSettings,
+    how: &ManualDrain,
 ) -> Result<Vec<(String, Vec<Forecast>)>, TaskError> {
     look_up(api, task, names).await?;
     let (mut budgets, mut nodes) = (BTreeMap::new(), Vec::new());
@@ -101,7 +145,7 @@ pub async fn preview(
                     task.read("list budgets", || api.budgets(Some(&pod.namespace))).await?,
                 );
             }
-            forecasts.push(forecast(&pod, &budgets[&pod.namespace], settings, task.clock.now()));
+            forecasts.push(forecast(&pod, &budgets[&pod.namespace], &how.settings, how.protections, task.clock.now()));
         }
         nodes.push((name.clone(), forecasts));
     }

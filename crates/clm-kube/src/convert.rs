@@ -1,14 +1,17 @@
 //! Keeps of Kubernetes objects only what the planners need.
 
 use clm_core::node::{Node, Readiness, Taint};
-use clm_core::workload::{Budget, Owner, Phase, Pod, Requirement, Selector};
+use clm_core::workload::{Budget, DETACHED_FROM, DETACHED_LABEL, Owner, Phase, Pod, Requirement, Selector};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::core::Expression;
 
 /// The lowest priority of the system classes.
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
-const FAILING: [&str; 6] = [
+const FAILING: [&str; 7] = [
+    "ErrImageNeverPull",
     "CrashLoopBackOff",
     "ImagePullBackOff",
     "ErrImagePull",
@@ -54,13 +57,35 @@ pub fn controller(meta: &ObjectMeta) -> Option<Owner> {
     Some(Owner { kind: owner.kind.clone(), name: owner.name.clone(), uid: owner.uid.clone() })
 }
 
+fn waiting_reason(wait: &core::ContainerStateWaiting) -> Option<String> {
+    let detail = wait.message.as_ref().map(|message| format!(" ({message:.200})")).unwrap_or_default();
+    Some(format!("{}{detail}", wait.reason.as_ref()?))
+}
+
+/// A DaemonSet binds each of its pods to one node in this way.
+fn node_by_name(affinity: core::Affinity) -> Option<String> {
+    let terms = affinity.node_affinity?.required_during_scheduling_ignored_during_execution?.node_selector_terms;
+    let field = terms.into_iter().next()?.match_fields?.into_iter().find(|field| field.key == "metadata.name")?;
+    field.values?.into_iter().next()
+}
+
+fn tolerates_cordon(toleration: &core::Toleration) -> bool {
+    matches!(toleration.key.as_deref(), None | Some("" | "node.kubernetes.io/unschedulable"))
+        && matches!(toleration.effect.as_deref(), None | Some("" | "NoSchedule"))
+}
+
 pub fn pod(pod: core::Pod) -> Pod {
     let (meta, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
     let annotation =
         |key: &str| meta.annotations.as_ref().and_then(|annotations| annotations.get(key)).map(String::as_str);
     let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
     let containers = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
-    let mut waits = containers.filter_map(|container| container.state.as_ref()?.waiting.as_ref()?.reason.as_deref());
+    let waits = containers.clone().filter_map(|container| container.state.as_ref()?.waiting.as_ref());
+    // While an init container fails, the others only wait for it.
+    let wait = waits.clone().min_by_key(|wait| wait.reason.as_deref() == Some("PodInitializing"));
+    let unschedulable = condition("PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"));
+    let created = meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let is_detached = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(DETACHED_LABEL));
     let (name, volumes) = (meta.name.clone().unwrap_or_default(), spec.volumes.unwrap_or_default());
     let claim = |volume: &core::Volume| match &volume.persistent_volume_claim {
         Some(claim) => Some(claim.claim_name.clone()),
@@ -75,16 +100,25 @@ pub fn pod(pod: core::Pod) -> Pod {
             _ => Phase::Running,
         },
         ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
-        failing: condition("PodScheduled")
-            .is_some_and(|scheduled| scheduled.reason.as_deref() == Some("Unschedulable"))
-            || waits.any(|reason| FAILING.contains(&reason)),
+        failing: unschedulable.is_some()
+            || waits.filter_map(|wait| wait.reason.as_deref()).any(|it| FAILING.contains(&it)),
+        ready_changed: condition("Ready")
+            .and_then(|it| it.last_transition_time.as_ref())
+            .map_or(created, |time| time.0),
+        restarts: containers.map(|container| container.restart_count.unsigned_abs()).sum(),
+        reason: unschedulable.and_then(|it| it.message.clone()).or(wait.and_then(waiting_reason)),
+        meant_for: spec.affinity.and_then(node_by_name),
+        host_network: spec.host_network.unwrap_or_default(),
+        tolerates_cordon: spec.tolerations.iter().flatten().any(tolerates_cordon),
+        finalizers: meta.finalizers.clone().unwrap_or_default(),
+        detached_from: annotation(DETACHED_FROM).filter(|_| is_detached).map(str::to_owned),
         mirror: annotation("kubernetes.io/config.mirror").is_some(),
         critical: spec.priority.is_some_and(|priority| priority >= CRITICAL_PRIORITY),
         do_not_disrupt: annotation("karpenter.sh/do-not-disrupt") == Some("true"),
         wants_surge: annotation("clm/surge-on-drain") == Some("true"),
         has_local_data: volumes.iter().any(|volume| volume.empty_dir.is_some()),
         claims: volumes.iter().filter_map(claim).collect(),
-        created: meta.creation_timestamp.map(|time| time.0).unwrap_or_default(),
+        created,
         deadline: meta.deletion_timestamp.map(|time| time.0),
         namespace: meta.namespace.unwrap_or_default(),
         uid: meta.uid.unwrap_or_default(),
@@ -93,7 +127,17 @@ pub fn pod(pod: core::Pod) -> Pod {
     }
 }
 
-fn selector(selector: LabelSelector) -> Selector {
+pub fn selector_text(selector: &Selector) -> String {
+    let expressions = selector.0.iter().cloned().map(|requirement| match requirement {
+        Requirement::In(key, values) => Expression::In(key, values.into_iter().collect()),
+        Requirement::NotIn(key, values) => Expression::NotIn(key, values.into_iter().collect()),
+        Requirement::Exists(key) => Expression::Exists(key),
+        Requirement::Absent(key) => Expression::DoesNotExist(key),
+    });
+    kube::core::Selector::from_iter(expressions).to_string()
+}
+
+pub fn selector(selector: LabelSelector) -> Selector {
     let labels = selector.match_labels.into_iter().flatten().map(|(key, value)| Requirement::In(key, vec![value]));
     let expressions = selector.match_expressions.into_iter().flatten().map(|term| match term.operator.as_str() {
         "Exists" => Requirement::Exists(term.key),
@@ -106,16 +150,22 @@ fn selector(selector: LabelSelector) -> Selector {
 
 pub fn budget(budget: PodDisruptionBudget) -> Budget {
     let (meta, spec, status) = (budget.metadata, budget.spec.unwrap_or_default(), budget.status.unwrap_or_default());
+    let observed = status.observed_generation >= meta.generation;
+    let is_relative = spec.max_unavailable.is_some() || matches!(spec.min_available, Some(IntOrString::String(_)));
+    let sync_failed = status.conditions.iter().flatten().any(|condition| condition.reason == "SyncFailed");
+    let lacks_scale =
+        is_relative && (sync_failed || observed && status.expected_pods == 0 && status.current_healthy > 0);
     Budget {
         namespace: meta.namespace.unwrap_or_default(),
         name: meta.name.unwrap_or_default(),
         resource_version: meta.resource_version.unwrap_or_default(),
         selector: spec.selector.map(selector),
-        observed: status.observed_generation >= meta.generation,
+        observed,
         allowed: status.disruptions_allowed,
         healthy: status.current_healthy,
         required: status.desired_healthy,
         expected: status.expected_pods,
+        lacks_scale,
         frees_unready: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
     }
 }

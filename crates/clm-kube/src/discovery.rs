@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use clm_engine::lock;
 use clm_engine::ports::{Error, Result};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIGroupList, APIResource, APIResourceList};
+use kube::core::Request;
 
 use crate::session::{Session, escape};
 
@@ -29,14 +30,16 @@ fn prefix(api_version: &str) -> String {
 }
 
 impl Resource {
-    pub fn collection(&self, namespace: Option<&str>) -> String {
+    /// Its objects in a namespace, or else in the whole cluster.
+    pub fn collection(&self, namespace: Option<&str>) -> Request {
         let within =
             namespace.filter(|_| self.namespaced).map(|namespace| format!("/namespaces/{}", escape(namespace)));
-        format!("{}{}/{}", prefix(&self.api_version), within.unwrap_or_default(), self.plural)
+        Request::new(format!("{}{}/{}", prefix(&self.api_version), within.unwrap_or_default(), self.plural))
     }
 
-    pub fn path(&self, namespace: Option<&str>, name: &str) -> String {
-        format!("{}/{}", self.collection(namespace.or(Some("default"))), escape(name))
+    /// The collection that an object is in, whose manifest may name no namespace.
+    pub fn home(&self, namespace: Option<&str>) -> Request {
+        self.collection(namespace.or(Some("default")))
     }
 }
 

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use clm_engine::Fence;
 use clm_engine::ports::{Error, Kind, Result};
-use http::Method;
+use k8s_openapi::api::coordination::v1 as coordination;
+use kube::core::Request;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::session::{Session, escape};
+use crate::session::{Session, within};
 
 const DURATION: Duration = Duration::from_secs(15);
 /// The rest of the duration is for requests that are under way to land.
@@ -23,7 +24,7 @@ const REQUEST: Duration = Duration::from_secs(3);
 pub struct Lease {
     session: Session,
     namespace: String,
-    collection: String,
+    collection: Request,
     name: String,
     identity: String,
     /// The version last seen, and since when.
@@ -34,11 +35,10 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(session: Session, namespace: &str, name: &str, identity: String) -> Self {
-        let collection = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", escape(namespace));
         Self {
             session,
             namespace: namespace.to_owned(),
-            collection,
+            collection: within::<coordination::Lease>(namespace),
             name: name.to_owned(),
             identity,
             seen: None,
@@ -66,20 +66,13 @@ impl Lease {
     }
 
     async fn read(&self) -> Result<Option<Value>> {
-        self.session.get(&format!("{}/{}", self.collection, escape(&self.name))).await?.found()
+        self.session.lookup(&self.collection, &self.name).await
     }
 
     /// The version in `lease` makes it fail if anyone has written since.
     async fn write(&self, lease: Option<Value>, holder: &str) -> Result<()> {
-        let (method, path) = if lease.is_some() {
-            (Method::PUT, format!("{}/{}", self.collection, escape(&self.name)))
-        } else {
-            (Method::POST, self.collection.clone())
-        };
-        let (mut lease, now) = (
-            lease.unwrap_or(json!({"metadata": {"name": self.name}})),
-            json!(format!("{:.6}", jiff::Timestamp::now())),
-        );
+        let mut lease = lease.unwrap_or(json!({"metadata": {"name": self.name}}));
+        let now = json!(format!("{:.6}", jiff::Timestamp::now()));
         let spec = &mut lease["spec"];
         if spec["holderIdentity"] != holder && !holder.is_empty() {
             (spec["acquireTime"], spec["leaseTransitions"]) =
@@ -87,7 +80,7 @@ impl Lease {
         }
         (spec["holderIdentity"], spec["renewTime"], spec["leaseDurationSeconds"]) =
             (json!(holder), now, json!(DURATION.as_secs()));
-        self.session.send(method, &path, Some(("application/json", &lease))).await?.ok()
+        self.session.store(&self.collection, &self.name, &lease).await?.ok()
     }
 
     /// True if the Lease is ours for another term.

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod connector;
+mod controllers;
 mod convert;
 mod discovery;
 mod exec;
@@ -11,6 +12,7 @@ mod objects;
 mod ownership;
 mod session;
 mod state;
+mod volumes;
 mod workloads;
 
 pub use connector::KubeConnector;

@@ -3,14 +3,13 @@
 use async_trait::async_trait;
 use clm_core::node::{Node, NodePatch};
 use clm_engine::ports::{Nodes, Result, Watch};
-use http::Method;
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::Api;
 use serde_json::json;
 
 use crate::convert;
-use crate::session::{MERGE, Session, escape};
+use crate::session::{Session, all, labelled, within};
 
 #[async_trait]
 impl Nodes for Session {
@@ -23,7 +22,7 @@ impl Nodes for Session {
     }
 
     async fn nodes(&self, selector: &str) -> Result<Vec<Node>> {
-        Ok(self.pages("/api/v1/nodes", &[("labelSelector", selector)]).await?.into_iter().map(convert::node).collect())
+        Ok(self.pages(&all::<core::Node>(), labelled(selector)).await?.into_iter().map(convert::node).collect())
     }
 
     async fn patch_node(&self, patch: &NodePatch) -> Result<Option<Node>> {
@@ -37,21 +36,20 @@ impl Nodes for Session {
         if let Some(unschedulable) = patch.unschedulable {
             body["spec"]["unschedulable"] = json!(unschedulable);
         }
-        let reply =
-            self.send(Method::PATCH, &format!("/api/v1/nodes/{}", escape(&patch.name)), Some((MERGE, &body))).await?;
+        let reply = self.merge(&all::<core::Node>(), &patch.name, &body).await?;
         Ok(reply.found()?.map(convert::node))
     }
 
     /// The Node's own status drops a volume before it is detached, so only the attachments tell.
     async fn volumes(&self, node: &str, except: &[(String, String)]) -> Result<Vec<String>> {
-        let all: Vec<VolumeAttachment> = self.pages("/apis/storage.k8s.io/v1/volumeattachments", &[]).await?;
-        let here = all.into_iter().filter(|attachment| attachment.spec.node_name == node);
+        let attachments: Vec<VolumeAttachment> = self.pages(&all::<VolumeAttachment>(), labelled("")).await?;
+        let here = attachments.into_iter().filter(|attachment| attachment.spec.node_name == node);
         let mut volumes: Vec<String> =
             here.filter_map(|attachment| attachment.spec.source.persistent_volume_name).collect();
         for (namespace, name) in if volumes.is_empty() { &[] } else { except } {
-            let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{}", escape(namespace), escape(name));
-            let bound =
-                self.get(&path).await?.found::<PersistentVolumeClaim>()?.and_then(|claim| claim.spec?.volume_name);
+            let claim: Option<PersistentVolumeClaim> =
+                self.lookup(&within::<PersistentVolumeClaim>(namespace), name).await?;
+            let bound = claim.and_then(|claim| claim.spec?.volume_name);
             volumes.retain(|volume| Some(volume) != bound.as_ref());
         }
         Ok(volumes)

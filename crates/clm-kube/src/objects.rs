@@ -2,14 +2,15 @@
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clm_core::manifest::{Deletion, Manifest};
+use clm_core::manifest::{Deletion, Manifest, Propagation};
 use clm_engine::ports::{Difference, Error, Kind, Object, Objects, Result, Served};
-use http::Method;
+use kube::api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions, PropagationPolicy};
+use kube::core::Request;
 use serde_json::{Value, json};
 
 use crate::discovery::Resource;
 use crate::ownership::{self, MANAGER};
-use crate::session::{MERGE, Reply, Session};
+use crate::session::{Reply, Session, labelled};
 
 /// The server folds `stringData` into `data` after it has worked out who owns what, and so would never remove a key.
 fn body(manifest: &Manifest, resource: &Resource) -> Value {
@@ -86,25 +87,21 @@ fn rollout_lack(object: &Value) -> Option<String> {
 }
 
 impl Session {
-    async fn live(&self, manifest: &Manifest) -> Result<(String, Resource, Option<Value>)> {
+    async fn live(&self, manifest: &Manifest) -> Result<(Resource, Option<Value>)> {
         let resource = self.required(manifest.api_version(), manifest.kind()).await?;
-        let path = resource.path(manifest.namespace(), manifest.name());
-        let live = self.get(&path).await?.found()?;
-        Ok((path, resource, live))
+        let live = self.lookup(&resource.home(manifest.namespace()), manifest.name()).await?;
+        Ok((resource, live))
     }
 
-    async fn send_apply(&self, manifest: &Manifest, resource: &Resource, options: &str) -> Result<Reply> {
-        let path = format!(
-            "{}?fieldManager={MANAGER}&force=true&fieldValidation=Strict{options}",
-            resource.path(manifest.namespace(), manifest.name())
-        );
-        let reply =
-            self.send(Method::PATCH, &path, Some(("application/apply-patch+yaml", &body(manifest, resource)))).await?;
+    async fn send_apply(&self, manifest: &Manifest, resource: &Resource, dry_run: bool) -> Result<Reply> {
+        let options = PatchParams { dry_run, ..PatchParams::apply(MANAGER).force().validation_strict() };
+        let patch = Patch::Apply(body(manifest, resource));
+        let reply = self.send(resource.home(manifest.namespace()).patch(manifest.name(), &options, &patch)).await?;
         verdict(manifest, &reply).map(|()| reply)
     }
 
-    async fn object_path(&self, object: &Object) -> Result<String> {
-        Ok(self.required(&object.api_version, &object.kind).await?.path(object.namespace.as_deref(), &object.name))
+    async fn home_of(&self, object: &Object) -> Result<Request> {
+        Ok(self.required(&object.api_version, &object.kind).await?.home(object.namespace.as_deref()))
     }
 }
 
@@ -117,22 +114,22 @@ impl Objects for Session {
             });
         };
         // Any request for a deprecated kind draws the warning, also one for an object that is not there.
-        let warnings = self.get(&resource.path(None, "clm-probe")).await?.warnings;
+        let warnings = self.send(resource.home(None).get("clm-probe", &GetParams::default())).await?.warnings;
         Ok(Served::Yes { deprecation: warnings.into_iter().find(|warning| warning.contains("deprecated")) })
     }
 
     async fn compare(&self, manifest: &Manifest) -> Result<Difference> {
-        let (_, resource, Some(live)) = self.live(manifest).await? else { return Ok(Difference::Absent) };
+        let (resource, Some(live)) = self.live(manifest).await? else { return Ok(Difference::Absent) };
         if ownership::is_foreign(&live) {
             return Ok(Difference::Foreign);
         }
-        let applied = self.send_apply(manifest, &resource, "&dryRun=All").await?.json()?;
+        let applied = self.send_apply(manifest, &resource, true).await?.json()?;
         Ok(if ownership::essence(applied) == ownership::essence(live) { Difference::None } else { Difference::Changed })
     }
 
     async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
-        let (_, resource, live) = self.live(manifest).await?;
-        let applied = self.send_apply(manifest, &resource, "&dryRun=All").await?.json()?;
+        let (resource, live) = self.live(manifest).await?;
+        let applied = self.send_apply(manifest, &resource, true).await?.json()?;
         Ok(Some([live.unwrap_or_default(), applied].map(|mut object| {
             object.as_object_mut().map(|object| object.remove("status"));
             for key in ["managedFields", "resourceVersion", "generation"] {
@@ -149,34 +146,35 @@ impl Objects for Session {
     }
 
     async fn take_over(&self, manifest: &Manifest) -> Result<()> {
-        let (path, _, live) = self.live(manifest).await?;
+        let (resource, live) = self.live(manifest).await?;
         let Some(live) = live.filter(ownership::is_foreign) else { return Ok(()) };
         let metadata = json!({
             "resourceVersion": live["metadata"]["resourceVersion"], "managedFields": ownership::taken_over(&live),
         });
-        verdict(manifest, &self.send(Method::PATCH, &path, Some((MERGE, &json!({"metadata": metadata})))).await?)
+        verdict(
+            manifest,
+            &self.merge(&resource.home(manifest.namespace()), manifest.name(), &json!({"metadata": metadata})).await?,
+        )
     }
 
     async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>> {
         let resource = self.required(manifest.api_version(), manifest.kind()).await?;
-        Ok(self.send_apply(manifest, &resource, "").await?.warnings)
+        Ok(self.send_apply(manifest, &resource, false).await?.warnings)
     }
 
     async fn lack(&self, manifest: &Manifest) -> Result<Option<String>> {
-        Ok(self.live(manifest).await?.2.map_or(Some("does not exist".to_owned()), |live| rollout_lack(&live)))
+        Ok(self.live(manifest).await?.1.map_or(Some("does not exist".to_owned()), |live| rollout_lack(&live)))
     }
 
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>> {
         let Some(resource) = self.resource_named(&deletion.kind).await? else { return Ok(None) };
         let namespace = Some(deletion.namespace.as_str()).filter(|namespace| !namespace.is_empty());
         let found: Vec<Value> = match (deletion.name.as_str(), namespace) {
-            ("", _) => {
-                self.pages(&resource.collection(namespace), &[("labelSelector", &deletion.label_selector())]).await?
-            }
+            ("", _) => self.pages(&resource.collection(namespace), labelled(&deletion.label_selector())).await?,
             (name, None) if resource.namespaced => {
                 return Err(Error::permanent(format!("{} {name} needs a namespace", resource.kind)));
             }
-            (name, _) => Vec::from_iter(self.get(&resource.path(namespace, name)).await?.found()?),
+            (name, _) => Vec::from_iter(self.lookup(&resource.home(namespace), name).await?),
         };
         let metadata = found.iter().map(|object| &object["metadata"]).filter(|metadata| {
             let has_owner = metadata["ownerReferences"].as_array().is_some_and(|owners| !owners.is_empty());
@@ -192,23 +190,25 @@ impl Objects for Session {
 
     async fn list(&self, kind: &str, selector: &str) -> Result<Option<Vec<Value>>> {
         let Some(resource) = self.resource_named(kind).await? else { return Ok(None) };
-        self.pages(&resource.collection(None), &[("labelSelector", selector)]).await.map(Some)
+        self.pages(&resource.collection(None), labelled(selector)).await.map(Some)
     }
 
     async fn patch(&self, object: &Object, patch: &Value) -> Result<()> {
-        self.send(Method::PATCH, &self.object_path(object).await?, Some((MERGE, patch)))
-            .await?
-            .found::<Value>()
-            .map(drop)
+        self.merge(&self.home_of(object).await?, &object.name, patch).await?.found::<Value>().map(drop)
     }
 
     async fn delete(&self, object: &Object, how: &Deletion) -> Result<()> {
-        let options = json!({
-            "preconditions": {"uid": object.uid}, "gracePeriodSeconds": how.grace_period_seconds,
-            "propagationPolicy": how.propagation_policy,
-        });
-        let reply =
-            self.send(Method::DELETE, &self.object_path(object).await?, Some(("application/json", &options))).await?;
+        let options = DeleteParams {
+            preconditions: Some(Preconditions { uid: Some(object.uid.clone()), resource_version: None }),
+            grace_period_seconds: how.grace_period_seconds,
+            propagation_policy: how.propagation_policy.map(|policy| match policy {
+                Propagation::Orphan => PropagationPolicy::Orphan,
+                Propagation::Background => PropagationPolicy::Background,
+                Propagation::Foreground => PropagationPolicy::Foreground,
+            }),
+            ..DeleteParams::default()
+        };
+        let reply = self.send(self.home_of(object).await?.delete(&object.name, &options)).await?;
         // A conflict means that the name is another object's by now.
         if matches!(reply.code(), 404 | 409) { Ok(()) } else { reply.ok() }
     }

@@ -8,8 +8,11 @@ use clm_core::secret::Secret;
 use clm_engine::lock;
 use clm_engine::ports::{Code, Error, Event, Kind, Result, Tokens, Watch};
 use futures::{StreamExt, TryStreamExt, stream};
-use http::Method;
-use kube::core::Status;
+use http::header::{HeaderValue, USER_AGENT};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams};
+use kube::core::{Request, Status, request};
 use kube::runtime::watcher;
 use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
@@ -21,7 +24,23 @@ use crate::discovery::Catalogue;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
 /// The server ends a watch after this many seconds, so a connection that is silent for longer is dead.
 const WATCH_SECONDS: u32 = 120;
-pub const MERGE: &str = "application/merge-patch+json";
+const PAGE_SIZE: u32 = 500;
+
+type Built = std::result::Result<http::Request<Vec<u8>>, request::Error>;
+
+/// The objects of a kind in the whole cluster.
+pub fn all<K: kube::Resource<DynamicType = ()>>() -> Request {
+    Request::new(K::url_path(&(), None))
+}
+
+pub fn within<K: kube::Resource<DynamicType = (), Scope = NamespaceResourceScope>>(namespace: &str) -> Request {
+    Request::new(K::url_path(&(), Some(&escape(namespace))))
+}
+
+/// An empty selector selects everything.
+pub fn labelled(selector: &str) -> ListParams {
+    if selector.is_empty() { ListParams::default() } else { ListParams::default().labels(selector) }
+}
 
 #[derive(Clone, PartialEq)]
 pub enum Credential {
@@ -121,7 +140,7 @@ fn failure(error: &kube::Error) -> Error {
     }
 }
 
-/// One segment of a path, or one value of a query.
+/// One segment of a path.
 pub fn escape(text: &str) -> String {
     form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20")
 }
@@ -140,9 +159,8 @@ impl Session {
     }
 
     pub(crate) async fn may(&self, attributes: serde_json::Value) -> Result<bool> {
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
         let review = serde_json::json!({"spec": {"resourceAttributes": attributes}});
-        let answer = self.send(Method::POST, path, Some(("application/json", &review))).await?;
+        let answer = self.create(&all::<SelfSubjectAccessReview>(), &review).await?;
         Ok(answer.json::<serde_json::Value>()?["status"]["allowed"] == true)
     }
 
@@ -177,20 +195,14 @@ impl Session {
         Ok(cached.insert((credential, client)).1.clone())
     }
 
-    /// A 401 is tried once more, with fresh credentials.
-    pub(crate) async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Reply> {
+    /// Sends a request that `kube` has built. A 401 is tried once more, with fresh credentials.
+    pub(crate) async fn send(&self, built: Built) -> Result<Reply> {
+        let mut request = built.map_err(Error::permanent)?;
+        let agent = HeaderValue::from_static(concat!("clm/", env!("CARGO_PKG_VERSION")));
+        request.headers_mut().insert(USER_AGENT, agent);
         let attempt = async |refused| {
-            let request = http::Request::builder()
-                .method(&method)
-                .uri(path)
-                .header("user-agent", concat!("clm/", env!("CARGO_PKG_VERSION")));
-            let request = match body {
-                Some((content_type, body)) => {
-                    request.header("content-type", content_type).body(body.to_string().into_bytes().into())
-                }
-                None => request.body(kube::client::Body::empty()),
-            };
-            let (client, request) = (self.client(refused).await?, request.map_err(Error::permanent)?);
+            let client = self.client(refused).await?;
+            let request = request.clone().map(kube::client::Body::from);
             let exchange = async {
                 let (head, body) = client.send(request).await?.into_parts();
                 let warnings =
@@ -218,27 +230,45 @@ impl Session {
     }
 
     pub(crate) async fn get(&self, path: &str) -> Result<Reply> {
-        self.send(Method::GET, path, None).await
+        self.send(http::Request::get(path).body(Vec::new()).map_err(request::Error::BuildRequest)).await
+    }
+
+    /// An object of a collection, or `None` if there is none of that name.
+    pub(crate) async fn lookup<T: DeserializeOwned>(&self, collection: &Request, name: &str) -> Result<Option<T>> {
+        self.send(collection.get(name, &GetParams::default())).await?.found()
+    }
+
+    pub(crate) async fn create(&self, collection: &Request, object: &Value) -> Result<Reply> {
+        self.send(collection.create(&PostParams::default(), object.to_string().into_bytes())).await
+    }
+
+    /// Replaces the object if it has a resource version, and else creates it.
+    pub(crate) async fn store(&self, collection: &Request, name: &str, object: &Value) -> Result<Reply> {
+        if object["metadata"]["resourceVersion"].is_null() {
+            return self.create(collection, object).await;
+        }
+        self.send(collection.replace(name, &PostParams::default(), object.to_string().into_bytes())).await
+    }
+
+    /// A JSON merge patch.
+    pub(crate) async fn merge(&self, collection: &Request, name: &str, patch: &Value) -> Result<Reply> {
+        self.send(collection.patch(name, &PatchParams::default(), &Patch::Merge(patch))).await
     }
 
     /// A whole list.
-    pub(crate) async fn pages<T: DeserializeOwned>(&self, path: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+    pub(crate) async fn pages<T: DeserializeOwned>(&self, collection: &Request, which: ListParams) -> Result<Vec<T>> {
         #[derive(serde::Deserialize)]
         struct Page<T> {
             metadata: kube::core::ListMeta,
             items: Option<Vec<T>>,
         }
-        let query: String = query
-            .iter()
-            .filter(|(_, value)| !value.is_empty())
-            .map(|(key, value)| format!("&{key}={}", escape(value)))
-            .collect();
-        let (mut items, mut next) = (Vec::new(), String::new());
+        let mut which = which.limit(PAGE_SIZE);
+        let mut items = Vec::new();
         loop {
-            let page: Page<T> = self.get(&format!("{path}?limit=500{query}{next}")).await?.json()?;
+            let page: Page<T> = self.send(collection.list(&which)).await?.json()?;
             items.extend(page.items.unwrap_or_default());
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
-                Some(token) => next = format!("&continue={}", escape(&token)),
+                Some(token) => which = which.continue_token(&token),
                 None => return Ok(items),
             }
         }

@@ -7,12 +7,12 @@ use async_trait::async_trait;
 use clm_engine::lock;
 use clm_engine::ports::{Error, Kind, PeerState, Result, StateStore};
 use flate2::Compression;
-use http::Method;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::ConfigMap;
+use kube::core::Request;
 use serde_json::json;
 
-use crate::session::{Session, escape};
+use crate::session::{Session, labelled, within};
 
 /// Controllers whose states have the same value here are of one fleet.
 const FLEET_LABEL: &str = "clm/fleet";
@@ -78,26 +78,21 @@ impl ConfigMapStore {
         }
     }
 
-    fn collection(&self) -> String {
-        format!("/api/v1/namespaces/{}/configmaps", escape(&self.namespace))
+    fn collection(&self) -> Request {
+        within::<ConfigMap>(&self.namespace)
     }
 
     async fn read(&self) -> Result<Option<ConfigMap>> {
-        self.session.get(&format!("{}/{}", self.collection(), escape(&self.name))).await?.found()
+        self.session.lookup(&self.collection(), &self.name).await
     }
 
     async fn write(&self, packed: &[u8]) -> Result<()> {
         let version = lock(&self.known).version.clone();
-        let (method, path) = if version.is_some() {
-            (Method::PUT, format!("{}/{}", self.collection(), escape(&self.name)))
-        } else {
-            (Method::POST, self.collection())
-        };
         let body = json!({
             "metadata": {"name": self.name, "resourceVersion": version, "labels": {FLEET_LABEL: self.fleet}},
             "binaryData": {KEY: ByteString(packed.to_vec())},
         });
-        let reply = self.session.send(method, &path, Some(("application/json", &body))).await;
+        let reply = self.session.store(&self.collection(), &self.name, &body).await;
         let saved = reply.and_then(|reply| {
             reply.found::<ConfigMap>()?.ok_or(Error::new(Kind::Conflict, "it is gone, or its namespace is"))
         });
@@ -154,10 +149,8 @@ impl StateStore for ConfigMapStore {
     }
 
     async fn peers(&self) -> Result<Vec<PeerState>> {
-        let maps: Vec<ConfigMap> = self
-            .session
-            .pages(&self.collection(), &[("labelSelector", &format!("{FLEET_LABEL}={}", self.fleet))])
-            .await?;
+        let maps: Vec<ConfigMap> =
+            self.session.pages(&self.collection(), labelled(&format!("{FLEET_LABEL}={}", self.fleet))).await?;
         let others =
             maps.iter().filter_map(|map| Some((map.metadata.name.clone().filter(|name| *name != self.name)?, map)));
         others.map(|(name, map)| Ok(PeerState { leads: name < self.name, bytes: unpack(map)?, name })).collect()

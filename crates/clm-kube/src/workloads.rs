@@ -4,25 +4,24 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use clm_core::drain::Answer;
-use clm_core::workload::{Budget, Owner, Pod};
+use clm_core::workload::{Budget, DETACHED_FROM, DETACHED_LABEL, HASH_LABEL, Pod, Workload, WorkloadName};
 use clm_engine::ports::{Pods, Result, Watch, Workloads};
-use http::Method;
-use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec, ReplicaSet};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::Api;
-use serde_json::json;
+use kube::api::{DeleteParams, EvictParams, ListParams, Preconditions};
+use kube::core::Request;
+use serde_json::{Value, json};
 
 use crate::convert;
-use crate::session::{MERGE, Reply, Session, escape};
+use crate::session::{Reply, Session, all, labelled, within};
 
-const JSON: &str = "application/json";
-
-fn path(pod: &Pod) -> String {
-    format!("/api/v1/namespaces/{}/pods/{}", escape(&pod.namespace), escape(&pod.name))
+fn home(pod: &Pod) -> Request {
+    within::<core::Pod>(&pod.namespace)
 }
 
-fn apps_path(pod: &Pod, resource: &str, owner: &Owner) -> String {
-    format!("/apis/apps/v1/namespaces/{}/{resource}/{}", escape(&pod.namespace), escape(&owner.name))
+fn only(pod: &Pod) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { uid: Some(pod.uid.clone()), resource_version: None })
 }
 
 fn answer(reply: &Reply) -> Result<Answer> {
@@ -44,17 +43,11 @@ fn answer(reply: &Reply) -> Result<Answer> {
     }
 }
 
-/// Whether a rollout starts the one new pod before it ends the one old pod.
-fn surges_alone(spec: &DeploymentSpec) -> bool {
-    let strategy = spec.strategy.clone().unwrap_or_default();
-    let keeps_one = match strategy.rolling_update.and_then(|rolling| rolling.max_unavailable) {
-        Some(IntOrString::Int(count)) => count == 0,
-        Some(IntOrString::String(share)) => {
-            share.trim_end_matches('%').parse::<u32>().is_ok_and(|percent| percent < 100)
-        }
-        None => true,
-    };
-    spec.replicas == Some(1) && spec.paused != Some(true) && strategy.type_.as_deref() != Some("Recreate") && keeps_one
+impl Session {
+    async fn relabel(&self, pod: &Pod, labels: Value, detached_from: Option<&str>) -> Result<Answer> {
+        let metadata = json!({"uid": pod.uid, "labels": labels, "annotations": {DETACHED_FROM: detached_from}});
+        answer(&self.merge(&home(pod), &pod.name, &json!({"metadata": metadata})).await?)
+    }
 }
 
 #[async_trait]
@@ -63,67 +56,70 @@ impl Workloads for Session {
         self.watch(Api::all, Some(format!("spec.nodeName={node}")), convert::pod)
     }
 
+    fn watch_namespace(&self, namespace: &str) -> Watch<Pod> {
+        let namespace = namespace.to_owned();
+        self.watch(move |client| Api::namespaced(client, &namespace), None, convert::pod)
+    }
+
     fn watch_budgets(&self, namespace: &str) -> Watch<Budget> {
         let namespace = namespace.to_owned();
         self.watch(move |client| Api::namespaced(client, &namespace), None, convert::budget)
     }
 
     async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>> {
-        let (path, key, value) = match which {
-            Pods::OnNode(node) => ("/api/v1/pods".to_owned(), "fieldSelector", format!("spec.nodeName={node}")),
+        let (collection, which) = match which {
+            Pods::OnNode(node) => (all::<core::Pod>(), ListParams::default().fields(&format!("spec.nodeName={node}"))),
             Pods::Selected { namespace, selector } => {
-                (format!("/api/v1/namespaces/{}/pods", escape(namespace)), "labelSelector", selector.to_string())
+                (within::<core::Pod>(namespace), labelled(&convert::selector_text(selector)))
             }
+            Pods::Detached => (all::<core::Pod>(), labelled(DETACHED_LABEL)),
         };
-        Ok(self.pages(&path, &[(key, &value)]).await?.into_iter().map(convert::pod).collect())
+        Ok(self.pages(&collection, which).await?.into_iter().map(convert::pod).collect())
     }
 
     async fn budgets(&self, namespace: Option<&str>) -> Result<Vec<Budget>> {
-        let within = namespace.map(|namespace| format!("namespaces/{}/", escape(namespace))).unwrap_or_default();
-        Ok(self
-            .pages(&format!("/apis/policy/v1/{within}poddisruptionbudgets"), &[])
-            .await?
-            .into_iter()
-            .map(convert::budget)
-            .collect())
+        let collection = namespace.map_or_else(all::<PodDisruptionBudget>, within::<PodDisruptionBudget>);
+        Ok(self.pages(&collection, labelled("")).await?.into_iter().map(convert::budget).collect())
+    }
+
+    async fn workload(&self, name: WorkloadName<'_>) -> Result<Option<Workload>> {
+        self.read_workload(name).await
+    }
+
+    async fn surge_obstacle(&self, pod: &Pod) -> Result<Option<String>> {
+        if let Some(claim) = self.exclusive_claim(pod).await? {
+            return Ok(Some(format!("its claim {claim} is for one node at a time")));
+        }
+        Ok(self.selected_by_hash(pod).await?.map(|object| format!("{object} selects them by {HASH_LABEL}")))
+    }
+
+    async fn local_volumes(&self, pod: &Pod) -> Result<Vec<String>> {
+        self.find_local_volumes(pod).await
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Answer> {
-        let metadata = json!({"name": pod.name, "namespace": pod.namespace});
-        let body = json!({
-            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata,
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        });
-        answer(&self.send(Method::POST, &format!("{}/eviction", path(pod)), Some((JSON, &body))).await?)
+        let options = EvictParams { delete_options: Some(only(pod)), ..EvictParams::default() };
+        let reply = self.send(home(pod).evict(&pod.name, &options)).await?;
+        // An admission webhook, or a namespace that is being deleted, answers 403 too, and may relent.
+        let right = json!({"verb": "create", "resource": "pods", "subresource": "eviction", "namespace": pod.namespace, "name": pod.name});
+        if reply.code() == 403 && self.may(right).await? {
+            return Ok(Answer::Refused { message: reply.status().message, retry_after: None });
+        }
+        answer(&reply)
     }
 
     async fn delete_pod(&self, pod: &Pod) -> Result<Answer> {
-        answer(&self.send(Method::DELETE, &path(pod), Some((JSON, &json!({"preconditions": {"uid": pod.uid}})))).await?)
+        answer(&self.send(home(pod).delete(&pod.name, &only(pod))).await?)
     }
 
-    /// The annotation names the pod, so asking twice starts one rollout.
-    async fn replace_pod(&self, pod: &Pod) -> Result<Answer> {
-        let Some(owner) = &pod.owner else { return Ok(Answer::NotApplicable) };
-        let set: Option<ReplicaSet> = self.get(&apps_path(pod, "replicasets", owner)).await?.found()?;
-        let Some(owner) =
-            set.and_then(|set| convert::controller(&set.metadata)).filter(|owner| owner.kind == "Deployment")
-        else {
-            return Ok(Answer::NotApplicable);
-        };
-        let path = apps_path(pod, "deployments", &owner);
-        let deployment: Option<Deployment> = self.get(&path).await?.found()?;
-        let Some(deployment) = deployment.filter(|deployment| deployment.spec.as_ref().is_some_and(surges_alone))
-        else {
-            return Ok(Answer::NotApplicable);
-        };
-        let template = json!({"metadata": {"annotations": {"clm/replaces": pod.uid}}});
-        let body = json!({
-            "metadata": {"resourceVersion": deployment.metadata.resource_version}, "spec": {"template": template},
-        });
-        self.send(Method::PATCH, &format!("{path}?fieldManager=clm-drain"), Some((MERGE, &body)))
-            .await?
-            .ok()
-            .map(|()| Answer::Accepted)
+    async fn detach(&self, pod: &Pod) -> Result<Answer> {
+        let labels = json!({HASH_LABEL: null, DETACHED_LABEL: pod.labels.get(HASH_LABEL)});
+        self.relabel(pod, labels, pod.owner.as_ref().map(|owner| owner.name.as_str())).await
+    }
+
+    async fn reattach(&self, pod: &Pod) -> Result<Answer> {
+        let hash = pod.labels.get(DETACHED_LABEL).or(pod.labels.get(HASH_LABEL));
+        self.relabel(pod, json!({HASH_LABEL: hash, DETACHED_LABEL: null}), None).await
     }
 
     async fn announce(&self, pod: &Pod, reason: &str, message: &str) -> Result<()> {
@@ -134,8 +130,6 @@ impl Workloads for Session {
             "type": "Warning", "reason": reason, "message": message, "source": {"component": "clm"},
             "count": 1, "firstTimestamp": now, "lastTimestamp": now,
         });
-        self.send(Method::POST, &format!("/api/v1/namespaces/{}/events", escape(&pod.namespace)), Some((JSON, &event)))
-            .await?
-            .ok()
+        self.create(&within::<core::Event>(&pod.namespace), &event).await?.ok()
     }
 }

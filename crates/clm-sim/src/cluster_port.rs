@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use clm_core::drain::Answer;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_core::node::{Node, NodePatch};
-use clm_core::workload::{Budget, Pod};
+use clm_core::workload::{Budget, Pod, Workload, WorkloadName};
 use clm_engine::ports::*;
 use futures::StreamExt;
 use serde_json::Value;
@@ -117,6 +117,14 @@ impl Workloads for World {
         )
     }
 
+    fn watch_namespace(&self, namespace: &str) -> Watch<Pod> {
+        let namespace = namespace.to_owned();
+        self.watch(
+            |pod: &Pod| &pod.uid,
+            move |cluster| cluster.pods.iter().filter(|pod| pod.namespace == namespace).cloned().collect(),
+        )
+    }
+
     fn watch_budgets(&self, namespace: &str) -> Watch<Budget> {
         let namespace = namespace.to_owned();
         self.watch(
@@ -129,6 +137,7 @@ impl Workloads for World {
         let is_wanted = |pod: &&Pod| match which {
             Pods::OnNode(node) => pod.node == node,
             Pods::Selected { namespace, selector } => pod.namespace == namespace && selector.matches(&pod.labels),
+            Pods::Detached => pod.detached_from.is_some(),
         };
         self.get(|cluster| cluster.pods.iter().filter(is_wanted).cloned().collect()).await
     }
@@ -149,19 +158,36 @@ impl Workloads for World {
     }
 
     async fn delete_pod(&self, pod: &Pod) -> Result<Answer> {
-        self.put(format!("force {}", pod.name), |cluster| {
+        // Deleting a pod that is not Ready takes nothing from its budget.
+        let is_ready = self.look(|state| state.kube.pods.iter().any(|other| other.uid == pod.uid && other.ready));
+        let is_quarantined =
+            self.look(|state| state.kube.nodes.get(&pod.node).is_some_and(clm_core::marks::is_quarantined));
+        let verb = if is_quarantined && !is_ready { "discard" } else { "force" };
+        self.put(format!("{verb} {}", pod.name), |cluster| {
             Ok(if cluster.delete(&pod.uid) { Answer::Accepted } else { Answer::Gone })
         })
         .await
     }
 
-    async fn replace_pod(&self, pod: &Pod) -> Result<Answer> {
-        self.put(format!("replace {}", pod.name), |cluster| {
-            let app =
-                pod.owner.as_ref().and_then(|owner| cluster.apps.get_mut(&owner.name)).filter(|app| app.replicas == 1);
-            Ok(app.map(|app| app.outgoing = Some(pod.uid.clone())).map_or(Answer::NotApplicable, |()| Answer::Accepted))
-        })
-        .await
+    async fn workload(&self, name: WorkloadName<'_>) -> Result<Option<Workload>> {
+        self.get(|cluster| cluster.workload(name)).await
+    }
+
+    async fn surge_obstacle(&self, pod: &Pod) -> Result<Option<String>> {
+        self.get(|_| pod.claims.first().map(|claim| format!("its claim {claim} is for one node at a time"))).await
+    }
+
+    async fn local_volumes(&self, pod: &Pod) -> Result<Vec<String>> {
+        let is_local = self.get(|cluster| cluster.app_of(pod).is_some_and(|app| app.has_local_volumes)).await?;
+        Ok(if is_local { pod.claims.clone() } else { Vec::new() })
+    }
+
+    async fn detach(&self, pod: &Pod) -> Result<Answer> {
+        self.put(format!("detach {}", pod.name), |cluster| Ok(cluster.set_detached(&pod.uid, true))).await
+    }
+
+    async fn reattach(&self, pod: &Pod) -> Result<Answer> {
+        self.put(format!("reattach {}", pod.name), |cluster| Ok(cluster.set_detached(&pod.uid, false))).await
     }
 
     async fn announce(&self, pod: &Pod, reason: &str, message: &str) -> Result<()> {

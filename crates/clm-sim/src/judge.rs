@@ -4,12 +4,27 @@ use clm_core::node::Readiness;
 use clm_core::workload::Phase;
 
 use crate::aws::{Ended, Group, Target};
+use crate::kube::Defect;
 use crate::{SPOT, State, node_name};
 
 /// A pool, and what it launches.
 pub(crate) type Launch = (String, String);
 
-/// A reachable node was removed, although no machine of the configuration that was to replace it had ever joined.
+/// The machines of one [`Launch`] that have joined.
+#[derive(Debug, Default)]
+pub(crate) struct Boots {
+    count: usize,
+    defect: Option<Defect>,
+}
+
+impl Boots {
+    pub fn note(&mut self, image: &str) {
+        self.count += 1;
+        self.defect = Defect::of(image);
+    }
+}
+
+/// A working node was removed, although the configuration that was to replace it had never joined, or runs no pods.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Gamble {
     pub pool: String,
@@ -17,6 +32,8 @@ pub struct Gamble {
     pub left: usize,
     /// How many of the pool's machines had come up by then, all told.
     pub boots: usize,
+    /// The new configuration had joined, so what it lacks is that it runs pods.
+    pub has_joined: bool,
 }
 
 impl State {
@@ -28,18 +45,36 @@ impl State {
     }
 
     /// Just before the node goes.
-    pub(crate) fn note_removal(&mut self, wanted: Launch) {
-        let of_pool = self.kube.nodes.values().filter(|node| node.labels.get("pool") == Some(&wanted.0));
-        let boots = self.booted.iter().filter(|((pool, _), _)| *pool == wanted.0).map(|(_, count)| count).sum();
-        let gamble = Gamble { pool: wanted.0.clone(), left: of_pool.count().saturating_sub(1), boots };
-        self.gambles.extend((!self.booted.contains_key(&wanted)).then_some(gamble));
+    pub(crate) fn note_removal(&mut self, node: &str, wanted: Launch) {
+        // Nothing is lost with a node that runs no pods.
+        if self.kube.defects.contains_key(node) {
+            return;
+        }
+        let of_pool = || self.kube.nodes.values().filter(|node| node.labels.get("pool") == Some(&wanted.0));
+        let is_in_pool = |name: &String| of_pool().any(|node| node.name == *name && node.is_ready());
+        let has_pods_to_move = || {
+            self.kube
+                .pods
+                .iter()
+                .any(|pod| pod.is_serving() && !pod.stays() && pod.claims.is_empty() && is_in_pool(&pod.node))
+        };
+        let is_proved = self.booted.get(&wanted).is_some_and(|boots| match boots.defect {
+            None => true,
+            Some(Defect::NoPods) => false,
+            Some(Defect::NoApps | Defect::Tainted) => !has_pods_to_move(),
+        });
+        let working = self.booted.iter().filter(|((pool, _), boots)| *pool == wanted.0 && boots.defect.is_none());
+        let boots = working.map(|(_, boots)| boots.count).sum();
+        let has_joined = self.booted.contains_key(&wanted);
+        let gamble = Gamble { pool: wanted.0.clone(), left: of_pool().count().saturating_sub(1), boots, has_joined };
+        self.gambles.extend((!is_proved).then_some(gamble));
     }
 
     pub(crate) fn judge(&mut self, Ended { instance, cause }: &Ended) {
         let was_reachable = *cause != SPOT && self.judge_node(&node_name(&instance.id), cause);
         let group = self.aws.groups.values().find(|group| group.template.0 == instance.template.0);
         if let Some(group) = group.filter(|_| was_reachable && cause.starts_with("clm")) {
-            self.note_removal(self.launch(group, &group.template));
+            self.note_removal(&node_name(&instance.id), self.launch(group, &group.template));
         }
         if was_reachable && matches!(instance.target, Target::Healthy | Target::Draining) {
             self.violations.push(format!("{cause} ended {} while it was in a load balancer", instance.id));
@@ -53,10 +88,13 @@ impl State {
             return false;
         }
         let comes_back = |app: &str| {
-            self.kube.apps.get(app).is_some_and(|app| app.tolerates_cordons || app.template.is_owned_by("DaemonSet"))
+            self.kube
+                .apps
+                .get(app)
+                .is_some_and(|app| app.template.tolerates_cordon || app.template.is_owned_by("DaemonSet"))
         };
         let lost = self.kube.pods.iter().filter(|pod| pod.node == name && pod.phase != Phase::Finished && !pod.mirror);
-        let lost = lost.filter(|pod| !pod.owner.as_ref().is_some_and(|owner| comes_back(&owner.name)));
+        let lost = lost.filter(|pod| !pod.owner.as_ref().is_some_and(|owner| comes_back(&owner.uid)));
         self.violations.extend(lost.map(|pod| format!("{cause} ended {name} with pod {} on it", pod.name)));
         let volumes = self.kube.volumes.iter().filter(|((node, _), detaching)| node == name && detaching.is_some());
         self.violations
@@ -81,6 +119,13 @@ impl State {
             .map(|node| format!("{node:?}"))
             .chain(
                 groups.map(|group| format!("{} {:?} {:?}", group.name, group.suspended, group.tags.get("clm/ledger"))),
+            )
+            .chain(
+                self.kube
+                    .pods
+                    .iter()
+                    .filter(|pod| pod.detached_from.is_some() && pod.is_alive())
+                    .map(|pod| format!("{pod:?}")),
             )
             .collect()
     }

@@ -19,6 +19,8 @@ pub struct Metal {
     pub machines: BTreeMap<String, Machine>,
     /// When each will be up. One whose boot files have the word `broken` never is.
     pub booting: BTreeMap<String, Timestamp>,
+    /// The text of the boot files that each was last given.
+    images: clm_core::Strings,
     /// The version that was last asked for in each pool.
     wanted: clm_core::Strings,
 }
@@ -34,7 +36,11 @@ impl State {
     pub(crate) fn advance_metal(&mut self, alarm: &mut Alarm) {
         for (id, _) in self.metal.booting.extract_if(.., |_, due| alarm.reached(*due)) {
             let Machine { pool, version, .. } = self.metal.machines[&id].clone();
-            *self.booted.entry((pool.clone(), version.clone().unwrap_or_default())).or_default() += 1;
+            let image = self.metal.images.get(&id).cloned().unwrap_or_default();
+            self.booted.entry((pool.clone(), version.clone().unwrap_or_default())).or_default().note(&image);
+            // What was scheduled on it while it was down starts only now.
+            self.kube.pods.retain(|pod| pod.node != id);
+            self.kube.boot_from(&id, &image);
             if !self.kube.nodes.contains_key(&id) {
                 self.kube.join(&id, "", [("pool".to_owned(), pool)].into());
             }
@@ -51,7 +57,7 @@ impl State {
         if self.judge_node(id, "the plugin")
             && let Some(configuration) = self.metal.wanted.get(&pool).cloned()
         {
-            self.note_removal((pool, configuration));
+            self.note_removal(id, (pool, configuration));
         }
         self.metal.booting.remove(id);
         self.kube.pods.retain(|pod| pod.node != id);
@@ -80,6 +86,7 @@ impl State {
             running: true,
         };
         self.metal.machines.insert(id.clone(), machine);
+        self.metal.images.insert(id.clone(), boot.files.values().cloned().collect());
         if boot.files.values().all(|text| !text.contains("broken")) {
             self.metal.booting.insert(id.clone(), time::after(self.kube.now, self.aws.delays.boot));
         }

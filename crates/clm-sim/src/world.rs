@@ -25,7 +25,7 @@ pub struct State {
     pub ended: Vec<(Timestamp, Ended)>,
     pub violations: Vec<String>,
     pub gambles: Vec<Gamble>,
-    pub(crate) booted: BTreeMap<crate::judge::Launch, usize>,
+    pub(crate) booted: BTreeMap<crate::judge::Launch, crate::judge::Boots>,
     /// The most nodes that were cordoned at one time.
     pub most_cordoned: usize,
     pub most_instances: usize,
@@ -74,7 +74,8 @@ impl State {
         for (group, instance) in self.aws.instances().filter(|(_, instance)| instance.in_service && instance.joins) {
             if !self.kube.nodes.contains_key(&node_name(&instance.id)) {
                 let launch = self.launch(group, &instance.template);
-                *self.booted.entry(launch).or_default() += 1;
+                self.booted.entry(launch).or_default().note(&instance.image);
+                self.kube.boot_from(&node_name(&instance.id), &instance.image);
                 let labels = [("pool".to_owned(), group.tags.get("NodePool").unwrap_or(&group.name).clone())];
                 self.kube.join(
                     &node_name(&instance.id),

@@ -186,7 +186,13 @@ pub struct Drains {
     /// How long to wait for the volumes of evicted pods to detach
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration, help_heading = "Drains")]
     drain_volume_timeout: Duration,
-    /// Have a single-replica Deployment's new pod Ready before the old one goes
+    /// How long to wait for a workload's replacement pods, with none of them turning Ready
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration, help_heading = "Drains")]
+    drain_ready_timeout: Duration,
+    /// Have a Deployment's new pod Ready before the old one is evicted
+    #[arg(long, help_heading = "Drains")]
+    drain_surge: bool,
+    /// The same, only for Deployments of one replica
     #[arg(long, help_heading = "Drains")]
     drain_surge_single_replicas: bool,
     /// How often to try an eviction although its budget looks spent
@@ -224,6 +230,9 @@ impl Drains {
             poll_interval: self.drain_poll_interval,
             job_grace: self.drain_job_grace,
             volume_timeout: self.drain_volume_timeout,
+            ready_timeout: self.drain_ready_timeout,
+            surge: self.drain_surge,
+            allow_local_volume_loss: false,
             surge_single_replicas: self.drain_surge_single_replicas,
             force: self.drain_force,
             force_rules: ForceRules {

@@ -39,7 +39,7 @@ fn rows(title: &str, progress: &Progress) -> Vec<Row> {
         message: report
             .blockers
             .first()
-            .map(|blocker| format!("{}: {}", blocker.pod, blocker.cause))
+            .map(|blocker| format!("{}: {}", blocker.pod, blocker.explanation()))
             .unwrap_or_default(),
         line: Some(report.to_string()),
     });

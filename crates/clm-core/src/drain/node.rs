@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::pace::Pace;
-use super::verdict::{Verdict, judge, losses, must_leave, siblings_are_settled};
-use super::{Action, Answer, Blocker, Cause, DrainDecision, DrainInput, DrainOrder, Report, Stage};
+use super::force::{Forcing, Siblings};
+use super::verdict::{Verdict, judge, losses, must_leave};
+use super::workloads::{Admission, WorkloadPass};
+use super::{Action, Answer, Blocker, Cause, DrainOrder, DrainPass, Report, Scope, Stage};
 use crate::node::{Node, Readiness};
-use crate::time::{self, Alarm};
+use crate::time;
 use crate::workload::{Budget, Pod};
 use crate::{list_briefly, marks};
 
@@ -24,37 +25,18 @@ const VOLUME_POLL: Duration = Duration::from_secs(1);
 /// The pods that were there at first, and then the ones that slipped in meanwhile.
 const ROUNDS: u32 = 2;
 
-pub struct DrainPass<'a> {
-    pub order: &'a DrainOrder,
-    pub view: &'a DrainInput<'a>,
-    pub pace: &'a mut Pace,
-    pub plan: &'a mut DrainDecision,
-    pub alarm: &'a mut Alarm,
-}
-
-impl<'a> DrainPass<'a> {
-    fn budgets(&self, pod: &Pod) -> Option<&'a [Budget]> {
-        self.view.budgets.get(pod.namespace.as_str()).copied()
-    }
-
-    fn warn(&mut self, subject: &str, message: impl FnOnce() -> String) {
-        if self.pace.is_news(subject) {
-            self.plan.warnings.push(message());
-        }
-    }
-}
-
 #[derive(Debug, Default)]
 pub struct Drain {
     pub uid: String,
     started: Timestamp,
     progressed: Timestamp,
-    last_forced: Option<Timestamp>,
+    forcing: Forcing,
     rounds: u32,
     /// By UID, since a name comes back with a StatefulSet.
     pods: BTreeMap<String, Tracked>,
     gone: usize,
-    disturbed: BTreeSet<String>,
+    /// A pod whose eviction was forbidden, and the API server's words.
+    denial: Option<(String, String)>,
     volumes: Volumes,
 }
 
@@ -63,20 +45,14 @@ struct Tracked {
     since: Timestamp,
     /// It came after the last round, and holds the drain only while its budget could not do without it.
     late: bool,
+    /// Its eviction has been sent at least once.
+    was_tried: bool,
     leaving_since: Option<Timestamp>,
     failures: u32,
     refusal: Option<(String, Timestamp)>,
-    replacement: Replacement,
-    siblings: Option<Vec<Pod>>,
-    siblings_listed: Option<Timestamp>,
-}
-
-#[derive(Debug, Default, PartialEq)]
-enum Replacement {
-    #[default]
-    Untried,
-    Starting,
-    Impossible,
+    /// `None` until they are known.
+    local_volumes: Option<Vec<String>>,
+    siblings: Siblings,
 }
 
 #[derive(Debug, Default)]
@@ -90,60 +66,54 @@ struct Volumes {
 
 impl Drain {
     pub fn new(node: &Node, now: Timestamp) -> Self {
-        Self {
-            uid: node.uid.clone(),
-            started: marks::time(node, marks::DRAIN_START).unwrap_or(now),
-            progressed: now,
-            last_forced: marks::time(node, marks::LAST_FORCED),
-            ..Self::default()
-        }
+        let started = marks::time(node, marks::DRAIN_START).unwrap_or(now);
+        let forcing = Forcing { started, last_forced: marks::time(node, marks::LAST_FORCED) };
+        Self { uid: node.uid.clone(), started, progressed: now, forcing, ..Self::default() }
     }
 
-    pub fn advance(&mut self, mut pass: DrainPass) -> Report {
-        let DrainOrder { node, settings } = pass.order;
+    pub fn advance(&mut self, pass: &mut DrainPass, workloads: &mut WorkloadPass) -> Report {
+        let DrainOrder { node, settings, scope, .. } = pass.order;
         let deadline = time::after(self.started, settings.timeout);
+        let mut report = Report::new(&node.name, self.started, deadline);
+        let denial = self.denial.clone().or(pass.input.denial.map(|words| ("any pod".to_owned(), words.to_owned())));
+        if let Some((pod, message)) = denial {
+            let blockers = vec![Blocker::new(pod, Cause::Refused { message }, self.started)];
+            return Report {
+                stage: Stage::Forbidden,
+                pods_left: self.pods.len(),
+                pods_gone: self.gone,
+                blockers,
+                ..report
+            };
+        }
         let overdue = pass.alarm.reached(deadline);
-        let all = pass.view.pods.get(node.name.as_str()).copied();
-        let left = all.map(|all| self.holding(all, &mut pass)).unwrap_or_default();
+        let all = pass.input.pods.get(node.name.as_str()).copied();
+        let left = all.map(|all| self.holding(all, pass)).unwrap_or_default();
 
         let ordinary_left = left.iter().any(|pod| !pod.critical);
-        let due: Vec<&Pod> = left.iter().copied().filter(|pod| !(pod.critical && ordinary_left)).collect();
-        let mut blockers = Vec::new();
-        for pod in &due {
-            if let Some(cause) = self.serve(pod, overdue, &mut pass) {
-                blockers.push(Blocker {
-                    pod: pod.path(),
-                    cause,
-                    // A node that gave up its turn has been waiting for this pod all along.
-                    since: self
-                        .pods
-                        .get(&pod.uid)
-                        .filter(|_| pod.created > self.started)
-                        .map_or(self.started, |it| it.since),
-                });
-            }
-        }
-        let stage = match all {
-            Some(all) if left.is_empty() => self.detach(all, &mut pass),
+        let is_due = |pod: &&Pod| match scope {
+            Scope::All => !(pod.critical && ordinary_left),
+            Scope::OnePod(uid) => pod.uid == *uid,
+            Scope::Nothing => false,
+        };
+        let due: Vec<&Pod> = left.iter().copied().filter(is_due).collect();
+        report.blockers = due.iter().filter_map(|pod| self.serve(pod, overdue, pass, workloads)).collect();
+        report.stage = match all {
+            Some(all) if left.is_empty() => self.await_volumes(all, pass),
             // A drain that is taken up again after its deadline may have nothing left to do.
             None if overdue && !pass.alarm.elapsed(self.progressed, LISTING_PATIENCE) => Stage::Starting,
             _ if overdue => Stage::TimedOut,
             Some(_) => Stage::Evicting,
             None => Stage::Starting,
         };
-        let budgets_moved = blockers.iter().filter_map(|blocker| pass.pace.last_success(blocker.cause.budget()?));
+        let budgets_moved =
+            report.blockers.iter().filter_map(|blocker| pass.pace.last_success(blocker.cause.budget()?));
         let moved = budgets_moved.fold(self.progressed, Timestamp::max);
-        Report {
-            node: node.name.clone(),
-            stage,
-            started: self.started,
-            deadline,
-            pods_left: left.len(),
-            pods_gone: self.gone,
-            stalled_since: (!due.is_empty() && blockers.len() == due.len()).then_some(moved),
-            blockers,
-            disturbed: self.disturbed.clone(),
-        }
+        // A wait for a workload, or for a pod to end, is over in its own time.
+        let stalls =
+            |blocker: &&Blocker| blocker.until.is_none() && !matches!(blocker.cause, Cause::Terminating { .. });
+        let has_stalled = !due.is_empty() && report.blockers.iter().filter(stalls).count() == due.len();
+        Report { pods_left: left.len(), pods_gone: self.gone, stalled_since: has_stalled.then_some(moved), ..report }
     }
 
     /// The pods that keep the node from being drained.
@@ -154,9 +124,23 @@ impl Drain {
         let before = self.pods.len();
         self.pods.retain(|uid, _| uids.contains(uid.as_str()));
         if self.pods.len() < before {
-            (self.gone, self.progressed) = (self.gone + before - self.pods.len(), now);
+            self.gone += before - self.pods.len();
+            self.progressed = now;
         }
         self.volumes.expected |= present.iter().any(|pod| !pod.claims.is_empty());
+        for pod in
+            present.iter().filter(|pod| self.rounds > 0 && pod.tolerates_cordon && !self.pods.contains_key(&pod.uid))
+        {
+            if let Some(workload) = pod.workload() {
+                let message = || {
+                    format!(
+                        "the pods of {workload} tolerate the cordon, and come back to node {}; some may stay there",
+                        pod.node
+                    )
+                };
+                pass.warn(&format!("{workload} comes back"), message);
+            }
+        }
 
         loop {
             let mut left = present.clone();
@@ -196,84 +180,96 @@ impl Drain {
     }
 
     /// Takes the pod's next step, and says what blocks it.
-    fn serve(&mut self, pod: &Pod, overdue: bool, pass: &mut DrainPass) -> Option<Cause> {
-        let settings = &pass.order.settings;
-        let tracked = self.pods.get_mut(&pod.uid).filter(|tracked| tracked.leaving_since.is_none())?;
+    fn serve(
+        &mut self,
+        pod: &Pod,
+        overdue: bool,
+        pass: &mut DrainPass,
+        workloads: &mut WorkloadPass,
+    ) -> Option<Blocker> {
+        let DrainOrder { node, settings, protections, .. } = pass.order;
+        let tracked = self.pods.get_mut(&pod.uid)?;
+        // A node that gave up its turn has been waiting for this pod all along.
+        let since = if pod.created > self.started { tracked.since } else { self.started };
+        let blocker = |cause| Blocker::new(pod.path(), cause, since);
+        if tracked.leaving_since.is_some() {
+            let lingers = overdue || pod.deadline.is_some_and(|deadline| pass.alarm.reached(deadline));
+            return lingers.then(|| blocker(Cause::Terminating { finalizers: pod.finalizers.clone() }));
+        }
         let budgets =
             pass.budgets(pod).or_else(|| pass.alarm.elapsed(tracked.since, BUDGET_PATIENCE).then_some(&[]))?;
         let refused = tracked.refusal.as_ref().map(|(message, _)| Cause::Refused { message: message.clone() });
-        let rested = tracked.refusal.as_ref().is_none_or(|(_, at)| {
-            pass.alarm.elapsed(
-                *at,
-                crate::fleet::backoff(Duration::from_secs(1), settings.poll_interval, tracked.failures, 0.0),
-            )
-        });
-        let may_ask = !overdue && !pass.pace.is_asking(&pod.uid);
+        let pause = crate::fleet::backoff(Duration::from_secs(1), settings.poll_interval, tracked.failures, 0.0);
+        let is_idle = !overdue && !pass.pace.is_asking(&pod.uid);
+        let may_ask = tracked.refusal.as_ref().is_none_or(|(_, at)| pass.alarm.elapsed(*at, pause)) && is_idle;
 
-        let wants_surge = pod.wants_surge || settings.surge_single_replicas;
-        let can_surge = pod.ready && pod.is_owned_by("ReplicaSet") && pod.claims.is_empty() && !pod.do_not_disrupt;
-        let cause = match judge(pod, budgets, time::after(self.started, settings.job_grace), pass.alarm) {
-            _ if tracked.replacement == Replacement::Starting && pod.ready => Cause::Replacement,
-            _ if wants_surge && can_surge && tracked.replacement == Replacement::Untried => {
-                if may_ask && rested && pass.pace.ask(&pod.uid) {
-                    pass.plan.actions.push(Action::Replace(pod.clone()));
+        let mut verdict = judge(pod, budgets, *protections, time::after(self.started, settings.job_grace), pass.alarm);
+        if protections.local_volumes && !pod.claims.is_empty() {
+            let Some(volumes) = tracked.local_volumes.clone() else {
+                if may_ask {
+                    pass.ask(pod, Action::ListLocalVolumes);
                 }
-                return refused;
+                return refused.map(blocker);
+            };
+            if !volumes.is_empty() {
+                verdict = Verdict::Held(Cause::LocalVolumes { volumes });
             }
-            Verdict::Held(cause) => cause,
-            Verdict::Free => {
-                if may_ask && rested && pass.pace.ask(&pod.uid) {
-                    evict(pod, pass);
-                }
-                refused?
-            }
-            Verdict::Costs(budget) => {
-                if may_ask && rested && pass.pace.draw(&pod.uid, budget, settings.poll_interval, pass.alarm) {
-                    evict(pod, pass);
-                }
-                if budget.allowed > 0 && budget.observed { refused? } else { Cause::of(budget) }
-            }
+        }
+        let budget = match verdict {
+            Verdict::Held(cause) => return Some(self.held(pod, blocker(cause), is_idle, pass)),
+            Verdict::Free => None,
+            Verdict::Costs(budget) => Some(budget),
         };
+        match workloads.admit(pod, budget, may_ask, self.started, pass) {
+            Admission::Granted => {}
+            Admission::Pending => return refused.map(blocker),
+            Admission::Blocked { cause, until } => return Some(Blocker { until: Some(until), ..blocker(cause) }),
+        }
+        let closed_budget = budget.filter(|budget| budget.allowed <= 0 || !budget.observed);
+        if closed_budget.is_some() && !pod.ready && tracked.was_tried && marks::is_quarantined(node) {
+            if may_ask {
+                pass.ask(pod, Action::Discard);
+            }
+            return refused.map(blocker);
+        }
+        let is_sent = may_ask
+            && match budget {
+                Some(budget) => {
+                    pass.pace.draw(&pod.uid, !tracked.was_tried, budget, settings.poll_interval, pass.alarm)
+                }
+                None => pass.pace.ask(&pod.uid),
+            };
+        if is_sent {
+            tracked.was_tried = true;
+            workloads.note_eviction(pod);
+            evict(pod, pass);
+        }
+        let mut cause = closed_budget.map(Cause::of).or(refused)?;
+        if let Cause::Budget { never_allows, .. } = &mut cause {
+            // The budget has yet to count the pod's replacement.
+            *never_allows &= pod.detached_from.is_none();
+        }
+        Some(self.held(pod, blocker(cause), is_idle && !is_sent, pass))
+    }
+
+    /// Warns of a blocker that will last, and lets forcing look at it.
+    fn held(&mut self, pod: &Pod, mut blocker: Blocker, may_ask: bool, pass: &mut DrainPass) -> Blocker {
+        let cause = &blocker.cause;
         if cause.is_lasting() {
-            let subject = if let Cause::Budget { budget, .. } = &cause { budget } else { &pod.uid };
+            let subject = if let Cause::Budget { budget, .. } = cause { budget } else { &pod.uid };
             pass.warn(subject, || format!("pod {} on node {} will block the drain: {cause}", pod.path(), pod.node));
         }
-        if settings.force && !overdue && !pass.pace.is_asking(&pod.uid) {
-            self.force(pod, &cause, budgets, pass);
-        }
-        Some(cause)
-    }
-
-    fn force(&mut self, pod: &Pod, cause: &Cause, budgets: &[Budget], pass: &mut DrainPass) {
-        let (settings, now) = (&pass.order.settings, pass.alarm.now);
-        let rules = &settings.force_rules;
-        let Some(tracked) = self.pods.get_mut(&pod.uid) else { return };
-        // Siblings are judged only on a listing made for this very decision.
-        let siblings = tracked.siblings.take();
-        let due = (cause.budget().is_some() || *cause == Cause::DoNotDisrupt)
-            && pass.alarm.elapsed(self.started, rules.grace_period)
-            && pass.alarm.elapsed(pod.created, rules.pod_lifetime)
-            && self.last_forced.is_none_or(|last| pass.alarm.elapsed(last, rules.interval));
-        if !due {
-            return;
-        }
-        if siblings.is_some_and(|siblings| siblings_are_settled(pod, &siblings, rules, now)) {
-            if pass.pace.ask(&pod.uid) {
-                self.last_forced = Some(now);
-                pass.plan.actions.push(Action::Force { pod: pod.clone(), cause: cause.clone() });
-            }
-        } else if tracked.siblings_listed.is_none_or(|at| pass.alarm.elapsed(at, settings.poll_interval))
-            && pass.pace.ask(&pod.uid)
+        if pass.order.settings.force
+            && cause.yields_to_force()
+            && let Some(tracked) = self.pods.get_mut(&pod.uid)
         {
-            tracked.siblings_listed = Some(now);
-            let selectors =
-                budgets.iter().filter(|budget| budget.covers(pod)).filter_map(|budget| budget.selector.clone());
-            pass.plan.actions.push(Action::ListSiblings { pod: pod.clone(), selectors: selectors.collect() });
+            blocker.forced_at = Some(self.forcing.advance(pod, cause, &mut tracked.siblings, may_ask, pass));
         }
+        blocker
     }
 
-    fn detach(&mut self, all: &[Pod], pass: &mut DrainPass) -> Stage {
-        let DrainOrder { node, settings } = pass.order;
+    fn await_volumes(&mut self, all: &[Pod], pass: &mut DrainPass) -> Stage {
+        let DrainOrder { node, settings, .. } = pass.order;
         let volumes = &mut self.volumes;
         let none_left = volumes.left.as_ref().map_or(!volumes.expected && !node.has_volumes, Vec::is_empty);
         if none_left || node.readiness == Readiness::Unreachable {
@@ -294,43 +290,45 @@ impl Drain {
             volumes.asking = true;
             let staying = all.iter().filter(|pod| pod.stays());
             let except = staying.flat_map(|pod| pod.claims.iter().map(|claim| (pod.namespace.clone(), claim.clone())));
-            pass.plan.actions.push(Action::ListVolumes { node: node.name.clone(), except: except.collect() });
+            pass.decision.actions.push(Action::ListVolumes { node: node.name.clone(), except: except.collect() });
         }
         Stage::Detaching
     }
 
     pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {
-        let pod = match action {
-            Action::Evict(pod)
-            | Action::Replace(pod)
-            | Action::ListSiblings { pod, .. }
-            | Action::Force { pod, .. } => pod,
-            Action::ListVolumes { .. } => {
-                (self.volumes.asking, self.volumes.listed) = (false, Some(now));
-                if let Answer::Volumes(left) = answer {
-                    self.volumes.left = Some(left);
-                }
-                return;
+        let Some(pod) = action.pod() else {
+            self.volumes.asking = false;
+            self.volumes.listed = Some(now);
+            if let Answer::Volumes(left) = answer {
+                self.volumes.left = Some(left);
             }
+            return;
         };
-        if answer == Answer::Accepted {
-            self.progressed = now;
-            self.disturbed.extend(pod.owner.iter().filter(|_| pod.ready).map(|owner| owner.uid.clone()));
-        }
         let Some(tracked) = self.pods.get_mut(&pod.uid) else { return };
+        let removes_pod = matches!(action, Action::Evict(_) | Action::Force { .. } | Action::Discard(_));
+        // For these, a plain no is an answer that the workload goes on with.
+        let is_optional = matches!(action, Action::ReadWorkload(_) | Action::CheckSurge(_) | Action::Detach(_));
         tracked.refusal = None;
         match answer {
-            Answer::Accepted if matches!(action, Action::Replace(_)) => tracked.replacement = Replacement::Starting,
-            Answer::Accepted | Answer::Gone => tracked.leaving_since = tracked.leaving_since.or(Some(now)),
-            Answer::NotApplicable => tracked.replacement = Replacement::Impossible,
-            Answer::Siblings(siblings) => tracked.siblings = Some(siblings),
+            Answer::Accepted | Answer::Gone if removes_pod => {
+                tracked.leaving_since.get_or_insert(now);
+                self.progressed = now;
+            }
+            Answer::Forbidden(message) if matches!(action, Action::Evict(_)) => {
+                self.denial = Some((pod.path(), message))
+            }
+            Answer::Forbidden(_) | Answer::Impossible(_) if is_optional => {}
             Answer::Refused { message, .. } => {
-                (tracked.failures, tracked.refusal) = (tracked.failures.min(3) + 1, Some((message, now)))
+                tracked.failures = tracked.failures.min(3) + 1;
+                tracked.refusal = Some((message, now));
             }
-            Answer::Failed(message) => {
-                (tracked.failures, tracked.refusal) = (tracked.failures + 1, Some((message, now)))
+            Answer::Failed(message) | Answer::Forbidden(message) | Answer::Impossible(message) => {
+                tracked.failures += 1;
+                tracked.refusal = Some((message, now));
             }
-            Answer::Volumes(_) => {}
+            Answer::Siblings(siblings) => tracked.siblings.fresh = Some(siblings),
+            Answer::Volumes(volumes) => tracked.local_volumes = Some(volumes),
+            Answer::Accepted | Answer::Gone | Answer::Workload(_) => {}
         }
     }
 }
@@ -344,8 +342,8 @@ impl Tracked {
         let given_up =
             pass.alarm.elapsed(deadline, OVERRUN) || unreachable && pass.alarm.elapsed(since, UNREACHABLE_PATIENCE);
         if given_up {
-            let message =
-                || format!("pod {} on node {} does not end, and is no longer waited for", pod.path(), pod.node);
+            let why = Cause::Terminating { finalizers: pod.finalizers.clone() };
+            let message = || format!("pod {} on node {} is no longer waited for, although {why}", pod.path(), pod.node);
             pass.warn(&format!("{} overran", pod.uid), message);
         }
         !given_up
@@ -357,5 +355,5 @@ fn evict(pod: &Pod, pass: &mut DrainPass) {
     if !losses.is_empty() {
         pass.warn(&format!("{} loses", pod.uid), || format!("evicting pod {}: {}", pod.path(), losses.join(", and ")));
     }
-    pass.plan.actions.push(Action::Evict(pod.clone()));
+    pass.decision.actions.push(Action::Evict(pod.clone()));
 }

@@ -50,8 +50,19 @@ impl Pace {
 
     /// Like [`Self::ask`], for an eviction that draws on a budget. These go one at a time: the API server updates the
     /// budget for each, so parallel ones only conflict.
-    pub fn draw(&mut self, uid: &str, budget: &Budget, probe_interval: Duration, alarm: &mut Alarm) -> bool {
-        let (path, now) = (budget.path(), alarm.now);
+    ///
+    /// A pod that `is_untried` is tried once even under a budget that has allowed nothing so far. An operator may keep
+    /// its budget at 0, and move a pod itself once it has seen an eviction of it.
+    pub fn draw(
+        &mut self,
+        uid: &str,
+        is_untried: bool,
+        budget: &Budget,
+        probe_interval: Duration,
+        alarm: &mut Alarm,
+    ) -> bool {
+        let path = budget.path();
+        let now = alarm.now;
         let fresh = || Account {
             resource_version: String::new(),
             spent: 0,
@@ -64,10 +75,14 @@ impl Pace {
             return false;
         }
         if account.resource_version != budget.resource_version {
-            (account.resource_version, account.spent, account.not_before) = (budget.resource_version.clone(), 0, now);
+            account.resource_version.clone_from(&budget.resource_version);
+            account.spent = 0;
+            account.not_before = now;
         }
         let allows = budget.observed && budget.allowed > account.spent;
-        let due = alarm.reached(account.not_before) && (allows || alarm.elapsed(account.last_try, probe_interval));
+        let is_first_try = is_untried && account.last_success.is_none() && (budget.observed || budget.lacks_scale);
+        let due = is_first_try
+            || alarm.reached(account.not_before) && (allows || alarm.elapsed(account.last_try, probe_interval));
         if due {
             account.last_try = now;
             self.in_flight.insert(uid.to_owned(), Some(path));
@@ -80,7 +95,10 @@ impl Pace {
             return;
         };
         match answer {
-            Answer::Accepted => (account.spent, account.last_success) = (account.spent.saturating_add(1), Some(now)),
+            Answer::Accepted => {
+                account.spent = account.spent.saturating_add(1);
+                account.last_success = Some(now);
+            }
             Answer::Refused { retry_after, .. } => {
                 account.not_before = time::after(now, retry_after.unwrap_or(Duration::from_secs(1)))
             }

@@ -1,12 +1,12 @@
 //! What the controller and `clm-agent` tell each other, in two annotations on a Node.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Blocker, Cause, DrainOrder, Report, Stage};
+use super::{Blocker, Cause, DrainOrder, Report, Scope, Stage};
 use crate::node::{Node, NodePatch};
 use crate::settings::DrainSettings;
 use crate::time::{self, Alarm};
@@ -26,6 +26,11 @@ pub struct DrainRequest {
     uid: String,
     /// The drain's settings, as config items.
     items: Strings,
+    #[serde(default)]
+    scope: Scope,
+    /// The controller decides whether a workload that has stalled is passed by, and has not said yes.
+    #[serde(default)]
+    awaits_workloads: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terminate: Option<Termination>,
 }
@@ -39,8 +44,15 @@ pub struct Termination {
 }
 
 impl DrainRequest {
-    pub fn new(DrainOrder { node, settings }: &DrainOrder) -> Self {
-        Self { format: FORMAT, uid: node.uid.clone(), items: settings.clone().into_items(), terminate: None }
+    pub fn new(order: &DrainOrder) -> Self {
+        Self {
+            format: FORMAT,
+            uid: order.node.uid.clone(),
+            items: order.settings.clone().into_items(),
+            scope: order.scope.clone(),
+            awaits_workloads: order.awaits_workloads,
+            terminate: None,
+        }
     }
 
     /// It holds only while the controller keeps the Node cordoned.
@@ -50,7 +62,8 @@ impl DrainRequest {
     }
 
     pub fn order(&self, node: &Node) -> Option<DrainOrder> {
-        Some(DrainOrder { node: node.clone(), settings: DrainSettings::default().with_items(&self.items).ok()? })
+        let order = DrainOrder::of_roll(node.clone(), DrainSettings::default().with_items(&self.items).ok()?);
+        Some(DrainOrder { scope: self.scope.clone(), awaits_workloads: self.awaits_workloads, ..order })
     }
 
     pub fn with(&self, terminate: Option<Termination>) -> Self {
@@ -67,7 +80,6 @@ impl DrainRequest {
 pub struct AgentReport {
     report: Report,
     stalled_since: Option<Timestamp>,
-    disturbed: BTreeSet<String>,
     /// Why its last termination failed.
     pub refusal: Option<String>,
 }
@@ -76,8 +88,8 @@ impl AgentReport {
     pub fn new(mut report: Report, refusal: Option<String>) -> Self {
         report.blockers.sort_by_key(|blocker| blocker.cause.is_lasting());
         report.blockers.truncate(MOST_BLOCKERS);
-        let (stalled_since, disturbed) = (report.stalled_since.take(), std::mem::take(&mut report.disturbed));
-        Self { report, stalled_since, disturbed, refusal }
+        let stalled_since = report.stalled_since.take();
+        Self { report, stalled_since, refusal }
     }
 
     pub fn on(node: &Node) -> Option<Self> {
@@ -86,7 +98,7 @@ impl AgentReport {
     }
 
     pub fn report(self) -> Report {
-        Report { stalled_since: self.stalled_since, disturbed: self.disturbed, ..self.report }
+        Report { stalled_since: self.stalled_since, ..self.report }
     }
 
     pub fn put_on(&self, node: &Node) -> Option<NodePatch> {
@@ -106,8 +118,10 @@ impl AgentDrains {
     /// Adds the patches that put the orders on their Nodes. A request goes again with the cordon.
     pub fn request(orders: impl Iterator<Item = DrainOrder>, patches: &mut Vec<NodePatch>) {
         for order in orders {
-            if patches.iter().all(|patch| patch.name != order.node.name) {
-                let termination = DrainRequest::on(&order.node).and_then(|request| request.terminate);
+            let earlier = DrainRequest::on(&order.node);
+            let is_needed = earlier.is_some() || order.scope != Scope::Nothing;
+            if is_needed && patches.iter().all(|patch| patch.name != order.node.name) {
+                let termination = earlier.and_then(|request| request.terminate);
                 patches.extend(DrainRequest::new(&order).with(termination).put_on(&order.node));
             }
         }
@@ -139,10 +153,10 @@ fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, a
         AgentReport::on(node).map_or_else(|| Report::new(&node.name, started, deadline), AgentReport::report);
     // An agent that lives says so itself at the deadline.
     let end = if report.stage == Stage::Starting { report.deadline } else { time::after(report.deadline, SILENCE) };
-    if !matches!(report.stage, Stage::Drained | Stage::TimedOut) && alarm.reached(end) {
+    if !report.stage.is_over() && alarm.reached(end) {
         let cause = Cause::Refused { message: "clm-agent does not report on the node; look at its log".to_owned() };
         report.stage = Stage::TimedOut;
-        report.blockers = vec![Blocker { pod: "any pod".to_owned(), cause, since: asked }];
+        report.blockers = vec![Blocker::new("any pod".to_owned(), cause, asked)];
     }
     report
 }
@@ -172,7 +186,8 @@ mod tests {
     fn the_settings_arrive_whole() {
         let items = [("drain_timeout", "1h30m"), ("drain_job_grace", "0s"), ("drain_surge_single_replicas", "yes")];
         let items = items.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
-        let order = DrainOrder { node: granted(""), settings: DrainSettings::default().with_items(&items).unwrap() };
+        let order = DrainOrder::of_roll(granted(""), DrainSettings::default().with_items(&items).unwrap());
+        let order = DrainOrder { scope: Scope::OnePod("7".to_owned()), ..order };
         assert_eq!(DrainRequest::new(&order).order(&order.node), Some(order));
     }
 }

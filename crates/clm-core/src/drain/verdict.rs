@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Cause;
+use super::{Cause, Protections};
 use crate::settings::{DrainSettings, ForceRules};
 use crate::time::{self, Alarm};
 use crate::workload::{Budget, Phase, Pod};
@@ -21,7 +21,16 @@ pub fn must_leave(pod: &Pod) -> bool {
 }
 
 /// Follows the Eviction API, so that no request is sent that is sure to be refused.
-pub fn judge<'a>(pod: &Pod, budgets: &'a [Budget], job_until: Timestamp, alarm: &mut Alarm) -> Verdict<'a> {
+pub fn judge<'a>(
+    pod: &Pod,
+    budgets: &'a [Budget],
+    protections: Protections,
+    job_until: Timestamp,
+    alarm: &mut Alarm,
+) -> Verdict<'a> {
+    if let Some(flag) = protections.missing_flags(pod) {
+        return Verdict::Held(Cause::NeedsFlag { flag });
+    }
     if pod.do_not_disrupt {
         return Verdict::Held(Cause::DoNotDisrupt);
     }
@@ -43,20 +52,23 @@ pub fn judge<'a>(pod: &Pod, budgets: &'a [Budget], job_until: Timestamp, alarm: 
 
 /// What an eviction loses for good.
 pub fn losses(pod: &Pod) -> Vec<&'static str> {
-    let losses =
-        [(pod.owner.is_none(), "no controller will recreate it"), (pod.has_local_data, "its emptyDir data is lost")];
+    let losses = [
+        (pod.workload().is_none(), "no controller will recreate it"),
+        (pod.has_local_data, "its emptyDir data is lost"),
+    ];
     losses.into_iter().filter_map(|(applies, loss)| applies.then_some(loss)).collect()
 }
 
-/// The two forcing rules that concern the other pods of the same budgets.
-pub fn siblings_are_settled(pod: &Pod, selected: &[Pod], rules: &ForceRules, now: Timestamp) -> bool {
-    let mut siblings = selected
+/// When the two forcing rules that concern the other pods of the same budgets are met.
+pub fn siblings_settle_at(pod: &Pod, selected: &[Pod], rules: &ForceRules) -> Timestamp {
+    let siblings = selected
         .iter()
         .filter(|other| other.uid != pod.uid && other.phase != Phase::Finished && !other.is_owned_by("Job"));
-    siblings.all(|sibling| {
+    let settles_at = |sibling: &Pod| {
         let minimum = if sibling.ready { rules.healthy_sibling_lifetime } else { rules.unhealthy_sibling_lifetime };
-        time::between(sibling.created, now) >= minimum
-    })
+        time::after(sibling.created, minimum)
+    };
+    siblings.map(settles_at).max().unwrap_or(Timestamp::MIN)
 }
 
 /// What a drain that began now would do with a pod.
@@ -69,9 +81,15 @@ pub struct Forecast {
     pub losses: Vec<&'static str>,
 }
 
-pub fn forecast(pod: &Pod, budgets: &[Budget], settings: &DrainSettings, now: Timestamp) -> Forecast {
+pub fn forecast(
+    pod: &Pod,
+    budgets: &[Budget],
+    settings: &DrainSettings,
+    protections: Protections,
+    now: Timestamp,
+) -> Forecast {
     let evicted = must_leave(pod);
-    let blocked_by = match judge(pod, budgets, time::after(now, settings.job_grace), &mut Alarm::at(now)) {
+    let blocked_by = match judge(pod, budgets, protections, time::after(now, settings.job_grace), &mut Alarm::at(now)) {
         _ if !evicted || pod.deadline.is_some() => None,
         Verdict::Held(cause) => Some(cause),
         Verdict::Costs(budget) if budget.allowed <= 0 => Some(Cause::of(budget)),

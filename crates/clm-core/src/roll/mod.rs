@@ -1,14 +1,19 @@
 //! The planners of a roll, which replaces or removes the nodes of some pools.
 //!
-//! What every kind of pool shares is in `queue`, `schedule` and `health`. Each kind has a [`PoolPlanner`] for what
+//! What every kind of pool shares is in `queue`, `schedule`, `monitor` and `health`. Each kind has a [`PoolPlanner`] for what
 //! differs: how it gets a new machine, and how it ends an old one.
 
+mod daemon_sets;
 mod delegation;
 pub mod groups;
 pub mod health;
 pub mod machines;
+mod monitor;
+mod observation;
 pub mod on_demand;
+mod proof;
 mod queue;
+mod recovery;
 mod schedule;
 mod silence;
 
@@ -17,9 +22,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
+pub use monitor::{Findings, Monitor, PoolNodes, Verdict};
+pub use observation::{Observation, Scale, Wanted};
+pub use proof::Proof;
+pub use recovery::Recovery;
 pub use schedule::{ClusterState, Next, PoolRoll, next_step, plan_pools};
 
 use crate::drain::Report;
+use crate::marks;
 use crate::node::{Node, NodePatch};
 use crate::settings::{DrainSettings, RollSettings};
 use crate::waiting::Wait;
@@ -36,6 +46,8 @@ pub enum Goal {
     Remove,
     /// Mark the old nodes, for another controller to replace.
     Delegate,
+    /// Empty the new nodes that have failed their proof, and end as many as the pool has to spare.
+    Revert,
     /// Undo all that can be undone without an eviction.
     CleanUp,
 }
@@ -44,6 +56,21 @@ impl Goal {
     pub fn replaces(self) -> bool {
         matches!(self, Self::Replace | Self::Boot)
     }
+
+    fn evicts(self) -> bool {
+        !matches!(self, Self::Delegate | Self::CleanUp)
+    }
+}
+
+/// How a pool gets a new machine while its old ones still run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Spares {
+    /// The roll adds it.
+    InAdvance,
+    /// Another controller adds it for pods that fit nowhere.
+    OnDemand,
+    /// An old one has to go first.
+    None,
 }
 
 /// A cluster's Nodes, by the id of their machine.
@@ -69,6 +96,7 @@ impl<'a> NodeIndex<'a> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct PoolMember {
     pub id: String,
+    pub zone: String,
     /// The pool would not launch it this way today.
     pub is_old: bool,
 }
@@ -77,6 +105,8 @@ pub struct PoolMember {
 pub trait PoolPlanner: Send {
     /// The oldest first, where that is known.
     fn members(&self, nodes: &NodeIndex) -> Vec<PoolMember>;
+
+    fn spares(&self, settings: &RollSettings) -> Spares;
 
     /// Whether these Nodes are known to be those of the pool's cluster.
     fn recognizes(&self, nodes: &NodeIndex) -> bool {
@@ -93,6 +123,8 @@ pub struct PoolContext<'a> {
     pub settings: &'a RollSettings,
     pub drain: &'a DrainSettings,
     pub cluster: &'a ClusterState<'a>,
+    pub verdict: &'a Verdict,
+    pub spares: Spares,
     /// Other pools have nodes left to replace.
     pub others_busy: bool,
     /// How many more drains the cluster-wide limit allows.
@@ -108,6 +140,21 @@ impl<'a> PoolContext<'a> {
 
     fn report(&self, node: &Node) -> Option<&'a Report> {
         self.cluster.drains.iter().find(|report| report.node == node.name)
+    }
+
+    /// It has failed to run pods, in this roll or an earlier one.
+    fn is_bad(&self, node: Option<&Node>) -> bool {
+        node.is_some_and(|node| marks::is_quarantined(node) || self.verdict.bad_nodes.contains(&node.name))
+    }
+
+    /// It is Ready, and a new one has its DaemonSet pods Ready too.
+    fn runs_pods(&self, node: Option<&Node>) -> bool {
+        node.is_some_and(|node| node.is_ready() && !self.verdict.starting.contains_key(&node.name))
+            && !self.is_bad(node)
+    }
+
+    fn is_proved(&self) -> bool {
+        self.verdict.proof == Proof::Given
     }
 
     fn is_own(&self, node: Option<&Node>) -> bool {
@@ -138,6 +185,8 @@ pub struct PoolDecision {
     pub patches: Vec<NodePatch>,
     /// The cordoned nodes whose pods are to be evicted.
     pub evicting: Vec<Node>,
+    /// With no new node to prove anything, the pool gives up one old node.
+    pub risks_node: bool,
     /// How many nodes are cordoned once the patches are made, and how many of those drains the patches begin.
     pub cordoned: u32,
     pub begun: u32,

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::delegation::Delegation;
 use super::queue::{DrainQueue, Entry, Margins, QueueMemory};
-use super::{Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner};
-use crate::node::Node;
+use super::{Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
+use crate::settings::RollSettings;
 use crate::time::{self, Alarm};
 use crate::waiting::{Reason, Wait};
 
@@ -46,7 +46,14 @@ fn is_known_empty(machine: &LaunchedMachine, context: &PoolContext, queue: &mut 
 
 impl PoolPlanner for OnDemandPlanner {
     fn members(&self, _nodes: &NodeIndex) -> Vec<PoolMember> {
-        self.machines.iter().map(|machine| PoolMember { id: machine.id.clone(), is_old: machine.is_old }).collect()
+        self.machines
+            .iter()
+            .map(|machine| PoolMember { id: machine.id.clone(), zone: machine.zone.clone(), is_old: machine.is_old })
+            .collect()
+    }
+
+    fn spares(&self, _settings: &RollSettings) -> Spares {
+        Spares::OnDemand
     }
 
     fn plan(&mut self, context: &PoolContext) -> PoolDecision {
@@ -55,9 +62,18 @@ impl PoolPlanner for OnDemandPlanner {
             let to_remove = match context.goal {
                 Goal::Remove => true,
                 Goal::Shrink | Goal::CleanUp => false,
-                Goal::Replace | Goal::Boot | Goal::Delegate => machine.is_old,
+                Goal::Revert => context.is_bad(node),
+                Goal::Delegate => machine.is_old,
+                Goal::Replace | Goal::Boot => machine.is_old || context.is_bad(node),
             };
-            Entry { id: &machine.id, zone: &machine.zone, node, to_remove, is_ready: node.is_some_and(Node::is_ready) }
+            Entry {
+                id: &machine.id,
+                zone: &machine.zone,
+                node,
+                is_current: !machine.is_old,
+                to_remove,
+                is_ready: context.runs_pods(node),
+            }
         });
         let mut queue = DrainQueue::new(context, &mut self.queue, Alarm::at(context.cluster.now), entries.collect());
         let old = queue.count(|entry| entry.to_remove);
@@ -80,6 +96,7 @@ impl PoolPlanner for OnDemandPlanner {
         }
         queue.begin_drains(Margins::without_surge(context.settings, old).total(), |_, _| true);
         let outcome = match (queue.failure(), queue.main_wait()) {
+            _ if context.goal == Goal::Revert => queue.outcome_of_revert(),
             (Some(why), _) => Outcome::Failed(why),
             (None, Some(wait)) => Outcome::Waiting(wait),
             (None, None) if old == 0 => Outcome::Done,

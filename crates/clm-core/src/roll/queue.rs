@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::silence::Silences;
-use super::{Goal, HeldBack, NodeState, NodeView, Outcome, PoolContext, PoolDecision};
+use super::{Goal, HeldBack, NodeState, NodeView, Outcome, PoolContext, PoolDecision, Proof, Spares};
 use crate::drain::{Report, Stage};
 use crate::marks::{self, Role};
 use crate::node::{Node, NodePatch};
@@ -60,6 +60,8 @@ pub struct Entry<'a> {
     pub id: &'a str,
     pub zone: &'a str,
     pub node: Option<&'a Node>,
+    /// The pool would launch it this way today.
+    pub is_current: bool,
     /// It is to be drained and ended.
     pub to_remove: bool,
     /// It counts towards the pool's capacity, unless it is cordoned.
@@ -93,6 +95,8 @@ pub struct QueueMemory {
     /// With the reason.
     given_up: BTreeMap<String, String>,
     silences: Silences,
+    /// Cordoned for a probe. That is not their turn yet: they still have to be chosen, once the proof is given.
+    probed: BTreeSet<String>,
     unready_since: BTreeMap<String, Timestamp>,
     /// New machines that did not become ready although others did. They are replaced like old ones.
     pub failed_machines: BTreeSet<String>,
@@ -149,6 +153,8 @@ impl<'a> DrainQueue<'a> {
             held_back: HeldBack::Nothing,
             wants_allowance: false,
         };
+        queue.memory.probed.retain(|id| context.node(id).is_some_and(marks::is_draining));
+        queue.waits.extend(context.verdict.starting.values().cloned());
         queue.takers = queue.candidates().len();
         queue
     }
@@ -181,12 +187,24 @@ impl<'a> DrainQueue<'a> {
     /// Why the roll has failed, once only machines that were given up are left.
     pub fn failure(&self) -> Option<String> {
         let mut left = self.entries.iter().filter(|entry| entry.to_remove).peekable();
-        let has_failed = left.peek().is_some() && left.all(|entry| self.is_given_up(entry.id));
+        let has_failed = left.peek().is_some() && left.all(|entry| self.is_given_up(entry.id))
+            || self.probed().is_some_and(|entry| self.is_given_up(entry.id));
         has_failed.then(|| self.reasons_for_giving_up().join("; "))
     }
 
     pub fn reasons_for_giving_up(&self) -> Vec<String> {
         self.memory.given_up.values().cloned().collect()
+    }
+
+    /// The machine whose pod is to give the proof.
+    fn probed(&self) -> Option<Entry<'a>> {
+        let Proof::Probing { node: name, .. } = &self.context.verdict.proof else { return None };
+        self.entries.iter().copied().find(|entry| entry.node.is_some_and(|node| node.name == *name))
+    }
+
+    /// With no spare machine, the first node has to go before anything can be proved.
+    fn risks_node(&self) -> bool {
+        self.context.verdict.proof == Proof::NoNewNode && self.context.spares == Spares::None
     }
 
     /// Lets a drain go on, without judging it.
@@ -197,24 +215,48 @@ impl<'a> DrainQueue<'a> {
 
     /// Carries on the node's drain, if it has begun. True once its machine may end.
     pub fn follow_drain(&mut self, id: &'a str, node: &Node) -> bool {
+        let context = self.context;
+        let is_bad = context.is_bad(Some(node));
+        if is_bad && !marks::is_quarantined(node) {
+            self.cordoned.insert(id);
+            return false;
+        }
         if !marks::is_draining(node) || self.is_given_up(id) {
             return false;
         }
-        let Some(report) = self.context.report(node) else {
+        // Why its machine must not end, even if it is empty.
+        let reason_to_keep = match &context.verdict.proof {
+            _ if is_bad => None,
+            Proof::Probing { node: probed, wait, .. } if *probed == node.name => {
+                self.memory.probed.insert(id.to_owned());
+                let moving = || Wait::new(Reason::Proof, format!("one pod of node {} is being moved", node.name));
+                Some(wait.clone().unwrap_or_else(moving))
+            }
+            Proof::Pending(wait) => Some(wait.clone()),
+            _ if self.memory.probed.contains(id) || !context.is_proved() && !self.risks_node() => return false,
+            _ => context.verdict.kept.get(&node.name).cloned(),
+        };
+        let Some(report) = context.report(node) else {
+            self.waits.extend(reason_to_keep.filter(|_| !context.is_proved()));
             self.waits.push(Wait::new(Reason::Drain, format!("node {} is about to be drained", node.name)));
             self.keep_draining(id, node);
             return false;
         };
         if self.memory.silences.believe(node, &mut self.alarm) && report.stage == Stage::Drained {
             self.keep_draining(id, node);
-            return true;
+            self.waits.extend(reason_to_keep.clone());
+            return reason_to_keep.is_none();
         }
-        if report.stage == Stage::TimedOut {
+        if report.stage.has_failed() {
             self.give_up(id, report.to_string());
             return false;
         }
-        self.waits.push(Wait::new(Reason::Drain, report.to_string()).until(report.deadline));
-        if (self.takers > 0 || self.context.contended) && self.has_stalled(report) {
+        // During a proof, the drain itself has nothing to do once its one pod has gone.
+        let proof_wait = reason_to_keep.filter(|wait| wait.reason == Reason::Proof && wait.until.is_some());
+        self.waits
+            .push(proof_wait.unwrap_or_else(|| Wait::new(Reason::Drain, report.to_string()).until(report.deadline)));
+        let may_park = !is_bad && (context.is_proved() || self.risks_node());
+        if may_park && (self.takers > 0 || context.contended) && self.has_stalled(report) {
             self.memory.parked.insert(id.to_owned(), self.alarm.now);
             self.takers = self.takers.saturating_sub(1);
         } else {
@@ -240,7 +282,10 @@ impl<'a> DrainQueue<'a> {
         if context.others_busy || found.iter().any(|entry| !context.is_own(entry.node)) {
             found.retain(|entry| !context.is_own(entry.node));
         }
-        found.retain(|entry| entry.node.is_some() && !entry.is_draining());
+        let was_probed = |entry: &Entry| self.memory.probed.contains(entry.id);
+        found.retain(|entry| {
+            entry.node.is_some() && !context.is_bad(entry.node) && (!entry.is_draining() || was_probed(entry))
+        });
         let others_can_go = context.contended
             || found.iter().any(|entry| !self.is_parked(entry.id))
             || self.count(Entry::is_draining) > 0;
@@ -251,7 +296,7 @@ impl<'a> DrainQueue<'a> {
         }
         found.sort_by_key(|entry| {
             let was_tried = entry.node.is_some_and(|node| node.annotations.contains_key(marks::DRAIN_START));
-            (parked_at(entry), was_tried, entry.is_ready)
+            (!was_probed(entry), parked_at(entry), was_tried, entry.is_ready)
         });
         found
     }
@@ -268,19 +313,34 @@ impl<'a> DrainQueue<'a> {
     pub fn begin_drains(&mut self, width: u32, has_room: impl Fn(&Entry<'a>, &BTreeSet<&'a str>) -> bool) {
         let context = self.context;
         let width = width.min(context.settings.max_parallel_drains) as usize;
-        for entry in self.candidates() {
-            if self.cordoned.len() >= width || !has_room(&entry, &self.cordoned) {
+        let probed = self.probed();
+        let candidates = match &context.verdict.proof {
+            Proof::Pending(wait) => return self.waits.push(wait.clone()),
+            Proof::NoNewNode if !self.risks_node() => Vec::new(),
+            // One pod needs no spare machine, and must not wait for a node that rests.
+            Proof::Probing { .. } => Vec::from_iter(probed.filter(|entry| {
+                let goes_last = context.others_busy && context.is_own(entry.node);
+                !self.cordoned.contains(entry.id) && !self.is_given_up(entry.id) && !goes_last
+            })),
+            _ => self.candidates(),
+        };
+        for entry in candidates {
+            if probed.is_none() && (self.cordoned.len() >= width || !has_room(&entry, &self.cordoned)) {
                 continue;
             }
             if self.holds_back(HeldBack::Drain) {
                 return;
             }
-            if self.begun >= context.allowance {
+            if self.begun >= context.allowance + u32::from(entry.is_draining()) {
                 self.wants_allowance = !self.is_parked(entry.id);
                 return self.waits.push(Wait::new(Reason::Drain, "other pools use up max_parallel_drains"));
             }
             self.cordoned.insert(entry.id);
+            self.memory.probed.remove(entry.id);
             self.begun += 1;
+            if let Some(node) = entry.node.filter(|node| marks::is_draining(node)) {
+                self.evicting.push(node.clone());
+            }
         }
         let left = self.pending();
         let detail = if self.begun > 0 {
@@ -295,6 +355,11 @@ impl<'a> DrainQueue<'a> {
         self.waits.push(Wait::new(Reason::Drain, detail));
     }
 
+    /// For a roll that turns back. A bad node that cannot be emptied or removed stays cordoned, and holds nothing up.
+    pub fn outcome_of_revert(&self) -> Outcome {
+        self.main_wait().map_or(Outcome::Done, Outcome::Waiting)
+    }
+
     /// The wait that says most: one with a deadline, and of those a drain's.
     pub fn main_wait(&self) -> Option<Wait> {
         Wait::most_telling(self.waits.iter().cloned())
@@ -307,13 +372,23 @@ impl<'a> DrainQueue<'a> {
             self.entries.iter().filter(|entry| entry.to_remove).map(|entry| entry.id.to_owned()).collect();
         // Until a new node is ready, the old ones are all that pods have.
         let has_new_node = self.count(|entry| entry.is_ready && !entry.to_remove) > 0;
-        let repel = settings.repel_pods && (has_new_node || !goal.replaces());
+        // A machine that is launched on demand comes only for a probe that no old node takes.
+        let needs_demand = self.context.spares == Spares::OnDemand && !self.context.is_proved();
+        let repel =
+            needs_demand || settings.repel_pods && (has_new_node && self.context.is_proved() || !goal.replaces());
+        let is_emptying =
+            goal == Goal::Revert && (outcome != Outcome::Done || self.evicting.is_empty() && !self.cordoned.is_empty());
         let mut patches = std::mem::take(&mut self.patches);
         let already_patched: BTreeSet<String> = patches.iter().map(|patch| patch.name.clone()).collect();
         for entry in &self.entries {
             let Some(node) = entry.node.filter(|node| !already_patched.contains(&node.name)) else { continue };
-            let role = if self.cordoned.contains(entry.id) {
+            let role = if self.context.is_bad(entry.node) {
+                Role::Quarantined { draining: self.cordoned.contains(entry.id) }
+            } else if self.cordoned.contains(entry.id) {
                 Role::Draining { repel }
+            } else if is_emptying && entry.is_current {
+                // The pods of the bad nodes are to go back to the old ones.
+                Role::Waiting { repel: true }
             } else if entry.to_remove {
                 Role::Waiting { repel }
             } else if goal == Goal::Shrink {
@@ -336,6 +411,7 @@ impl<'a> DrainQueue<'a> {
         PoolDecision {
             has_changes,
             patches,
+            risks_node: self.risks_node(),
             evicting: self.evicting,
             cordoned: self.cordoned.len() as u32,
             begun: self.begun,

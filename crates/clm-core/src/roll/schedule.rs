@@ -1,14 +1,18 @@
 //! Plans pools that roll side by side, and concludes what the roll as a whole does next.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Counts, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
+use super::{Counts, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner, Verdict};
 use crate::drain::Report;
 use crate::marks;
 use crate::settings::{DrainSettings, RollSettings};
 use crate::waiting::Wait;
+
+/// How long the drain of a bad node may take. The update has failed by then, and should say so.
+const REVERT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// What is the same for every pool in one pass.
 #[derive(Clone, Copy)]
@@ -31,6 +35,7 @@ pub struct PoolRoll {
     pub goal: Goal,
     pub settings: RollSettings,
     pub drain: DrainSettings,
+    pub verdict: Verdict,
     /// It has machines left to replace, besides this process's own.
     busy: bool,
     wants_allowance: bool,
@@ -38,7 +43,22 @@ pub struct PoolRoll {
 
 impl PoolRoll {
     pub fn new(name: &str, goal: Goal, settings: RollSettings, drain: DrainSettings) -> Self {
-        Self { name: name.to_owned(), goal, settings, drain, busy: true, wants_allowance: false }
+        Self {
+            name: name.to_owned(),
+            goal,
+            settings,
+            drain,
+            verdict: Verdict::default(),
+            busy: true,
+            wants_allowance: false,
+        }
+    }
+
+    /// Its old nodes return to service.
+    pub(super) fn turn_back(&mut self) {
+        self.goal = Goal::CleanUp;
+        self.verdict = Verdict::default();
+        self.drain.timeout = self.drain.timeout.min(REVERT_TIMEOUT);
     }
 }
 
@@ -57,12 +77,14 @@ pub fn plan_pools(
     let mut decisions = BTreeMap::new();
     for at in order {
         let others = || pools.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, pool)| pool);
-        let PoolRoll { goal, settings, drain, .. } = &pools[at];
+        let PoolRoll { goal, settings, drain, verdict, .. } = &pools[at];
         let context = PoolContext {
             goal: *goal,
             settings,
             drain,
             cluster,
+            verdict,
+            spares: planners[at].spares(settings),
             others_busy: others().any(|pool| pool.busy),
             allowance: settings.max_parallel_drains.saturating_sub(in_use),
             contended: others().any(|pool| pool.wants_allowance),
@@ -88,7 +110,13 @@ pub enum Next {
     Fail(String),
 }
 
-pub fn next_step(pools: &[PoolRoll], decisions: &[PoolDecision], is_winding_down: bool) -> Next {
+/// `unfinished` is what the monitor still waits for.
+pub fn next_step(
+    pools: &[PoolRoll],
+    decisions: &[PoolDecision],
+    unfinished: Option<Wait>,
+    is_winding_down: bool,
+) -> Next {
     if decisions.iter().any(|decision| decision.has_changes || !decision.patches.is_empty()) {
         return Next::Act;
     }
@@ -111,9 +139,10 @@ pub fn next_step(pools: &[PoolRoll], decisions: &[PoolDecision], is_winding_down
     if fails_to_boot || !failures.is_empty() && waits.is_empty() {
         return Next::Fail(failures.join("; "));
     }
-    match Wait::most_telling(waits) {
+    let may_pause = is_winding_down && unfinished.is_none() && decisions.iter().all(|decision| decision.cordoned == 0);
+    match Wait::most_telling(waits).or(unfinished) {
         None => Next::Done,
-        Some(_) if is_winding_down && decisions.iter().all(|decision| decision.cordoned == 0) => Next::Pause,
+        Some(_) if may_pause => Next::Pause,
         Some(wait) => Next::Wait(wait),
     }
 }

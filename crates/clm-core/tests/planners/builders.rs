@@ -5,7 +5,9 @@ use clm_core::drain::{Blocker, Cause, Report, Stage};
 use clm_core::marks::{self, Role};
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::roll::machines::VERSION_LABEL;
-use clm_core::roll::{ClusterState, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
+use clm_core::roll::{
+    ClusterState, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Proof, Verdict,
+};
 use clm_core::settings::{Amount, DrainSettings, RollSettings};
 use clm_core::waiting::{Reason, Wait};
 use jiff::{SignedDuration, Timestamp};
@@ -88,19 +90,9 @@ fn with_marks(node: Node, role: Role) -> Node {
 }
 
 pub fn drain_report(name: &str, state: State) -> Option<Report> {
-    let evicting = Report {
-        node: name.to_owned(),
-        stage: Stage::Evicting,
-        started: now(),
-        deadline: in_minutes(72 * 60),
-        pods_left: 1,
-        pods_gone: 0,
-        blockers: Vec::new(),
-        stalled_since: None,
-        disturbed: Default::default(),
-    };
+    let evicting = Report { stage: Stage::Evicting, pods_left: 1, ..Report::new(name, now(), in_minutes(72 * 60)) };
     let blocked_by = |cause: Cause| Report {
-        blockers: vec![Blocker { pod: "default/web-1".to_owned(), cause, since: now() }],
+        blockers: vec![Blocker::new("default/web-1".to_owned(), cause, now())],
         stalled_since: Some(now()),
         ..evicting.clone()
     };
@@ -138,7 +130,17 @@ impl Surroundings<'_> {
             own_node: self.own_node,
             hold: self.unhealthy_cluster.then_some(&hold),
         };
+        // What the monitor says of a pool with no pods: a new node is proved once it is Ready.
+        let is_new_and_ready =
+            |member: &PoolMember| !member.is_old && cluster.nodes.of(&member.id).is_some_and(Node::is_ready);
+        let members = planner.members(cluster.nodes);
+        let mut verdict = Verdict::default();
+        if self.goal.replaces() && members.iter().any(|member| member.is_old) && !members.iter().any(is_new_and_ready) {
+            verdict.proof = Proof::NoNewNode;
+        }
         planner.plan(&PoolContext {
+            verdict: &verdict,
+            spares: planner.spares(self.settings),
             goal: self.goal,
             settings: self.settings,
             drain: &DrainSettings::default(),

@@ -6,7 +6,7 @@ use clm_core::Strings;
 use clm_core::drain::{Action, Answer, Cause, DrainDecision, DrainInput, DrainOrder, DrainPlanner, Stage};
 use clm_core::marks;
 use clm_core::settings::DrainSettings;
-use clm_core::workload::{Budget, Owner, Phase, Pod, Requirement, Selector};
+use clm_core::workload::{Budget, Owner, Phase, Pod, Requirement, Selector, Workload};
 
 use crate::builders::{in_minutes, minutes_ago, now, ready_node};
 use crate::{Case, check};
@@ -21,6 +21,8 @@ struct Drain {
     force: bool,
     has_volumes: bool,
     started_minutes_ago: i64,
+    /// The first evictions have been sent, and refused.
+    was_refused: bool,
     /// Gives this answer to every action, and plans a second time with the same snapshot.
     answer: Option<Answer>,
     /// Plans a second time after this long, with the same snapshot.
@@ -31,9 +33,13 @@ fn draining(pods: &[Pod], budgets: &[Budget]) -> Drain {
     Drain { nodes: vec!["node-1"], pods: pods.to_vec(), budgets: budgets.to_vec(), ..Default::default() }
 }
 
+fn refused(pods: &[Pod], budgets: &[Budget]) -> Drain {
+    Drain { was_refused: true, ..draining(pods, budgets) }
+}
+
 /// A spent budget has blocked `web-1` for long enough to force it.
 fn long_blocked() -> Drain {
-    Drain { force: true, started_minutes_ago: 6 * HOUR, ..draining(&[pod("web-1")], &[budget("web", 0)]) }
+    Drain { force: true, started_minutes_ago: 6 * HOUR, ..refused(&[pod("web-1")], &[budget("web", 0)]) }
 }
 
 /// A ready pod on `node-1`, with a controller of its own. The pod `web-1` has the label `app=web`.
@@ -81,16 +87,33 @@ fn run(input: &Drain) -> Vec<String> {
         node.unschedulable = true;
         node.has_volumes = input.has_volumes;
         node.annotations.insert(marks::DRAIN_START.to_owned(), minutes_ago(input.started_minutes_ago).to_string());
-        orders.push(DrainOrder { node, settings: DrainSettings { force: input.force, ..Default::default() } });
+        orders.push(DrainOrder::new(node, DrainSettings { force: input.force, ..Default::default() }));
         pods_by_node.insert(name, input.pods.iter().filter(|pod| pod.node == name).cloned().collect());
     }
     let view = DrainInput {
         orders: &orders,
         pods: pods_by_node.iter().map(|(name, pods)| (*name, pods.as_slice())).collect(),
         budgets: BTreeMap::from([("default", input.budgets.as_slice())]),
+        ..Default::default()
     };
     let mut planner = DrainPlanner::default();
     let mut plan = planner.plan(&view, now());
+    // Each pod's controller has that one pod. The simulation covers those that have more.
+    if plan.actions.iter().any(|action| matches!(action, Action::ReadWorkload(_))) {
+        let (reads, others): (Vec<_>, Vec<_>) =
+            plan.actions.into_iter().partition(|action| matches!(action, Action::ReadWorkload(_)));
+        for read in &reads {
+            planner.record(read, Answer::Workload(Workload { replicas: 1, ..Default::default() }), now());
+        }
+        plan = planner.plan(&view, now());
+        plan.actions.splice(..0, others);
+    }
+    if input.was_refused {
+        for action in &plan.actions {
+            planner.record(action, Answer::Refused { message: "the budget is spent".to_owned(), retry_after: None }, now());
+        }
+        plan = planner.plan(&view, now());
+    }
     if let Some(answer) = &input.answer {
         for action in &plan.actions {
             planner.record(action, answer.clone(), now());
@@ -131,6 +154,7 @@ fn describe(plan: &DrainDecision) -> Vec<String> {
             Stage::Detaching => "detaching",
             Stage::Drained => "drained",
             Stage::TimedOut => "timed out",
+            Stage::Forbidden => "forbidden",
         };
         lines.push(format!("{}: {stage}", report.node));
     }
@@ -209,13 +233,18 @@ fn a_budget_is_spent_one_eviction_at_a_time() {
             expected: &["node-1: evicting"],
         },
         Case {
-            description: "a spent budget blocks only its own pods",
+            description: "a spent budget blocks only its own pods, and is tried once, for an operator that waits for that",
             input: draining(&[pod("web-1"), pod("api-1")], &[budget("web", 0), budget("api", 1)]),
-            expected: &["evict api-1", "default/web-1 waits for budget default/web", "node-1: evicting"],
+            expected: &["evict web-1", "evict api-1", "default/web-1 waits for budget default/web", "node-1: evicting"],
+        },
+        Case {
+            description: "a spent budget is not tried again at once",
+            input: refused(&[pod("web-1")], &[budget("web", 0)]),
+            expected: &["default/web-1 waits for budget default/web", "node-1: evicting"],
         },
         Case {
             description: "a spent budget is tried now and then, in case its status is stale",
-            input: Drain { minutes_later: Some(1), ..draining(&[pod("web-1")], &[budget("web", 0)]) },
+            input: Drain { minutes_later: Some(1), ..refused(&[pod("web-1")], &[budget("web", 0)]) },
             expected: &["evict web-1", "default/web-1 waits for budget default/web", "node-1: evicting"],
         },
         Case {
@@ -248,7 +277,7 @@ fn an_unready_pod_goes_if_its_budget_does_not_need_it() {
         },
         Case {
             description: "the budget has too few",
-            input: draining(&[Pod { ready: false, ..pod("web-1") }], &[Budget { healthy: 1, ..budget("web", 0) }]),
+            input: refused(&[Pod { ready: false, ..pod("web-1") }], &[Budget { healthy: 1, ..budget("web", 0) }]),
             expected: &["default/web-1 waits for budget default/web", "node-1: evicting"],
         },
         Case {

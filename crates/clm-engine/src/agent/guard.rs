@@ -8,6 +8,7 @@ use clm_core::drain::Stage;
 use clm_core::settings::DrainSettings;
 use clm_core::time;
 
+use crate::manual_drain::ManualDrain;
 use crate::ports::{ClusterApi, Host, TerminationNotice};
 use crate::{Task, TaskError, manual_drain};
 
@@ -15,6 +16,9 @@ use crate::{Task, TaskError, manual_drain};
 const HEARTBEAT: Duration = Duration::from_secs(25);
 /// A drain that times out puts its node back in service, and no hook waits this long.
 const FOREVER: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+
+/// Of Spot's two minutes, the first is for sparing workloads, and the second for the other pods to end.
+const SPOT_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Guard {
     pub node: String,
@@ -64,10 +68,11 @@ impl Guard {
         task: &Task,
         notice: TerminationNotice,
     ) -> Result<(), TaskError> {
-        let mut settings = DrainSettings { timeout: FOREVER, ..self.drain.clone() };
+        let mut how =
+            ManualDrain { settings: DrainSettings { timeout: FOREVER, ..self.drain.clone() }, ..Default::default() };
         if notice != TerminationNotice::Hook {
-            // Two minutes leave no time for these.
-            (settings.job_grace, settings.surge_single_replicas) = (Duration::ZERO, false);
+            how.settings.job_grace = Duration::ZERO;
+            how.hurry_at = Some(task.clock.after(SPOT_PATIENCE));
         }
         let (id, mut nodes) =
             (task.read("read the instance's id", || host.id()).await?, api.watch_nodes(Some(&self.node)));
@@ -90,7 +95,7 @@ impl Guard {
         );
         let reports = tokio::select! {
             biased;
-            reports = manual_drain::drain(api, task, std::slice::from_ref(&self.node), &settings) => reports?,
+            reports = manual_drain::drain(api, task, std::slice::from_ref(&self.node), &how) => reports?,
             never = self.hold(host, task) => match never {},
         };
         task.check()?;

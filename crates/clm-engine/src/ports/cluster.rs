@@ -8,7 +8,7 @@ use clm_core::drain::Answer;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_core::node::{Node, NodePatch};
 use clm_core::secret::Secret;
-use clm_core::workload::{Budget, Pod, Selector};
+use clm_core::workload::{Budget, Pod, Selector, Workload, WorkloadName};
 use futures::stream::BoxStream;
 
 use super::Result;
@@ -69,20 +69,30 @@ pub enum Pods<'a> {
         namespace: &'a str,
         selector: &'a Selector,
     },
+    /// Those that a drain has taken from their ReplicaSet.
+    Detached,
 }
 
 #[async_trait]
 pub trait Workloads: Send + Sync {
     fn watch_pods(&self, node: &str) -> Watch<Pod>;
+    fn watch_namespace(&self, namespace: &str) -> Watch<Pod>;
     fn watch_budgets(&self, namespace: &str) -> Watch<Budget>;
     async fn pods(&self, which: Pods<'_>) -> Result<Vec<Pod>>;
     /// Of one namespace, or of all.
     async fn budgets(&self, namespace: Option<&str>) -> Result<Vec<Budget>>;
-    /// This and the next two act only on the pod with that UID.
+    /// `None` if it is gone.
+    async fn workload(&self, name: WorkloadName<'_>) -> Result<Option<Workload>>;
+    /// What its volumes, or the objects that select it, have against detaching it and running a second copy.
+    async fn surge_obstacle(&self, pod: &Pod) -> Result<Option<String>>;
+    /// The names of its PersistentVolumes whose data is on its node.
+    async fn local_volumes(&self, pod: &Pod) -> Result<Vec<String>>;
+    /// This and the next three act only on the pod with that UID. It is forbidden only for want of the right.
     async fn evict(&self, pod: &Pod) -> Result<Answer>;
     async fn delete_pod(&self, pod: &Pod) -> Result<Answer>;
-    /// Has its Deployment replace it, if that starts the new pod first.
-    async fn replace_pod(&self, pod: &Pod) -> Result<Answer>;
+    /// Takes off the label by which its ReplicaSet selects it, and marks it in the same write.
+    async fn detach(&self, pod: &Pod) -> Result<Answer>;
+    async fn reattach(&self, pod: &Pod) -> Result<Answer>;
     /// Makes a Kubernetes Event.
     async fn announce(&self, pod: &Pod, reason: &str, message: &str) -> Result<()>;
 }

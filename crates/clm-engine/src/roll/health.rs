@@ -10,7 +10,7 @@ use clm_core::{list_briefly, time};
 use jiff::Timestamp;
 
 use crate::pools::Machines;
-use crate::ports::{ClusterApi, Pods};
+use crate::ports::ClusterApi;
 use crate::{Task, TaskError, lock};
 
 /// Zones are also looked at between waves, since one drain can take days.
@@ -68,9 +68,7 @@ impl Checks {
                 Err(error) => Some(format!("the API server is not ready: {error}")),
                 Ok(()) => {
                     let budgets = task.read("list the disruption budgets", || api.budgets(None)).await?;
-                    let lists = wave.sampled.iter().map(|node| task.read("list pods", || api.pods(Pods::OnNode(node))));
-                    let pods = futures::future::try_join_all(lists).await?.concat();
-                    lock(memory).regression(&wave.staying, &budgets, &pods)
+                    lock(memory).regression(&wave.staying, &budgets)
                 }
             };
             self.checkup.record(illness, now);

@@ -2,14 +2,20 @@
 
 mod health;
 pub mod nodes;
+mod pods;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use clm_core::drain::request::AgentDrains;
 use clm_core::drain::{DrainOrder, Report};
 use clm_core::node::Node;
-use clm_core::roll::{self, ClusterState, Next, NodeIndex, Outcome, PoolDecision, PoolRoll};
+use clm_core::roll::on_demand::OnDemandPlanner;
+use clm_core::roll::{
+    self, ClusterState, Goal, HeldBack, Monitor, Next, NodeIndex, Outcome, PoolDecision, PoolNodes, PoolPlanner,
+    PoolRoll,
+};
 use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio::sync::watch;
@@ -26,6 +32,9 @@ use crate::{Task, TaskError, evictor, lock};
 /// Machines cannot be watched. They are read often just after a change, and then less and less.
 const SHORTEST_POLL: Duration = Duration::from_millis(200);
 const LONGEST_POLL: Duration = Duration::from_secs(15);
+
+/// Pods can change many times a second. Their events are gathered for this long before the next pass.
+const GATHERING: Duration = Duration::from_millis(50);
 
 struct Poll {
     due: Timestamp,
@@ -47,6 +56,8 @@ struct Roll<'a> {
     machines: Vec<Box<dyn Machines + 'a>>,
     polls: Vec<Poll>,
     nodes: WatchCache<Node>,
+    pods: pods::PodWatches,
+    monitor: Monitor,
     checks: health::Checks,
     orders: watch::Sender<Vec<DrainOrder>>,
     reports: watch::Receiver<Vec<Report>>,
@@ -62,6 +73,7 @@ pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>
         let (states, machines) = pools.drain(..size).map(|pool| (pool.state, pool.machines)).unzip();
         update.task.checkpoint()?;
         let api = update.ready_api().await?;
+        lock(&update.request.health).recovery.start_again();
         let (orders, ordered) = watch::channel(Vec::new());
         let (reporter, reports) = watch::channel(Vec::new());
         let roll = Roll {
@@ -72,6 +84,8 @@ pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>
             machines,
             polls: (0..size).map(|_| Poll::AT_ONCE).collect(),
             nodes: nodes::watch_all(api),
+            pods: pods::PodWatches::default(),
+            monitor: Monitor::default(),
             checks: health::Checks::default(),
             orders,
             reports,
@@ -83,8 +97,42 @@ pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>
     Ok(())
 }
 
+/// Stands for no pool in particular.
+#[derive(Default)]
+struct NoMachines(OnDemandPlanner);
+
+#[async_trait]
+impl Machines for NoMachines {
+    fn planner(&mut self) -> &mut dyn PoolPlanner {
+        &mut self.0
+    }
+
+    async fn observe(&mut self) -> Result<bool, TaskError> {
+        Ok(false)
+    }
+}
+
+/// An earlier attempt may have moved pods from a pool that is gone by now. The update is not over until they run.
+pub async fn await_moved_workloads<'a>(update: &'a UpdateContext<'a>) -> Result<(), TaskError> {
+    if lock(&update.request.health).recovery.is_empty() {
+        return Ok(());
+    }
+    let (settings, drain) = update.settings(None, Goal::Remove)?;
+    let state = PoolRoll::new("", Goal::Remove, settings, drain);
+    run(update, vec![OpenPool { state, batch: Batch::Alone, machines: Box::new(NoMachines::default()) }]).await
+}
+
 impl Roll<'_> {
+    /// A failed proof is what the roll fails with, however its turning back ends.
     async fn steer(mut self) -> Result<(), TaskError> {
+        match (self.repeat().await, self.monitor.failure) {
+            (Ok(()), Some(why)) => Err(why.into()),
+            (Err(TaskError::Failed(error)), Some(why)) => Err(error.during(format_args!("{why}; then")).into()),
+            (result, _) => result,
+        }
+    }
+
+    async fn repeat(&mut self) -> Result<(), TaskError> {
         let mut retry = Retry::default();
         loop {
             self.task.check()?;
@@ -100,14 +148,14 @@ impl Roll<'_> {
     /// Observes, plans, and then acts or waits. True once all pools are done.
     async fn pass(&mut self) -> Result<bool, TaskError> {
         self.observe().await?;
-        let mut decisions = self.decide().await?;
+        let (mut decisions, unfinished) = self.decide().await?;
         self.give_orders(&mut decisions);
         self.task.progress.with(|progress| {
             for (pool, decision) in self.pools.iter().zip(&decisions) {
                 progress.show_pool(&pool.name, &decision.nodes);
             }
         });
-        match roll::next_step(&self.pools, &decisions, self.task.wind_down.is_cancelled()) {
+        match roll::next_step(&self.pools, &decisions, unfinished, self.is_winding_down()) {
             Next::Act => self.act(decisions).await?,
             Next::Wait(wait) => self.wait(wait, &decisions).await,
             Next::Done if self.polls.iter().all(|poll| poll.is_confirmed) => return Ok(true),
@@ -129,54 +177,77 @@ impl Roll<'_> {
         nodes::observe(self.task, &mut self.nodes).await
     }
 
-    /// Plans first as if nothing might begin. Only if something wants to is the cluster checked, which takes requests.
-    async fn decide(&mut self) -> Result<Vec<PoolDecision>, TaskError> {
+    /// A roll that is turning back finishes that, whatever the time.
+    fn is_winding_down(&self) -> bool {
+        self.task.wind_down.is_cancelled() && self.monitor.failure.is_none()
+    }
+
+    /// Also gives what the monitor still waits for.
+    async fn decide(&mut self) -> Result<(Vec<PoolDecision>, Option<Wait>), TaskError> {
+        let task = self.task;
+        let memory = &self.update.request.health;
+        let own_node = self.update.options.own_node.as_deref();
         let nodes = NodeIndex::new(self.nodes.items().unwrap_or_default());
-        let now = self.task.clock.now();
         let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
         let drains = match &mut self.agent {
-            Some(agent) => agent.reports(nodes.all, now),
+            Some(agent) => agent.reports(nodes.all, task.clock.now()),
             None => self.reports.borrow_and_update().clone(),
         };
         if self.agent.is_some() {
-            self.task.show_drains(&drains);
+            task.show_drains(&drains);
         }
-        let memory = &self.update.request.health;
-        let nodes_match = lock(memory).observe(planners.iter().any(|planner| planner.recognizes(&nodes)), &drains);
-        let hold = if self.task.wind_down.is_cancelled() {
+        let had_failed = self.monitor.failure.is_some();
+        let mut pool_nodes = Vec::new();
+        for (pool, planner) in self.pools.iter().zip(&planners) {
+            pool_nodes.push(PoolNodes::new(pool, &**planner, &nodes, own_node));
+        }
+        let findings = self.pods.show(task, self.api, |seen| {
+            self.monitor.assess(&mut self.pools, &pool_nodes, &drains, &mut lock(memory).recovery, seen)
+        });
+        let findings = findings.await?;
+        if !had_failed && let Some(why) = &self.monitor.failure {
+            task.warn(format_args!("the roll is turning back: {why}"));
+        }
+
+        let nodes_match = lock(memory).nodes_match(planners.iter().any(|planner| planner.recognizes(&nodes)));
+        let cluster =
+            ClusterState { now: task.clock.now(), nodes: &nodes, nodes_match, drains: &drains, own_node, hold: None };
+        if self.monitor.failure.is_some() {
+            return Ok((roll::plan_pools(&mut self.pools, &mut planners, &cluster), None));
+        }
+        // It plans first as if nothing might begin. Only if something wants to is the cluster checked, which takes requests.
+        let hold = if task.wind_down.is_cancelled() {
             Wait::new(Reason::Window, "the window has closed, and drains are finishing")
         } else {
             Wait::new(Reason::Health, "the cluster is being checked")
         };
-        let own_node = self.update.options.own_node.as_deref();
-        let cluster = ClusterState { now, nodes: &nodes, nodes_match, drains: &drains, own_node, hold: Some(&hold) };
-        let decisions = roll::plan_pools(&mut self.pools, &mut planners, &cluster);
+        let mut decisions =
+            roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: Some(&hold), ..cluster });
         if hold.reason == Reason::Window {
-            return Ok(decisions);
+            return Ok((decisions, findings.unfinished));
         }
-
-        let members: Vec<_> = planners.iter().map(|planner| planner.members(&nodes)).collect();
-        self.checks.zones(self.task, &self.machines, &decisions).await?;
-        let wave = roll::health::Wave::new(&self.pools, &members, &decisions, &nodes);
-        let hold = self.checks.health(self.task, self.api.as_ref(), memory, &wave).await?;
-        if decisions.iter().all(|decision| decision.held_back == roll::HeldBack::Nothing) {
-            return Ok(decisions);
+        self.checks.zones(task, &self.machines, &decisions).await?;
+        let wave = roll::health::Wave::new(&self.pools, &decisions, &nodes);
+        let illness = self.checks.health(task, self.api.as_ref(), memory, &wave).await?;
+        if let Some(wanted) =
+            decisions.iter().map(|decision| decision.held_back).max().filter(|it| *it != HeldBack::Nothing)
+        {
+            let hold = findings.hold.filter(|_| wanted == HeldBack::Drain).or(illness);
+            let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
+            decisions =
+                roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: hold.as_ref(), ..cluster });
         }
-        let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
-        Ok(roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: hold.as_ref(), ..cluster }))
+        Ok((decisions, findings.unfinished))
     }
 
     fn give_orders(&mut self, decisions: &mut [PoolDecision]) {
-        let mut all = Vec::new();
-        for (pool, decision) in self.pools.iter().zip(decisions) {
-            let orders =
-                decision.evicting.iter().map(|node| DrainOrder { node: node.clone(), settings: pool.drain.clone() });
-            match &self.agent {
-                Some(_) => AgentDrains::request(orders, &mut decision.patches),
-                None => all.extend(orders),
-            }
+        let orders = self.monitor.orders(&self.pools, decisions, &lock(&self.update.request.health).recovery);
+        if self.agent.is_none() {
+            return nodes::give(&self.orders, orders.concat());
         }
-        nodes::give(&self.orders, all);
+        for (orders, decision) in orders.into_iter().zip(decisions) {
+            AgentDrains::request(orders.into_iter(), &mut decision.patches);
+        }
     }
 
     async fn act(&mut self, decisions: Vec<PoolDecision>) -> Result<(), TaskError> {
@@ -197,7 +268,8 @@ impl Roll<'_> {
     async fn wait(&mut self, wait: Wait, decisions: &[PoolDecision]) {
         let task = self.task;
         task.waiting(wait);
-        let mut alarms = vec![self.checks.next_look(), self.agent.as_ref().and_then(AgentDrains::wake_at)];
+        let mut alarms =
+            vec![self.checks.next_look(), self.pods.wake_at, self.agent.as_ref().and_then(AgentDrains::wake_at)];
         for (poll, decision) in self.polls.iter_mut().zip(decisions) {
             poll.is_confirmed = false;
             alarms.extend([decision.wake_at, Some(poll.due)]);
@@ -212,6 +284,7 @@ impl Roll<'_> {
             () = task.wind_down.cancelled(), if !is_winding_down => {}
             _ = self.reports.changed() => {}
             () = self.nodes.changed() => {}
+            () = self.pods.changed() => tokio::time::sleep(GATHERING).await,
             () = task.clock.sleep_until(alarms.into_iter().flatten().min()) => {}
         }
         // The machine of a new Node is about to be in service.

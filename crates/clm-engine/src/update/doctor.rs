@@ -10,13 +10,17 @@ use super::{Provisioner, RenderInput, Request};
 use crate::ports::{self, Access, ClusterApi, Error};
 
 const PATIENCE: Duration = Duration::from_secs(20);
-const DRAIN_RIGHTS: [(&str, &str); 7] = [
+const DRAIN_RIGHTS: [(&str, &str); 11] = [
     ("list", "nodes"),
     ("watch", "nodes"),
     ("patch", "nodes"),
     ("watch", "pods"),
     ("create", "pods/eviction"),
     ("watch", "poddisruptionbudgets.policy"),
+    ("get", "deployments.apps"),
+    ("get", "replicasets.apps"),
+    ("get", "statefulsets.apps"),
+    ("get", "persistentvolumes"),
     ("list", "volumeattachments.storage.k8s.io"),
 ];
 /// What nearly every channel applies. A plan tries the channel's own objects.

@@ -7,8 +7,9 @@ use clm_render::{PoolSpec, Rendering};
 
 use super::{Report, UpdateContext};
 use crate::pools::{OpenPool, Pools};
+use crate::ports::Pods;
 use crate::status::Phase;
-use crate::{TaskError, roll};
+use crate::{TaskError, evictor, roll};
 
 /// The pools that are applied, and then rolled, at one point of an update.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +53,7 @@ pub async fn run(mut update: UpdateContext<'_>, mut rendering: Rendering) -> Res
     }
     let kept_pools = pipeline.remove_unlisted().await?;
     if replaces {
+        roll::await_moved_workloads(&update).await?;
         pipeline.sweep(kept_pools.is_empty()).await?;
     }
     let mut items = update.input.control_plane_items.clone();
@@ -153,6 +155,7 @@ impl<'a> Pipeline<'a> {
             }
             Ok(())
         };
-        task.write("release the nodes", free).await
+        task.write("release the nodes", free).await?;
+        evictor::reattach_abandoned(api.as_ref(), task, Pods::Detached).await
     }
 }

@@ -1,6 +1,10 @@
 //! Disruption budgets, and the Eviction API's answers.
 
+use std::time::Duration;
+
 use clm_core::drain::Answer;
+use clm_core::node::Readiness;
+use clm_core::time;
 use clm_core::workload::{Budget, Phase, Pod, Requirement, Selector};
 
 use super::Cluster;
@@ -37,10 +41,36 @@ impl Cluster {
                 healthy,
                 required,
                 expected,
+                lacks_scale: false,
                 frees_unready: false,
             }
         };
         self.rules.iter().map(budget).collect()
+    }
+
+    /// For a pod with no budget. It knows nothing of how `clm` decides: it counts the evictions that no new Ready pod
+    /// has made up for. Once one of those is five minutes old, the application is no longer owed a wait.
+    fn judge_eviction(&mut self, pod: &Pod) {
+        let is_reachable = self.nodes.get(&pod.node).is_some_and(|node| node.readiness != Readiness::Unreachable);
+        let is_counted = pod.is_serving() && pod.workload().is_some_and(|name| name.has_replicas());
+        let (Some(app), Some(name)) = (self.app_of(pod).filter(|_| is_counted), pod.labels.get("app")) else { return };
+        let allowed = app.max_unavailable.max(1) as usize;
+        let ready =
+            self.pods.iter().filter(|other| other.is_serving() && other.labels.get("app") == Some(name)).count();
+        let down_after = (app.replicas + 1).saturating_sub(ready);
+        let outstanding = self.outstanding.entry(name.clone()).or_default();
+        let has_stalled =
+            outstanding.first().is_some_and(|at| time::between(*at, self.now) >= Duration::from_secs(300));
+        outstanding.push(self.now);
+        outstanding.truncate(down_after);
+        if outstanding.len() > allowed && !has_stalled && is_reachable {
+            self.excesses.push(format!(
+                "at {:.0}, evicting {} left {name} with {} Ready",
+                self.now,
+                pod.name,
+                ready - 1
+            ));
+        }
     }
 
     pub fn evict(&mut self, asked: &Pod) -> Answer {
@@ -69,6 +99,9 @@ impl Cluster {
         match refusal {
             Some(message) => Answer::Refused { message, retry_after: None },
             None => {
+                if budgets.is_empty() {
+                    self.judge_eviction(&pod.clone());
+                }
                 self.delete(&asked.uid);
                 Answer::Accepted
             }

@@ -1,6 +1,7 @@
 //! A model of a Kubernetes cluster: nodes, the pods of some applications, their budgets and their volumes.
 
 mod eviction;
+mod workloads;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use clm_core::Strings;
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::time::{self, Alarm};
-use clm_core::workload::{Owner, Phase, Pod};
+use clm_core::workload::{HASH_LABEL, Owner, Pod};
 use clm_engine::ports::{Error, Kind, Result};
 use jiff::Timestamp;
 use serde_json::Value;
@@ -23,21 +24,42 @@ pub struct App {
     pub template: Pod,
     /// Its new pods never become ready.
     pub crashes: bool,
-    pub tolerates_cordons: bool,
-    /// A pod that is to go once another one is ready.
-    pub outgoing: Option<String>,
+    pub max_unavailable: u32,
+    /// At most one of its pods runs on a node.
+    pub spreads: bool,
+    /// Its claims are bound to volumes on its pods' nodes.
+    pub has_local_volumes: bool,
 }
 
 impl App {
+    /// A Deployment has one ReplicaSet, and a `maxSurge` of 25%.
     pub fn new(name: &str, kind: &str, replicas: usize) -> Self {
-        let owner = Some(Owner { kind: kind.to_owned(), name: name.to_owned(), uid: name.to_owned() });
-        let template = Pod {
-            namespace: "default".to_owned(),
-            labels: Strings::from([("app".to_owned(), name.to_owned())]),
-            owner,
-            ..Pod::default()
-        };
-        Self { replicas, template, crashes: false, tolerates_cordons: false, outgoing: None }
+        let mut labels = Strings::from([("app".to_owned(), name.to_owned())]);
+        let mut owner = Owner { kind: kind.to_owned(), name: name.to_owned(), uid: name.to_owned() };
+        if kind == "Deployment" {
+            labels.insert(HASH_LABEL.to_owned(), "h".to_owned());
+            owner = Owner { kind: "ReplicaSet".to_owned(), name: format!("{name}-h"), ..owner };
+        }
+        let template = Pod { namespace: "default".to_owned(), labels, owner: Some(owner), ..Pod::default() };
+        Self { replicas, template, crashes: false, max_unavailable: 0, spreads: false, has_local_volumes: false }
+    }
+}
+
+/// What is wrong with a node that is Ready. A word in the name of its machine's image says so.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Defect {
+    /// `no-pods`: none starts.
+    NoPods,
+    /// `no-apps`: DaemonSet pods run, and no other becomes Ready.
+    NoApps,
+    /// `tainted`: the scheduler puts nothing on it.
+    Tainted,
+}
+
+impl Defect {
+    pub fn of(image: &str) -> Option<Self> {
+        let words = [("no-pods", Self::NoPods), ("no-apps", Self::NoApps), ("tainted", Self::Tainted)];
+        words.into_iter().find(|(word, _)| image.contains(word)).map(|(_, defect)| defect)
     }
 }
 
@@ -59,6 +81,8 @@ pub struct Cluster {
     pub now: Timestamp,
     pub delays: Delays,
     pub nodes: BTreeMap<String, Node>,
+    /// By node.
+    pub defects: BTreeMap<String, Defect>,
     pub pods: Vec<Pod>,
     pub apps: BTreeMap<String, App>,
     pub rules: BTreeMap<String, Rule>,
@@ -69,6 +93,10 @@ pub struct Cluster {
     pub events: Vec<String>,
     /// Every eviction request: the pod's name, and whether it was granted.
     pub evictions: Vec<(String, bool)>,
+    /// The evictions that took more of an application than its strategy allows.
+    pub excesses: Vec<String>,
+    /// By application, when each eviction was made that no new Ready pod has made up for.
+    outstanding: BTreeMap<String, Vec<Timestamp>>,
     /// When each pod will be ready.
     starting: BTreeMap<String, Timestamp>,
     serial: u64,
@@ -96,8 +124,15 @@ impl Cluster {
         );
     }
 
+    /// For a node whose machine has just booted from this image.
+    pub fn boot_from(&mut self, node: &str, image: &str) {
+        self.defects.remove(node);
+        self.defects.extend(Defect::of(image).map(|defect| (node.to_owned(), defect)));
+    }
+
     pub fn leave(&mut self, node: &str) {
         self.nodes.remove(node);
+        self.defects.remove(node);
         self.pods.retain(|pod| pod.node != node);
         self.volumes.retain(|(attached, _), _| attached != node);
     }
@@ -136,7 +171,7 @@ impl Cluster {
     }
 
     pub fn of<'a>(&'a self, app: &'a str) -> impl Iterator<Item = &'a Pod> {
-        self.pods.iter().filter(move |pod| pod.owner.as_ref().is_some_and(|owner| owner.name == app))
+        self.pods.iter().filter(move |pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == app))
     }
 
     pub fn advance(&mut self, now: Timestamp) -> Option<Timestamp> {
@@ -145,25 +180,11 @@ impl Cluster {
         let has_kubelet =
             |pod: &Pod| self.nodes.get(&pod.node).is_none_or(|node| node.readiness != Readiness::Unreachable);
         self.pods.retain(|pod| pod.deadline.is_none_or(|deadline| !has_kubelet(pod) || !alarm.reached(deadline)));
-        for (name, app) in self.apps.clone() {
-            self.reconcile(&name, &app);
-        }
+        let apps = std::mem::take(&mut self.apps);
+        apps.iter().for_each(|(name, app)| self.reconcile(name, app));
+        self.apps = apps;
         self.schedule();
-        for pod in self.pods.iter_mut().filter(|pod| pod.phase == Phase::Pending && pod.deadline.is_none()) {
-            if self.starting.get(&pod.uid).is_some_and(|due| alarm.reached(*due)) {
-                let crashes =
-                    pod.owner.as_ref().and_then(|owner| self.apps.get(&owner.name)).is_some_and(|app| app.crashes);
-                (pod.phase, pod.ready, pod.failing) = (Phase::Running, !crashes, crashes);
-                self.starting.remove(&pod.uid);
-            }
-        }
-        for name in self.apps.keys().cloned().collect::<Vec<_>>() {
-            let is_replaced =
-                self.of(&name).filter(|pod| pod.ready && pod.deadline.is_none()).count() > self.apps[&name].replicas;
-            if let Some(uid) = self.apps.get_mut(&name).and_then(|app| app.outgoing.take_if(|_| is_replaced)) {
-                self.delete(&uid);
-            }
-        }
+        self.start_pods(&mut alarm);
         for deadline in self.pods.iter().filter_map(|pod| pod.deadline) {
             alarm.reached(deadline);
         }
@@ -178,67 +199,6 @@ impl Cluster {
             self.edit_node(&name, |node| node.has_volumes = !node.has_volumes);
         }
         alarm.next
-    }
-
-    fn reconcile(&mut self, name: &str, app: &App) {
-        let wanted: Vec<(String, String)> = if app.template.is_owned_by("DaemonSet") {
-            self.nodes.keys().map(|node| (format!("{name}-{node}"), node.clone())).collect()
-        } else if app.template.is_owned_by("StatefulSet") {
-            (0..app.replicas).map(|number| (format!("{name}-{number}"), String::new())).collect()
-        } else {
-            let have =
-                self.of(name).filter(|pod| pod.deadline.is_none() && Some(&pod.uid) != app.outgoing.as_ref()).count();
-            (have..app.replicas).map(|_| (format!("{name}-x{}", self.next()), String::new())).collect()
-        };
-        for (pod, node) in wanted {
-            if self.pods.iter().all(|other| other.name != pod) {
-                let claims = app.template.claims.iter().map(|claim| format!("{claim}-{pod}")).collect();
-                let uid = self.next();
-                self.pods.push(Pod {
-                    name: pod,
-                    node,
-                    uid,
-                    claims,
-                    phase: Phase::Pending,
-                    ready: false,
-                    created: self.now,
-                    ..app.template.clone()
-                });
-            }
-        }
-    }
-
-    fn schedule(&mut self) {
-        for at in 0..self.pods.len() {
-            let pod = &self.pods[at];
-            if pod.phase != Phase::Pending || self.starting.contains_key(&pod.uid) || pod.deadline.is_some() {
-                continue;
-            }
-            let tolerant = pod
-                .owner
-                .as_ref()
-                .and_then(|owner| self.apps.get(&owner.name))
-                .is_some_and(|app| app.tolerates_cordons);
-            let is_open =
-                |node: &&Node| !node.unschedulable && node.taints.iter().all(|taint| taint.effect != "NoSchedule");
-            let open = self.nodes.values().filter(|node| {
-                node.is_ready()
-                    && node.labels.get("pool").is_none_or(|pool| pool != "master")
-                    && (tolerant || is_open(node))
-            });
-            let load = |node: &Node| self.pods.iter().filter(|pod| pod.node == node.name).count();
-            let best = open
-                .min_by_key(|node| (!(tolerant && node.unschedulable), !node.taints.is_empty(), load(node)))
-                .map(|node| node.name.clone());
-            let node = Some(pod.node.clone()).filter(|node| !node.is_empty()).or(best);
-            let pod = &mut self.pods[at];
-            pod.failing = node.is_none();
-            if let Some(node) = node {
-                self.volumes.extend(pod.claims.iter().map(|claim| ((node.clone(), claim.clone()), None)));
-                self.starting.insert(pod.uid.clone(), time::after(self.now, self.delays.start));
-                pod.node = node;
-            }
-        }
     }
 
     pub fn delete(&mut self, uid: &str) -> bool {

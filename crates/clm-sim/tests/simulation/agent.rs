@@ -35,7 +35,7 @@ fn old_nodes(rig: &Rig) -> usize {
     rig.images().iter().filter(|image| *image == "ami-v1").count()
 }
 
-async fn rig(pools: &[(&str, &str)]) -> Rig {
+pub async fn rig(pools: &[(&str, &str)]) -> Rig {
     let rig =
         Rig::one(pools.iter().map(|(name, strategy)| pool(name, 2, 4, &[("update_strategy", strategy)])).collect())
             .await;

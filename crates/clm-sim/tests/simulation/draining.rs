@@ -1,81 +1,17 @@
 //! The evictor, through `clm drain`'s own entry.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::drain::{Cause, Report, Stage};
+use clm_core::drain::{Cause, Protections, Stage};
 use clm_core::node::Readiness;
 use clm_core::settings::DrainSettings;
 use clm_core::time::between;
 use clm_core::workload::{Phase, Pod};
-use clm_engine::ports::ClusterApi;
-use clm_engine::{Task, manual_drain};
-use clm_sim::kube::{App, Cluster, Rule};
-use clm_sim::{State, World};
-use tokio_util::sync::CancellationToken;
+use clm_sim::State;
+use clm_sim::kube::Rule;
 
-use crate::support::{clock, cordoned, minutes, pass};
-
-struct Scene {
-    world: World,
-    task: Task,
-    settings: DrainSettings,
-}
-
-impl Scene {
-    /// What `fill` adds starts on the given nodes. The node `spare` joins afterwards.
-    async fn new(nodes: &[&str], fill: impl FnOnce(&mut Cluster)) -> Self {
-        let world = World::new(clock(), State::default());
-        world.edit(|state| {
-            nodes.iter().for_each(|node| state.kube.join(node, "", Default::default()));
-            fill(&mut state.kube);
-        });
-        pass(1).await;
-        world.edit(|state| state.kube.join("spare", "", Default::default()));
-        let task = Task::new(world.clock, CancellationToken::new(), Arc::new(()));
-        Self { world, task, settings: DrainSettings { timeout: minutes(60), ..DrainSettings::default() } }
-    }
-
-    /// Also gives the seconds that it took.
-    async fn drain(&self, nodes: &[&str]) -> (Vec<Report>, u64) {
-        let (api, start): (Arc<dyn ClusterApi>, _) = (Arc::new(self.world.clone()), self.world.clock.now());
-        let names: Vec<String> = nodes.iter().map(|name| name.to_string()).collect();
-        (
-            manual_drain::drain(&api, &self.task, &names, &self.settings).await.unwrap(),
-            between(start, self.world.clock.now()).as_secs(),
-        )
-    }
-
-    async fn drain_while(&self, meanwhile: impl Future<Output = ()>) -> (Report, u64) {
-        let ((mut reports, seconds), ()) = tokio::join!(self.drain(&["a"]), meanwhile);
-        (reports.remove(0), seconds)
-    }
-
-    fn evicted(&self) -> Vec<String> {
-        self.world.look(|state| {
-            state.kube.evictions.iter().filter(|(_, granted)| *granted).map(|(pod, _)| pod.clone()).collect()
-        })
-    }
-
-    fn warnings(&self) -> String {
-        self.task.progress.get().warnings.join("\n")
-    }
-}
-
-fn add<'a>(
-    cluster: &'a mut Cluster,
-    name: &str,
-    kind: &str,
-    replicas: usize,
-    max_unavailable: Option<i32>,
-) -> &'a mut App {
-    max_unavailable.into_iter().for_each(|count| cluster.protect(name, count));
-    cluster.apps.entry(name.to_owned()).or_insert(App::new(name, kind, replicas))
-}
-
-fn bare(name: &str) -> Pod {
-    Pod { name: name.into(), namespace: "default".into(), node: "a".into(), ready: true, ..Pod::default() }
-}
+use crate::scene::{Scene, add, bare};
+use crate::support::{cordoned, minutes, pass};
 
 #[tokio::test(start_paused = true)]
 async fn a_budget_is_used_the_moment_it_allows_and_one_node_empties_first() {
@@ -234,8 +170,12 @@ async fn pods_of_the_node_stay_critical_ones_go_last_and_losses_are_warned_of() 
 
 #[tokio::test(start_paused = true)]
 async fn pods_that_keep_arriving_do_not_keep_the_drain_alive() {
-    let scene =
-        Scene::new(&["a"], |cluster| add(cluster, "sticky", "ReplicaSet", 3, None).tolerates_cordons = true).await;
+    let scene = Scene::new(&["a"], |cluster| {
+        let app = add(cluster, "sticky", "Deployment", 3, None);
+        app.template.tolerates_cordon = true;
+        app.max_unavailable = 3;
+    })
+    .await;
     let (reports, seconds) = scene.drain(&["a"]).await;
     assert!(reports[0].stage == Stage::Drained && seconds <= 21, "{seconds}");
 }
@@ -260,7 +200,7 @@ async fn a_job_gets_its_time_and_do_not_disrupt_blocks_with_a_warning_up_front()
 
 #[tokio::test(start_paused = true)]
 async fn on_request_a_single_replica_is_never_down() {
-    let mut scene = Scene::new(&["a"], |cluster| _ = add(cluster, "solo", "ReplicaSet", 1, Some(0))).await;
+    let mut scene = Scene::new(&["a"], |cluster| _ = add(cluster, "solo", "Deployment", 1, Some(0))).await;
     scene.settings.surge_single_replicas = true;
     tokio::select! {
         (reports, _) = scene.drain(&["a"]) => assert_eq!(reports[0].stage, Stage::Drained),
@@ -294,4 +234,55 @@ async fn a_drain_outlasts_an_outage_of_the_api_server() {
         })
         .await;
     assert_eq!((report.stage, scene.evicted().len()), (Stage::Drained, 10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_deleted_while_a_budget_holds_its_pods_counts_as_drained() {
+    let scene = Scene::new(&["a"], |cluster| _ = add(cluster, "web", "ReplicaSet", 2, Some(0))).await;
+    let (report, seconds) = scene
+        .drain_while(async {
+            pass(1).await;
+            scene.world.edit(|state| state.kube.leave("a"));
+        })
+        .await;
+    assert_eq!((report.stage, seconds), (Stage::Drained, 60));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_would_be_lost_is_refused_before_anything_changes() {
+    let mut scene = Scene::new(&["a"], |cluster| {
+        add(cluster, "web", "ReplicaSet", 1, None);
+        add(cluster, "agent", "DaemonSet", 0, None).template.has_local_data = true;
+        add(cluster, "cache", "StatefulSet", 1, None).template.has_local_data = true;
+        cluster.place(bare("loose"));
+        cluster.place(Pod { phase: Phase::Finished, has_local_data: true, ..bare("done") });
+    })
+    .await;
+    for (ownerless_pods, empty_dirs, expected) in [
+        (true, true, &["default/cache-0 needs --delete-emptydir-data", "default/loose needs --force"][..]),
+        (true, false, &["default/loose needs --force"]),
+        (false, true, &["default/cache-0 needs --delete-emptydir-data"]),
+    ] {
+        scene.protections = Protections { ownerless_pods, empty_dirs, local_volumes: false };
+        let refusal = scene.try_drain(&["a"]).await.unwrap_err().to_string();
+        let mut named: Vec<&str> = refusal.lines().skip(1).flat_map(|line| line.trim().split(':').next()).collect();
+        named.sort();
+        assert_eq!(named, expected);
+        assert_eq!(scene.world.look(|state| state.changes.len()), 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blocked_pod_shows_when_forcing_will_take_it() {
+    let mut scene = Scene::new(&["a"], |cluster| _ = add(cluster, "web", "StatefulSet", 1, Some(0))).await;
+    scene.settings = DrainSettings { force: true, timeout: minutes(7 * 24 * 60), ..DrainSettings::default() };
+    let mut shown = None;
+    scene
+        .drain_while(async {
+            pass(1).await;
+            shown = scene.task.progress.get().drains[0].blockers[0].forced_at;
+        })
+        .await;
+    let forced = scene.world.look(|state| state.changes.iter().find(|(_, what)| what == "force web-0").unwrap().0);
+    assert!(forced >= shown.unwrap() && between(shown.unwrap(), forced).as_secs() <= 1, "{shown:?} {forced}");
 }

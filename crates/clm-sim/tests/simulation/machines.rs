@@ -11,7 +11,7 @@ use clm_sim::sample;
 use crate::faults::crash_everywhere;
 use crate::support::{Rig, cordoned, minutes, pass, pool};
 
-async fn external(surges: bool, pools: Vec<NodePool>) -> Rig {
+pub async fn external(surges: bool, pools: Vec<NodePool>) -> Rig {
     requested(surges, pools, "ami-v1").await.populated().await
 }
 

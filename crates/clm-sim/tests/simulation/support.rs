@@ -219,7 +219,8 @@ impl Rig {
     #[track_caller]
     pub fn assert_clean(&self) {
         for world in self.fleet.worlds().values() {
-            assert_eq!(world.look(|state| [state.violations.clone(), state.leftovers()].concat()), [""; 0]);
+            let found = world.look(|it| [it.violations.clone(), it.kube.excesses.clone(), it.leftovers()].concat());
+            assert_eq!(found, [""; 0]);
         }
     }
 

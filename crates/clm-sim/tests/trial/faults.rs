@@ -8,6 +8,7 @@ use clm_core::node::{Readiness, Taint};
 use clm_core::roll::groups::Process;
 use clm_engine::lock;
 use clm_sim::aws::ZONES;
+use clm_sim::kube::{App, Defect};
 use clm_sim::{SPOT, State, World, node_name, sample};
 use jiff::Timestamp;
 
@@ -45,6 +46,8 @@ pub const NAMES: [&str; 27] = [
 ];
 /// A seed of `EARLY_SEEDS` does not draw these, so that it replays as it failed.
 pub const LATER: [&str; 4] = ["crash at a save", "lingering leader", "freeze", "rollback"];
+/// No seed of `EARLY_SEEDS` or `MIDDLE_SEEDS` draws these.
+pub const LATEST: [&str; 3] = ["image that runs no pods", "workloads with no budget", "surge turned on or off"];
 /// These again, so that there is work for the others to disturb.
 const COMMON: [&str; 9] = [
     "new image",
@@ -100,6 +103,18 @@ fn scale_down(state: &mut State) -> Option<(String, String)> {
     state.aws.terminate(&id, true, SPOT).ok().map(|()| (pool, id))
 }
 
+/// The faults that a seed draws from.
+pub fn of_seed(seed: u64) -> Vec<&'static str> {
+    let mut faults = [&NAMES[..], &COMMON].concat();
+    if !crate::EARLY_SEEDS.contains(&seed) {
+        faults.extend(LATER);
+        if !crate::MIDDLE_SEEDS.contains(&seed) {
+            faults.extend([LATEST, LATEST].concat());
+        }
+    }
+    faults
+}
+
 impl Trial {
     fn commit(&mut self, image: Option<String>, extra: Option<&str>) {
         let (number, is_bad) = (self.commits.len(), extra.is_some());
@@ -111,6 +126,7 @@ impl Trial {
             files.insert("cluster/manifests/web/extra.yaml".to_owned(), extra.unwrap_or_default().to_owned());
         });
         let (renders, works) = (extra != Some("{{ if }}"), !is_bad && !image.contains("broken"));
+        let works = works && Defect::of(&image).is_none();
         self.commits.push(Commit { id: id.clone(), image, release: format!("r{number}"), renders, works });
         self.head = id;
     }
@@ -165,6 +181,19 @@ impl Trial {
             "new image" => self.new_image(),
             "new manifest" => self.commit(None, None),
             "image that never boots" => self.commit(Some(format!("ami-broken-{number}")), None),
+            "image that runs no pods" => {
+                let defect = pick(&mut self.random, &["no-pods", "no-apps", "tainted"]);
+                self.commit(Some(format!("ami-{defect}-{number}")), None);
+            }
+            "workloads with no budget" => world.edit(|state| {
+                for (name, kind, replicas) in [("pair", "Deployment", 2), ("queue", "StatefulSet", 3)] {
+                    state.kube.apps.entry(name.to_owned()).or_insert(App::new(name, kind, replicas));
+                }
+            }),
+            "surge turned on or off" => {
+                let is_on = cluster.item("drain_surge") != Some("true");
+                self.edit(&id, |cluster| drop(cluster.config_items.insert("drain_surge".into(), is_on.to_string())));
+            }
             "channel that does not render" => self.commit(Some(format!("ami-{number}")), Some("{{ if }}")),
             "rejected secret" => {
                 self.commit(
@@ -366,8 +395,7 @@ impl Trial {
     }
 
     pub async fn next_fault(&mut self) {
-        let later = if self.is_early { &[] } else { &LATER[..] };
-        let fault = pick(&mut self.random, &[&NAMES[..], &COMMON, later].concat());
+        let fault = pick(&mut self.random, &self.faults);
         let Some(end) = self.strike(fault).await else { return };
         *self.struck.entry(fault).or_default() += 1;
         let due = tokio::time::Instant::now() + Duration::from_secs(self.random.u64(10..25 * 60));

@@ -1,4 +1,4 @@
-//! One seed picks a fleet, a policy and hours of faults. A referee holds the real engine to the ten promises.
+//! One seed picks a fleet, a policy and hours of faults. A referee holds the real engine to its promises.
 //!
 //! `CLM_SEEDS=0..10000` runs that range, and `CLM_SEEDS=7..8 RUST_LOG=info` tells the story of one seed.
 #![allow(clippy::unwrap_used)]
@@ -15,8 +15,10 @@ use run::Outcome;
 
 const QUICK: std::ops::Range<u64> = 0..40;
 /// Each of these once failed.
-const ONCE_FAILED: &[u64] = &[391, 685, 2162, 2494, 4010, 5584, 7370];
-/// So did these, which do not draw the faults of `faults::LATER`.
+const ONCE_FAILED: &[u64] = &[];
+/// So did these, which do not draw the faults of `faults::LATEST`.
+const MIDDLE_SEEDS: &[u64] = &[391, 685, 2162, 2494, 4010, 5584, 7370];
+/// So did these, which do not draw those of `faults::LATER` either.
 const EARLY_SEEDS: &[u64] = &[
     0, 7, 8, 9, 12, 27, 29, 45, 59, 64, 105, 109, 146, 184, 206, 219, 231, 245, 263, 270, 275, 278, 281, 405, 761, 818,
     822, 922, 1023, 1320, 1718, 2500, 2679, 3182, 3225, 4353, 4675, 5593, 5997, 6344, 6815,
@@ -66,6 +68,7 @@ fn the_promises_hold_and_the_fleet_converges() {
         .into_iter()
         .chain(faults::NAMES)
         .chain(faults::LATER)
+        .chain(faults::LATEST)
         .filter(|fault| !struck.contains_key(fault))
         .collect();
     assert!(missed.is_empty() || asked.is_some(), "{missed:?} never struck");
@@ -73,7 +76,7 @@ fn the_promises_hold_and_the_fleet_converges() {
 
 #[test]
 fn the_seeds_that_once_failed_pass() {
-    run_all(EARLY_SEEDS.iter().chain(ONCE_FAILED).copied().filter(|seed| !QUICK.contains(seed)));
+    run_all(EARLY_SEEDS.iter().chain(MIDDLE_SEEDS).chain(ONCE_FAILED).copied().filter(|seed| !QUICK.contains(seed)));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Holds a run to the ten promises of `docs/architecture.md`.
+//! Holds a run to the promises of `docs/architecture.md`.
 //!
 //! It calls no planner. It goes by what was done to the machines, by the stored state as plain JSON, and by the board.
 
@@ -61,7 +61,7 @@ pub struct Referee {
 
 /// It makes something new, or costs a pod or an object. What ends machines is judged by what they held.
 fn advances(change: &str) -> bool {
-    ["propose", "create", "apply", "evict", "force", "replace", "Install", "Create", "Execute"]
+    ["propose", "create", "apply", "evict", "force", "detach", "Install", "Create", "Execute"]
         .iter()
         .any(|word| change.starts_with(word))
         || change.starts_with("delete") && !change.starts_with("delete Node")
@@ -69,8 +69,9 @@ fn advances(change: &str) -> bool {
         || is_cordon(change)
 }
 
+/// A node that failed its proof is cordoned at any hour, since that undoes a change.
 fn is_cordon(change: &str) -> bool {
-    change.contains("unschedulable: Some(true)")
+    change.contains("unschedulable: Some(true)") && !change.contains(r#""clm/quarantined": Some"#)
 }
 
 /// The machines that the autoscaler took while the ledger said that their end would repay the surge. It has made the
@@ -240,7 +241,7 @@ impl Trial {
         }
     }
 
-    /// Promises 2, 3 and 7, of what was ended.
+    /// Promises 2, 3, 7, 11 and 12, of what was ended.
     fn review_losses(&mut self, cluster: &Cluster, machines: Machines, state: &State) {
         let (id, referee) = (cluster.id.as_str(), &mut self.referee);
         let mut theirs = clm_sim::aws::Account::default();
@@ -257,6 +258,7 @@ impl Trial {
                 format!("{id} is decommissioned, and has {left:?}")
             });
         }
+        state.kube.excesses.iter().for_each(|excess| referee.require(12, false, || format!("{id}: {excess}")));
         for loss in &state.violations {
             referee.require(2, loss.starts_with("AZRebalance") && referee.unbalanced.contains(id), || {
                 format!("{id}: {loss}")
@@ -283,7 +285,7 @@ impl Trial {
             // A pool that has been made smaller may be whole without the machine that it lost, and then risks another.
             let is_wanted = is_shrunk(referee, &gamble.pool, gamble.left + usize::from(has_no_spare));
             let is_allowed = is_wanted || was_surge || has_no_spare && is_first;
-            referee.require(3, is_allowed, || format!("{id}: {gamble:?}"));
+            referee.require(if gamble.has_joined { 11 } else { 3 }, is_allowed, || format!("{id}: {gamble:?}"));
         }
         for stack in state.aws.stacks.iter().filter(|stack| stack.status.starts_with("DELETE")) {
             referee.require(7, stack.name.starts_with("nodepool-b") && is_shrunk(referee, "b", 0), || {

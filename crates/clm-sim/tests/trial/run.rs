@@ -48,7 +48,7 @@ pub struct Trial {
     /// Leaders whose term is over, and processes whose last request has yet to land.
     ghosts: Vec<Daemon>,
     pub crashed: CancellationToken,
-    pub is_early: bool,
+    pub faults: Vec<&'static str>,
     unguarded_until: Instant,
     /// Until then, a request of the process before may land.
     pub landing_ends: Instant,
@@ -116,7 +116,7 @@ impl Trial {
             struck,
             ghosts,
             crashed,
-            is_early: crate::EARLY_SEEDS.contains(&seed),
+            faults: crate::faults::of_seed(seed),
             unguarded_until: Instant::now(),
             landing_ends: Instant::now(),
         };

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use clm_core::drain::{Forecast, Report, Stage};
+use clm_core::drain::{Forecast, Protections, Report, Stage};
+use clm_engine::manual_drain::ManualDrain;
 use clm_engine::ports::ClusterApi;
 use clm_engine::{Clock, Task, manual_drain};
 use clm_kube::Session;
@@ -36,8 +37,14 @@ pub struct Args {
     dry_run: bool,
     #[arg(long, default_value = "text")]
     output: Format,
-    /// As kubectl needs them; clm always does both
-    #[arg(long, alias = "delete-emptydir-data", hide = true)]
+    /// Also evict pods that no controller will recreate
+    #[arg(long)]
+    force: bool,
+    /// Also evict pods with emptyDir volumes, whose data is lost
+    #[arg(long)]
+    delete_emptydir_data: bool,
+    /// As kubectl needs it; clm always leaves DaemonSet pods alone
+    #[arg(long, hide = true)]
     ignore_daemonsets: bool,
     #[command(flatten)]
     drains: Drains,
@@ -67,12 +74,14 @@ pub async fn run(args: Args) -> Result<()> {
         ensure!(!names.is_empty(), "no node matches the selector {selector:?}");
     }
     names.retain(|name| seen.insert(name.clone()));
-    let settings = args.drains.settings();
+    let protections =
+        Protections { ownerless_pods: !args.force, empty_dirs: !args.delete_emptydir_data, local_volumes: false };
+    let how = ManualDrain { settings: args.drains.settings(), protections, hurry_at: None };
     if args.dry_run {
-        return show_forecasts(&manual_drain::preview(&api, &task, &names, &settings).await?, args.output);
+        return show_forecasts(&manual_drain::preview(&api, &task, &names, &how).await?, args.output);
     }
 
-    let reports = progress::showing(&task, "", manual_drain::drain(&api, &task, &names, &settings)).await?;
+    let reports = progress::showing(&task, "", manual_drain::drain(&api, &task, &names, &how)).await?;
     match args.output {
         Format::Json => output::print_json(&reports)?,
         Format::Text => reports.iter().filter(|report| report.stage == Stage::Drained).for_each(|report| {
@@ -83,24 +92,27 @@ pub async fn run(args: Args) -> Result<()> {
             ));
         }),
     }
-    if settings.force && reports.iter().any(|report| report.stage == Stage::TimedOut) {
+    if how.settings.force && reports.iter().any(|report| report.stage == Stage::TimedOut) {
         tracing::warn!("no blocked pod is forced until all five minimums under Forcing in --help are met");
     }
     let unfinished: Vec<String> =
         reports.iter().filter(|report| report.stage != Stage::Drained).map(describe).collect();
-    match (task.cancel.is_cancelled(), unfinished.is_empty()) {
-        (false, true) => Ok(()),
-        (true, _) => bail!("interrupted; nodes that were not drained are as they were\n{}", unfinished.join("\n")),
-        (false, _) => {
-            bail!("the timeout has passed; nodes that were not drained are as they were\n{}", unfinished.join("\n"))
-        }
-    }
+    let why = if task.cancel.is_cancelled() {
+        "interrupted"
+    } else if reports.iter().any(|report| report.stage == Stage::Forbidden) {
+        "the credentials lack a right"
+    } else if unfinished.is_empty() {
+        return Ok(());
+    } else {
+        "the timeout has passed"
+    };
+    bail!("{why}; nodes that were not drained are as they were\n{}", unfinished.join("\n"))
 }
 
 /// With every blocker, each on a line.
 fn describe(report: &Report) -> String {
     let blockers: String =
-        report.blockers.iter().map(|blocker| format!("\n  {}: {}", blocker.pod, blocker.cause)).collect();
+        report.blockers.iter().map(|blocker| format!("\n  {}: {}", blocker.pod, blocker.explanation())).collect();
     format!("{}{blockers}", Report { blockers: Vec::new(), ..report.clone() })
 }
 

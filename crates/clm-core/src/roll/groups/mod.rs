@@ -20,7 +20,8 @@ pub use writes::OwnWrites;
 
 use super::delegation::Delegation;
 use super::queue::QueueMemory;
-use super::{NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner};
+use super::{NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
+use crate::settings::RollSettings;
 
 #[derive(Debug, Default)]
 pub struct GroupPlanner {
@@ -37,7 +38,14 @@ impl PoolPlanner for GroupPlanner {
     fn members(&self, _nodes: &NodeIndex) -> Vec<PoolMember> {
         let mut instances: Vec<&Instance> = self.groups.iter().flat_map(|group| &group.instances).collect();
         instances.sort_by_key(|instance| instance.launched);
-        instances.into_iter().map(|it| PoolMember { id: it.id.clone(), is_old: !it.current }).collect()
+        instances
+            .into_iter()
+            .map(|it| PoolMember { id: it.id.clone(), zone: it.zone.clone(), is_old: !it.current })
+            .collect()
+    }
+
+    fn spares(&self, settings: &RollSettings) -> Spares {
+        if settings.max_surge.is_zero() { Spares::None } else { Spares::InAdvance }
     }
 
     fn plan(&mut self, context: &PoolContext) -> PoolDecision {

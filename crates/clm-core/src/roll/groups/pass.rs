@@ -80,7 +80,7 @@ impl<'a> GroupPass<'a> {
         let edited = self.editors.into_iter().filter(|editor| !editor.steps.is_empty());
         let changes: Vec<_> = edited.map(|editor| (editor.group.name, editor.steps)).collect();
         let mut decision = self.queue.finish(outcome, !changes.is_empty());
-        if left > 0 && self.goal != Goal::Delegate {
+        if left > 0 && !matches!(self.goal, Goal::Delegate | Goal::Revert) {
             decision.zones = self.pool.groups.iter().flat_map(|group| group.zones.clone()).collect();
         }
         (decision, changes)
@@ -88,13 +88,14 @@ impl<'a> GroupPass<'a> {
 
     /// How many machines may be in replacement at once.
     pub fn width(&self) -> u32 {
-        let ready = self.machines.ready_and_current();
+        let ready = if self.pool.context.is_proved() { self.machines.ready_and_current() } else { 0 };
         let width = if self.goal.replaces() { self.margins.widened(ready) } else { self.margins.total() };
         width.min(self.pool.context.settings.max_parallel_drains)
     }
 
     /// Whether every group's ledger tells the truth, so that its instances can be acted on.
     fn settle(&mut self) -> bool {
+        let waits_before = self.queue.waits.len();
         for editor in &mut self.editors {
             let name = editor.group.name.clone();
             if editor.group.ledger.intent.is_none() {
@@ -110,7 +111,7 @@ impl<'a> GroupPass<'a> {
             let detail = format!("finding out whether the last change to group {name} was made");
             self.queue.waits.push(Wait::new(Reason::Retry, detail).until(time::after(since, LANDING_TIME)));
         }
-        self.queue.waits.is_empty()
+        self.queue.waits.len() == waits_before
     }
 
     /// Whether a pool with nothing left to replace has all that it must have.
@@ -129,9 +130,12 @@ impl<'a> GroupPass<'a> {
     }
 
     fn outcome(&mut self) -> Outcome {
+        if self.goal == Goal::Revert {
+            return self.queue.outcome_of_revert();
+        }
         let left = self.machines.count(|machine| machine.to_remove);
         let owes_surge = self.goal.replaces() && self.pool.groups.iter().any(|group| group.ledger.surge > 0);
-        let wait = self.queue.waits.first().cloned();
+        let wait = self.queue.main_wait();
         if wait.is_none() && !owes_surge && left == 0 && self.is_whole() {
             return Outcome::Done;
         }
@@ -186,7 +190,7 @@ impl<'a> GroupPass<'a> {
     fn register_again(&mut self) {
         for machine in &self.machines.all {
             let id = &machine.instance.id;
-            let returns = machine.is_draining() && !self.queue.cordoned.contains(id.as_str());
+            let returns = machine.is_draining() && !machine.is_bad && !self.queue.cordoned.contains(id.as_str());
             let is_serving = matches!(machine.instance.balancing, Balancing::Unused | Balancing::Healthy);
             let is_spared_by_shrink = self.goal == Goal::Shrink && !machine.to_remove;
             if returns && !is_serving && !is_spared_by_shrink {

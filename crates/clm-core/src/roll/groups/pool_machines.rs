@@ -18,6 +18,10 @@ pub struct Machine<'a> {
     pub node: Option<&'a Node>,
     /// It is to be drained and terminated.
     pub to_remove: bool,
+    /// Its node has failed to run pods.
+    pub is_bad: bool,
+    /// Its node is Ready, and for a new one so are its DaemonSet pods.
+    has_working_node: bool,
 }
 
 impl Machine<'_> {
@@ -26,7 +30,7 @@ impl Machine<'_> {
     }
 
     pub fn runs_pods(&self) -> bool {
-        self.instance.in_service && self.node.is_some_and(Node::is_ready)
+        self.instance.in_service && self.has_working_node
     }
 
     /// What a new machine has to reach.
@@ -64,16 +68,21 @@ impl<'a> PoolMachines<'a> {
         let joined = instances.filter(|it| pool.context.node(&it.id).is_some()).map(|it| it.configuration.as_str());
         let mut machines = Self { all: Vec::new(), joined: joined.collect() };
         for (at, group) in pool.groups.iter().enumerate() {
-            machines.all.extend(group.instances.iter().map(|instance| Machine {
-                group: at,
-                instance,
-                node: pool.context.node(&instance.id),
-                to_remove: match goal {
-                    Goal::Replace | Goal::Boot | Goal::Delegate => !instance.current || failed.contains(&instance.id),
+            machines.all.extend(group.instances.iter().map(|instance| {
+                let node = pool.context.node(&instance.id);
+                let is_bad = pool.context.is_bad(node);
+                let to_remove = match goal {
+                    Goal::Replace | Goal::Boot => !instance.current || failed.contains(&instance.id) || is_bad,
+                    Goal::Delegate => !instance.current,
+                    Goal::Revert => is_bad,
                     Goal::Remove => true,
                     Goal::Shrink | Goal::CleanUp => false,
-                },
+                };
+                Machine { group: at, instance, node, to_remove, is_bad, has_working_node: pool.context.runs_pods(node) }
             }));
+            if goal == Goal::Revert {
+                machines.give_back_surge(at, group);
+            }
             let size = group.instances.len() as u32;
             let leaving = machines.to_remove_in(at);
             let kept = match goal {
@@ -86,6 +95,15 @@ impl<'a> PoolMachines<'a> {
             }
         }
         machines
+    }
+
+    /// The rest of the surge is of the configuration that has failed, so it goes with the bad nodes.
+    fn give_back_surge(&mut self, at: usize, group: &Group) {
+        let extra = group.ledger.surge.saturating_sub(self.to_remove_in(at)) as usize;
+        let is_new = |machine: &&mut Machine| machine.group == at && machine.instance.current && !machine.to_remove;
+        let mut new: Vec<&mut Machine> = self.all.iter_mut().filter(is_new).collect();
+        new.sort_by_key(|machine| (!machine.is_draining(), Reverse(machine.instance.launched), &machine.instance.id));
+        new.into_iter().take(extra).for_each(|machine| machine.to_remove = true);
     }
 
     /// Picks the machine that a group which is too large misses least. The choice holds from one pass to the next.
@@ -101,6 +119,7 @@ impl<'a> PoolMachines<'a> {
             // Where no machine has a Node, only the surge is known to hold no pods.
             let is_spare = !context.cluster.nodes_match && instance.current && pool.groups[group].ledger.surge > 0;
             (
+                !machine.is_bad,
                 !may_never_boot,
                 !(may_never_boot && is_spare),
                 !machine.is_draining(),
@@ -137,6 +156,7 @@ impl<'a> PoolMachines<'a> {
             id: &machine.instance.id,
             zone: &machine.instance.zone,
             node: machine.node,
+            is_current: machine.instance.current,
             to_remove: machine.to_remove,
             is_ready: if machine.instance.current { machine.is_ready() } else { machine.runs_pods() },
         };

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use super::pass::GroupPass;
 use super::pool_machines::{Machine, base, short_zones};
 use super::{Balancing, GroupChange, Timer};
+use crate::roll::Goal;
 use crate::time;
 use crate::waiting::{Reason, Wait};
 
@@ -46,7 +47,9 @@ impl GroupPass<'_> {
     }
 
     fn end_drained(&mut self, machine: &Machine) {
-        if !self.may_remove() {
+        // With no surge to repay, the group would only launch another bad one, which would attract pods.
+        let is_spare = self.editors[machine.group].group.ledger.surge > 0;
+        if self.goal == Goal::Revert && !is_spare || !self.may_remove() && !machine.is_bad {
             return;
         }
         let id = &machine.instance.id;
@@ -79,8 +82,9 @@ impl GroupPass<'_> {
         // Shrinking here would leave the zones uneven. It is replaced, and a fuller zone repays the surge afterwards.
         let kept = self.machines.by_zone(at, &self.pool.groups[at], |other| !other.to_remove);
         let is_needed = !machine.instance.current && short_zones(&kept).contains(&machine.instance.zone.as_str());
-        let makes_room =
-            machine.node.is_none() && self.machines.ready_and_current() == 0 && self.machines.to_remove_in(at) > 1;
+        let makes_room = (machine.node.is_none() || machine.is_bad)
+            && self.machines.ready_and_current() == 0
+            && self.machines.to_remove_in(at) > 1;
         let shrink = !self.goal.replaces() || is_among_last && !is_needed && !makes_room;
         self.editors[at].terminate(&machine.instance.id, shrink);
     }
@@ -108,9 +112,8 @@ impl GroupPass<'_> {
             let serving = |at: usize| machines.serving(at, cordoned);
             let groups = pool.groups.iter().enumerate();
             let missing: u32 = groups.map(|(at, group)| base(group).saturating_sub(serving(at))).sum();
-            !machine.is_available()
-                || serving(machine.group) > base(&pool.groups[machine.group])
-                || missing < margins.unavailable
+            let serves = if machine.instance.current { machine.is_ready() } else { machine.runs_pods() };
+            !serves || serving(machine.group) > base(&pool.groups[machine.group]) || missing < margins.unavailable
         };
         let find = |id: &str| machines.all.iter().find(|machine| machine.instance.id == id);
         queue.begin_drains(width, |entry, cordoned| find(entry.id).is_some_and(|it| has_room(it, cordoned)));

@@ -63,6 +63,7 @@ impl GroupPass<'_> {
                 (Goal::Shrink, _) if editor.group.ledger.min.is_some_and(|moved| moved.to > moved.from) => {
                     editor.restore_min()
                 }
+                (Goal::Revert, _) => editor.restore_min(),
                 (Goal::Replace | Goal::Boot, _) => {
                     editor.restore_min();
                     editor.forgive();

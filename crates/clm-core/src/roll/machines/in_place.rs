@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::pass::{MachinePass, is_new_and_ready};
+use super::pass::{MachinePass, has_booted, is_new_and_ready};
 use super::{Machine, PluginCall, VERSION_LABEL};
 use crate::node::{Node, NodePatch};
 use crate::roll::HeldBack;
@@ -39,6 +39,7 @@ impl<'a> MachinePass<'a> {
     fn install(&mut self, id: &str, node: &Node) {
         let mut after = node.clone();
         after.labels.remove(VERSION_LABEL);
+        after.annotations.remove(marks::QUARANTINED);
         let record = format!("{} {:.0}", self.wanted.version, self.queue.alarm.now);
         after.annotations.insert(marks::REINSTALL.to_owned(), record);
         self.queue.patches.extend(NodePatch::between(node, &after));
@@ -70,7 +71,8 @@ impl<'a> MachinePass<'a> {
 
     /// Carries on a node's drain, and has its machine installed once it is empty.
     fn empty_and_install(&mut self, id: &'a str, node: &Node) {
-        let earlier = installation(node).filter(|(version, _)| *version == self.wanted.version);
+        let earlier =
+            installation(node).filter(|(version, _)| *version == self.wanted.version && !marks::is_quarantined(node));
         let is_under_way = earlier.is_some_and(|(_, since)| self.await_earlier(id, node, since));
         if !is_under_way && self.queue.follow_drain(id, node) {
             self.install(id, node);
@@ -83,11 +85,16 @@ impl<'a> MachinePass<'a> {
 
     pub fn reinstall(&mut self) {
         for (machine, entry) in self.members().into_iter().filter(|(_, entry)| !is_new_and_ready(entry)) {
-            if let Some(since) = self.memory.sent.get(entry.id).copied() {
+            let is_back = has_booted(&entry) && !entry.to_remove;
+            let sent = self.memory.sent.get(entry.id).copied();
+            if is_back || sent.is_some() {
+                // It takes no pods before its DaemonSet pods are Ready.
                 if entry.is_draining() {
                     self.queue.cordoned.insert(entry.id);
                 }
-                self.require_join(entry.id, Some(since), NOT_BACK);
+                if !is_back {
+                    self.require_join(entry.id, sent, NOT_BACK);
+                }
                 continue;
             }
             match entry.node {
@@ -111,6 +118,16 @@ impl<'a> MachinePass<'a> {
             ready => Margins::without_surge(self.context.settings, size).widened(ready),
         };
         self.begin_drains(width, size.saturating_sub(width));
+    }
+
+    /// A bad node is emptied, and stays cordoned until its machine is installed again.
+    pub fn revert_in_place(&mut self) {
+        self.clean_up_in_place();
+        for (_, entry) in self.members().into_iter().filter(|(_, entry)| entry.to_remove) {
+            if let Some(node) = entry.node {
+                self.queue.follow_drain(entry.id, node);
+            }
+        }
     }
 
     pub fn keep_installations_cordoned(&mut self) {

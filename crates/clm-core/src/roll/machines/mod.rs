@@ -12,9 +12,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::queue::QueueMemory;
-use super::{Goal, NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner};
+use super::{Goal, NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
 use crate::cluster::NodePool;
 use crate::node::Node;
+use crate::settings::RollSettings;
 use pass::MachinePass;
 
 const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
@@ -106,9 +107,15 @@ impl PoolPlanner for MachinePlanner {
     fn members(&self, nodes: &NodeIndex) -> Vec<PoolMember> {
         let member = |machine: &Machine| PoolMember {
             id: machine.id.clone(),
+            zone: machine.zone.clone(),
             is_old: self.inventory.version_of(machine, nodes.of(&machine.id)) != Some(&self.wanted.version),
         };
         self.inventory.machines_of(&self.wanted.name).map(member).collect()
+    }
+
+    fn spares(&self, settings: &RollSettings) -> Spares {
+        let surges = self.inventory.replacement == Replacement::Surge && !settings.max_surge.is_zero();
+        if surges { Spares::InAdvance } else { Spares::None }
     }
 
     fn recognizes(&self, nodes: &NodeIndex) -> bool {
@@ -120,6 +127,8 @@ impl PoolPlanner for MachinePlanner {
         match (context.goal, self.inventory.replacement) {
             // Its nodes keep the marks that they must keep.
             _ if pass.has_failed() => pass.keep_installations_cordoned(),
+            (Goal::Revert, Replacement::InPlace) => pass.revert_in_place(),
+            (Goal::Revert, Replacement::Surge) => pass.revert_surge(),
             (Goal::Remove, _) => pass.remove(),
             (Goal::Replace | Goal::Boot, Replacement::InPlace) => pass.reinstall(),
             (Goal::Replace | Goal::Boot, Replacement::Surge) => pass.surge(),

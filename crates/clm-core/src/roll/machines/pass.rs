@@ -25,6 +25,11 @@ pub struct MachinePass<'a> {
     pub calls: Vec<PluginCall>,
 }
 
+/// Its node is Ready. Whether that runs pods is for the monitor to say, in its own time.
+pub fn has_booted(entry: &Entry) -> bool {
+    entry.node.is_some_and(Node::is_ready)
+}
+
 /// It shows that the version boots.
 pub fn is_new_and_ready(entry: &Entry) -> bool {
     entry.is_ready && !entry.to_remove
@@ -50,14 +55,30 @@ impl<'a> MachinePass<'a> {
 
         let entry = |machine: &&'a Machine| {
             let node = context.node(&machine.id);
-            let is_old = version_of(machine) != Some(&wanted.version) || queue.failed_machines.contains(&machine.id);
-            let to_remove = context.goal == Goal::Remove || context.goal.replaces() && is_old;
-            Entry { id: &machine.id, zone: &machine.zone, node, to_remove, is_ready: node.is_some_and(Node::is_ready) }
+            let is_current = version_of(machine) == Some(&wanted.version);
+            let to_remove = match context.goal {
+                Goal::Replace | Goal::Boot => {
+                    !is_current || queue.failed_machines.contains(&machine.id) || context.is_bad(node)
+                }
+                Goal::Revert => context.is_bad(node),
+                goal => goal == Goal::Remove,
+            };
+            Entry {
+                id: &machine.id,
+                zone: &machine.zone,
+                node,
+                is_current,
+                to_remove,
+                is_ready: context.runs_pods(node),
+            }
         };
         let mut entries: Vec<Entry> = machines.iter().map(entry).collect();
         let mut alarm = Alarm::at(context.cluster.now);
         if context.goal.replaces() && inventory.replacement == Replacement::Surge {
             super::surge::pick_unwanted(&mut entries, wanted.size, context, queue, &mut alarm);
+        }
+        if context.goal == Goal::Revert && inventory.replacement == Replacement::Surge {
+            super::surge::give_back_surge(&mut entries, wanted.size);
         }
         // In a new cluster no machine may have joined yet. One that has other workers may be the wrong one.
         let has_no_workers = context.cluster.nodes.all.iter().all(|node| node.labels.contains_key(CONTROL_PLANE_LABEL));
@@ -75,6 +96,11 @@ impl<'a> MachinePass<'a> {
 
     pub fn members(&self) -> Vec<(&'a Machine, Entry<'a>)> {
         self.machines.iter().copied().zip(self.queue.entries.iter().copied()).collect()
+    }
+
+    /// The ready new machines, as far as they may widen the roll.
+    pub fn proved(&self) -> u32 {
+        if self.context.is_proved() { self.queue.count(is_new_and_ready) } else { 0 }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -114,6 +140,9 @@ impl<'a> MachinePass<'a> {
     fn outcome(&self) -> Outcome {
         if self.has_failed() {
             return Outcome::Failed(self.memory.failures.join("; "));
+        }
+        if self.context.goal == Goal::Revert {
+            return self.queue.outcome_of_revert();
         }
         if let Some(wait) = self.queue.main_wait() {
             return Outcome::Waiting(wait);

@@ -1,7 +1,7 @@
 //! Replacement where machines can be had: make a new one, wait for its node, drain an old one, delete it.
 
 use super::PluginCall;
-use super::pass::{MachinePass, is_new_and_ready};
+use super::pass::{MachinePass, has_booted, is_new_and_ready};
 use crate::roll::queue::{self, Entry, Margins, QueueMemory};
 use crate::roll::{HeldBack, PoolContext};
 use crate::time::Alarm;
@@ -20,15 +20,23 @@ pub fn pick_unwanted(
     let mut current: Vec<&mut Entry> = entries.iter_mut().filter(|entry| !entry.to_remove).collect();
     current.sort_by_key(|entry| (entry.is_draining(), !entry.is_ready, entry.id));
     for (position, entry) in current.into_iter().enumerate() {
-        let has_failed = boots && memory.note_readiness(entry.id, entry.is_ready, context.settings, alarm);
+        let has_failed = boots && memory.note_readiness(entry.id, has_booted(entry), context.settings, alarm);
         entry.to_remove = has_failed || position >= size as usize;
     }
 }
 
+/// The rest of the surge is of the version that has failed, so it goes with the bad nodes.
+pub fn give_back_surge(entries: &mut [Entry], size: u32) {
+    let extra = entries.iter().filter(|entry| !entry.to_remove).count().saturating_sub(size as usize);
+    let mut new: Vec<&mut Entry> = entries.iter_mut().filter(|entry| entry.is_current && !entry.to_remove).collect();
+    new.sort_by_key(|entry| (!entry.is_draining(), entry.is_ready));
+    new.into_iter().take(extra).for_each(|entry| entry.to_remove = true);
+}
+
 impl MachinePass<'_> {
     /// Takes the machines that are being drained, or that have no Node, to their end.
-    fn retire(&mut self) {
-        for (machine, entry) in self.members().into_iter().filter(|(_, entry)| entry.to_remove) {
+    fn retire(&mut self, may_go: impl Fn(&Entry) -> bool) {
+        for (machine, entry) in self.members().into_iter().filter(|(_, entry)| entry.to_remove && may_go(entry)) {
             let is_empty = match entry.node {
                 Some(node) => self.queue.follow_drain(entry.id, node),
                 None if self.nodes_match && machine.version.is_some() => true,
@@ -63,7 +71,7 @@ impl MachinePass<'_> {
     }
 
     pub fn surge(&mut self) {
-        for (_, entry) in self.members().into_iter().filter(|(_, entry)| !entry.to_remove && !entry.is_ready) {
+        for (_, entry) in self.members().into_iter().filter(|(_, entry)| !entry.to_remove && !has_booted(entry)) {
             if !self.require_join(entry.id, None, NOT_JOINED) {
                 // The next attempt then makes a new one.
                 self.delete_unjoined(1, |other| other.id == entry.id);
@@ -86,14 +94,14 @@ impl MachinePass<'_> {
             u32::from(margins.surge == 0 && kept == 0 && total >= size)
         };
         if width == 0 {
-            // A drain that was begun for another version has nothing to show for this one.
             self.delete_unjoined(u32::MAX, |entry| entry.to_remove);
-        } else {
-            self.retire();
         }
+        // A drain that was begun for another version has nothing to show for this one.
+        let context = self.context;
+        self.retire(|entry| width > 0 || context.is_bad(entry.node));
         self.begin_drains(width, size.saturating_sub(margins.unavailable));
 
-        let wanted = if total > kept { size.min(queue::widest(ready)) } else { size };
+        let wanted = if total > kept { size.min(queue::widest(self.proved())) } else { size };
         // The surge of an abandoned version may have joined, and cannot go before this one has a canary.
         let canary = u32::from(margins.surge > 0 && kept == 0 && self.calls.is_empty());
         let room = (size + margins.surge).saturating_sub(total).max(canary);
@@ -104,8 +112,15 @@ impl MachinePass<'_> {
         }
     }
 
+    /// A bad node that the pool cannot spare stays, cordoned, so that the next attempt risks no other.
+    pub fn revert_surge(&mut self) {
+        self.retire(|_| true);
+        self.calls.truncate(self.queue.entries.len().saturating_sub(self.wanted.size as usize));
+        self.begin_drains(u32::MAX, 0);
+    }
+
     pub fn remove(&mut self) {
-        self.retire();
+        self.retire(|_| true);
         self.begin_drains(Margins::new(self.context.settings, self.queue.entries.len() as u32).total(), 0);
     }
 

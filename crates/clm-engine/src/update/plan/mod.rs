@@ -5,10 +5,11 @@ mod pools;
 mod report;
 mod stacks;
 
+use clm_core::Strings;
 use clm_core::manifest::Manifest;
 use clm_render::Rendering;
 
-pub use report::{Blockage, ObjectPlan, Plan, PoolPlan, Preview, StackPlan, Verb};
+pub use report::{Blockage, Loss, ObjectPlan, Plan, PoolPlan, Preview, StackPlan, Verb};
 pub(crate) use stacks::StackPreview;
 
 use super::UpdateContext;
@@ -32,14 +33,14 @@ pub(crate) struct PlanBuilder<'a> {
     rendering: &'a Rendering,
     depth: Depth,
     plan: Plan,
-    /// The machines whose nodes would be drained.
-    to_remove: Vec<String>,
+    /// The machines whose nodes would be drained, each with the name of its pool.
+    to_remove: Strings,
 }
 
 pub(super) async fn make(update: &UpdateContext<'_>, rendering: &Rendering, depth: Depth) -> Result<Plan, TaskError> {
     let task = update.task;
     update.check_api_versions(rendering).await?;
-    let mut builder = PlanBuilder { update, rendering, depth, plan: Plan::default(), to_remove: Vec::new() };
+    let mut builder = PlanBuilder { update, rendering, depth, plan: Plan::default(), to_remove: Strings::new() };
     if let Some(infrastructure) = update.infrastructure() {
         builder.main_stacks(infrastructure).await?;
         // With a registry file, a cluster can be `requested` there long after it was created.

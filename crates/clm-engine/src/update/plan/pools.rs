@@ -1,10 +1,11 @@
-//! Adds pools to a plan, and finds what would block their drains.
+//! Adds pools to a plan, and finds what their drains would lose, and what would block them.
 
-use clm_core::drain::{Cause, forecast};
+use clm_core::drain::{Cause, Protections, forecast, must_leave};
 use clm_core::roll::{Goal, NodeIndex};
+use clm_core::workload::Pod;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Blockage, Depth, PlanBuilder, PoolPlan, Verb};
+use super::{Blockage, Depth, Loss, Plan, PlanBuilder, PoolPlan, Verb};
 use crate::TaskError;
 use crate::pools::Pools;
 use crate::ports::Pods;
@@ -25,8 +26,8 @@ impl PoolPlan {
 impl PlanBuilder<'_> {
     /// `ids` are those of the machines that may be drained for it.
     pub fn pool(&mut self, plan: PoolPlan, ids: Vec<String>) {
+        self.to_remove.extend(ids.into_iter().map(|id| (id, plan.name.clone())));
         self.plan.pools.push(plan);
-        self.to_remove.extend(ids);
     }
 
     /// The same, for what only a roll would do.
@@ -59,23 +60,50 @@ impl PlanBuilder<'_> {
         let task = self.update.task;
         let api = self.update.api().await?;
         let mut nodes = self.update.nodes().await?;
-        nodes.retain(|node| self.to_remove.iter().any(|id| id == node.machine_id()));
+        nodes.retain(|node| self.to_remove.contains_key(node.machine_id()));
         let budgets = task.read("list the disruption budgets", || api.budgets(None)).await?;
         let lists: Vec<_> =
             nodes.iter().map(|node| task.read("list pods", || api.pods(Pods::OnNode(&node.name)))).collect();
-        let pods: Vec<_> = stream::iter(lists).buffered(READS_AT_ONCE).try_concat().await?;
-        let (_, settings) = self.update.input.settings(None)?;
-        for pod in &pods {
-            // A Job holds a drain only for its grace.
-            let cause = forecast(pod, &budgets, &settings, task.clock.now()).blocked_by;
-            let Some(cause) = cause.filter(|cause| !matches!(cause, Cause::Job { .. })) else { continue };
-            match self.plan.blockers.iter_mut().find(|blockage| blockage.cause == cause) {
-                Some(blockage) => blockage.pods.push(pod.path()),
-                None => {
-                    self.plan.blockers.push(Blockage { lasting: cause.is_lasting(), cause, pods: vec![pod.path()] })
+        let lists: Vec<Vec<Pod>> = stream::iter(lists).buffered(READS_AT_ONCE).try_collect().await?;
+        for (node, pods) in nodes.iter().zip(lists) {
+            let name = &self.to_remove[node.machine_id()];
+            let (_, settings) =
+                self.update.input.settings(self.update.cluster().node_pools.iter().find(|it| it.name == *name))?;
+            for pod in pods.iter().filter(|pod| must_leave(pod)) {
+                let outlook = forecast(pod, &budgets, &settings, Protections::default(), task.clock.now());
+                let mut losses: Vec<String> = outlook.losses.iter().map(ToString::to_string).collect();
+                // A Job holds a drain only for its grace.
+                let mut cause = outlook.blocked_by.filter(|cause| !matches!(cause, Cause::Job { .. }));
+                if !pod.claims.is_empty() {
+                    let volumes =
+                        task.read(format!("read the volumes of pod {}", pod.path()), || api.local_volumes(pod)).await?;
+                    if settings.allow_local_volume_loss {
+                        losses.extend(
+                            volumes.iter().map(|volume| format!("the data of its local volume {volume} is lost")),
+                        );
+                    } else if !volumes.is_empty() {
+                        cause = Some(Cause::LocalVolumes { volumes });
+                    }
                 }
+                self.plan.add_outlook(pod.path(), cause, losses);
             }
         }
         Ok(())
+    }
+}
+
+impl Plan {
+    fn add_outlook(&mut self, pod: String, cause: Option<Cause>, losses: Vec<String>) {
+        for what in losses {
+            match self.losses.iter_mut().find(|loss| loss.what == what) {
+                Some(loss) => loss.pods.push(pod.clone()),
+                None => self.losses.push(Loss { what, pods: vec![pod.clone()] }),
+            }
+        }
+        let Some(cause) = cause else { return };
+        match self.blockers.iter_mut().find(|blockage| blockage.cause == cause) {
+            Some(blockage) => blockage.pods.push(pod),
+            None => self.blockers.push(Blockage { lasting: cause.is_lasting(), cause, pods: vec![pod] }),
+        }
     }
 }

@@ -25,6 +25,7 @@ pub struct Plan {
     pub objects: Vec<ObjectPlan>,
     pub pools: Vec<PoolPlan>,
     pub blockers: Vec<Blockage>,
+    pub losses: Vec<Loss>,
     /// What a decommissioning would delete.
     pub deletions: Vec<String>,
     /// Why the update would fail.
@@ -73,6 +74,13 @@ pub struct Blockage {
     pub cause: Cause,
     /// It takes a person to end it.
     pub lasting: bool,
+    pub pods: Vec<String>,
+}
+
+/// What the drains would lose for good.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Loss {
+    pub what: String,
     pub pods: Vec<String>,
 }
 

@@ -82,6 +82,9 @@ impl Outline {
             let how = if blockage.lasting { "would block" } else { "would block for now" };
             outline.add('!', 0, format!("{} {how}: {}", list_briefly(&blockage.pods), blockage.cause));
         }
+        for loss in &plan.losses {
+            outline.add('!', 0, format!("{} would be evicted: {}", list_briefly(&loss.pods), loss.what));
+        }
         plan.deletions.iter().for_each(|thing| outline.add('-', 0, format!("delete {thing}")));
         for stack in &plan.stacks {
             outline.add(sign(stack.action), 0, format!("{} stack {}", label(stack.action), stack.name));

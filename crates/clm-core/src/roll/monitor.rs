@@ -1,0 +1,352 @@
+//! Watches what a roll does to a cluster's pods, and tells the planners what may go on.
+//!
+//! It has each new node prove itself (`daemon_sets`, `proof`), and follows the workloads that were moved (`recovery`).
+//! When either fails, it names the nodes that are to blame, and the roll turns back.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::daemon_sets::DaemonSets;
+use super::observation::Observation;
+use super::proof::{Proof, ProofFailure, ProofInput, Prover};
+use super::recovery::{MovedWorkload, NodeBaseline, Recovery, Shortfall};
+use super::{Goal, NodeIndex, NodeState, Outcome, PoolDecision, PoolPlanner, PoolRoll, Spares};
+use crate::drain::{DrainOrder, Report, Scope};
+use crate::node::{Node, NodePatch};
+use crate::waiting::{Reason, Wait};
+use crate::workload::Pod;
+use crate::{marks, time};
+
+/// What the monitor says of one pool. The default holds nothing back.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Verdict {
+    pub proof: Proof,
+    /// By name, the new Ready nodes whose DaemonSet pods are not Ready yet.
+    pub starting: BTreeMap<String, Wait>,
+    /// By name, the draining nodes whose machines must not end yet.
+    pub kept: BTreeMap<String, Wait>,
+    /// The new nodes that have failed their proof in this roll.
+    pub bad_nodes: BTreeSet<String>,
+    /// For each draining node that has no baseline yet, by name.
+    baselines: BTreeMap<String, NodePatch>,
+    /// The draining nodes whose drains may pass by a workload that has stalled.
+    overdue: BTreeSet<String>,
+}
+
+/// A pool's Nodes, without those that are quarantined.
+pub struct PoolNodes<'a> {
+    pub old: Vec<&'a Node>,
+    /// Those that are Ready, the oldest first.
+    pub new: Vec<&'a Node>,
+    pub spares: Spares,
+    /// With the quarantined ones.
+    draining: Vec<&'a Node>,
+    zones: BTreeMap<&'a str, String>,
+    /// The controller's node, while it is not the last.
+    spared: Option<&'a str>,
+}
+
+impl<'a> PoolNodes<'a> {
+    pub fn new(pool: &PoolRoll, planner: &dyn PoolPlanner, index: &NodeIndex<'a>, own_node: Option<&'a str>) -> Self {
+        let spares = planner.spares(&pool.settings);
+        let mut nodes = Self {
+            old: Vec::new(),
+            new: Vec::new(),
+            spares,
+            draining: Vec::new(),
+            zones: BTreeMap::new(),
+            spared: None,
+        };
+        for member in planner.members(index) {
+            let Some(node) = index.of(&member.id) else { continue };
+            nodes.zones.insert(&node.name, member.zone);
+            if marks::is_draining(node) {
+                nodes.draining.push(node);
+            }
+            if marks::is_quarantined(node) {
+                continue;
+            }
+            if member.is_old {
+                nodes.old.push(node);
+            } else if node.is_ready() {
+                nodes.new.push(node);
+            }
+        }
+        if nodes.old.len() > 1 {
+            nodes.spared = own_node;
+        }
+        nodes
+    }
+
+    /// A pod with a volume can follow it only within its zone.
+    pub(super) fn may_probe_with(&self, pod: &Pod, started: &[&Node]) -> bool {
+        let zone = self.zones.get(pod.node.as_str());
+        let has_node_in_zone = started.iter().any(|node| self.zones.get(node.name.as_str()) == zone);
+        let can_follow = pod.claims.is_empty() || has_node_in_zone || self.spares == Spares::OnDemand;
+        can_follow && self.spared != Some(&pod.node)
+    }
+
+    /// Lower for an old node that the pool can do without sooner, since its zone has a new one.
+    pub(super) fn place_in_line(&self, node: &str) -> u8 {
+        u8::from(self.new.iter().all(|new| self.zones.get(new.name.as_str()) != self.zones.get(node)))
+    }
+
+    pub(super) fn newest(&self) -> BTreeSet<String> {
+        self.new.last().map(|node| node.name.clone()).into_iter().collect()
+    }
+}
+
+#[derive(Debug, Default)]
+struct PoolMonitor {
+    daemon_sets: DaemonSets,
+    prover: Prover,
+}
+
+/// What the monitor says of the roll as a whole.
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// Why no further drain may begin.
+    pub hold: Option<Wait>,
+    /// Why the roll is not over, even if every pool is done.
+    pub unfinished: Option<Wait>,
+}
+
+#[derive(Debug, Default)]
+pub struct Monitor {
+    pools: BTreeMap<String, PoolMonitor>,
+    /// A machine is on its way that brings room for pods.
+    is_room_coming: bool,
+    /// Once it is set, the roll only turns back, and then fails with it.
+    pub failure: Option<String>,
+}
+
+impl Monitor {
+    /// Gives each pool its verdict, unless something has yet to be read: see [`Observation::is_complete`].
+    pub fn assess<'a>(
+        &mut self,
+        pools: &mut [PoolRoll],
+        nodes: &[PoolNodes<'a>],
+        drains: &[Report],
+        recovery: &mut Recovery,
+        seen: &mut Observation,
+    ) -> Findings {
+        if self.failure.is_some() {
+            return Findings::default();
+        }
+        let names = |nodes: &[&'a Node]| nodes.iter().map(|node| node.name.as_str()).collect::<Vec<_>>();
+        let old_nodes: BTreeSet<&str> = nodes.iter().flat_map(|pool| names(&pool.old)).collect();
+        let mut new_nodes = BTreeSet::new();
+        let mut draining = Vec::new();
+        for (pool, nodes) in pools.iter().zip(nodes).filter(|(pool, _)| pool.goal.evicts()) {
+            let monitor = self.pools.entry(pool.name.clone()).or_default();
+            for (node, baseline) in nodes.draining.iter().filter_map(|node| Some((node, NodeBaseline::on(node)?))) {
+                monitor.daemon_sets.expected.extend(baseline.daemon_sets.iter().cloned());
+                recovery.follow(&pool.name, node, baseline);
+            }
+            draining.extend(&nodes.draining);
+            new_nodes.extend(names(&nodes.new).into_iter().filter(|_| pool.goal.replaces()));
+        }
+        recovery.observe(seen, &draining, &new_nodes, self.is_room_coming);
+        if !seen.is_complete() {
+            return Findings::default();
+        }
+
+        let mut findings = Findings::default();
+        let mut failures = Vec::new();
+        for (at, (pool, nodes)) in pools.iter_mut().zip(nodes).enumerate() {
+            let Some(monitor) = self.pools.get_mut(&pool.name) else { continue };
+            match monitor.assess(pool, nodes, &old_nodes, drains, recovery, seen) {
+                Some(Ok(verdict)) => pool.verdict = verdict,
+                Some(Err(failure)) => failures.push((at, failure)),
+                None => {}
+            }
+            for workload in recovery.moved_by(&pool.name) {
+                let has_stalled = workload.is_failing() || workload.has_waited(pool.drain.ready_timeout, seen);
+                findings.hold = findings.hold.or(workload.wait(pool).filter(|_| has_stalled));
+                findings.unfinished = findings.unfinished.or(workload.wait(pool));
+            }
+            if let Proof::Pending(wait) = &pool.verdict.proof {
+                findings.unfinished.get_or_insert(wait.clone());
+            }
+        }
+        if !seen.is_complete() {
+            return Findings::default();
+        }
+        if !failures.is_empty() {
+            self.turn_back(pools, failures);
+            return Findings::default();
+        }
+        let is_unproved = |name: &str| {
+            let has_old_nodes = pools
+                .iter()
+                .zip(nodes)
+                .any(|(pool, nodes)| pool.name == name && pool.goal.replaces() && !nodes.old.is_empty());
+            self.pools.get(name).is_some_and(|monitor| !monitor.prover.has_run_pod && has_old_nodes)
+        };
+        recovery.forget_recovered(is_unproved);
+        findings
+    }
+
+    fn turn_back(&mut self, pools: &mut [PoolRoll], failures: Vec<(usize, ProofFailure)>) {
+        for pool in pools.iter_mut() {
+            pool.turn_back();
+        }
+        let mut reasons = Vec::new();
+        for (at, failure) in failures {
+            let pool = &mut pools[at];
+            reasons.push(if pool.name.is_empty() {
+                failure.why
+            } else {
+                format!("node pool {}: {}", pool.name, failure.why)
+            });
+            if !failure.bad_nodes.is_empty() {
+                pool.goal = Goal::Revert;
+                pool.verdict.bad_nodes = failure.bad_nodes;
+            }
+        }
+        self.failure = Some(reasons.join("; "));
+    }
+
+    /// Turns a decision's drains into orders, and adds the patches that must be made before a pod moves.
+    pub fn orders(
+        &mut self,
+        pools: &[PoolRoll],
+        decisions: &mut [PoolDecision],
+        recovery: &Recovery,
+    ) -> Vec<Vec<DrainOrder>> {
+        self.is_room_coming = decisions.iter().any(|decision| {
+            let reason = if let Outcome::Waiting(wait) = &decision.outcome { Some(wait.reason) } else { None };
+            matches!(reason, Some(Reason::Replacement | Reason::LoadBalancer))
+                || decision.nodes.iter().any(|node| node.state == NodeState::Booting)
+        });
+        let of_pool = |(pool, decision): (&PoolRoll, &mut PoolDecision)| {
+            let verdict = &pool.verdict;
+            for patch in decision.patches.iter_mut().filter(|patch| verdict.bad_nodes.contains(&patch.name)) {
+                self.add_baseline(pool, patch, recovery);
+            }
+            let mut orders = Vec::new();
+            for node in &decision.evicting {
+                let baseline = verdict.baselines.get(&node.name);
+                if decision.patches.iter().all(|patch| patch.name != node.name) {
+                    decision.patches.extend(baseline.cloned());
+                }
+                let scope = match &verdict.proof {
+                    _ if marks::is_quarantined(node) => Scope::All,
+                    _ if baseline.is_some() => Scope::Nothing,
+                    Proof::Probing { node: probed, pod, .. } if *probed == node.name => Scope::OnePod(pod.clone()),
+                    Proof::Given => Scope::All,
+                    Proof::NoNewNode if decision.risks_node => Scope::All,
+                    _ => Scope::Nothing,
+                };
+                let awaits_workloads = !verdict.overdue.contains(&node.name);
+                orders.push(DrainOrder {
+                    scope,
+                    awaits_workloads,
+                    ..DrainOrder::of_roll(node.clone(), pool.drain.clone())
+                });
+            }
+            orders
+        };
+        pools.iter().zip(decisions).map(of_pool).collect()
+    }
+
+    /// A quarantined node may be all that is left of the roll, so it carries what the next attempt must live up to.
+    fn add_baseline(&self, pool: &PoolRoll, patch: &mut NodePatch, recovery: &Recovery) {
+        let baseline = NodeBaseline {
+            daemon_sets: self.pools.get(&pool.name).map(|it| it.daemon_sets.expected.clone()).unwrap_or_default(),
+            workloads: recovery.moved_by(&pool.name).map(|workload| workload.before.clone()).collect(),
+        };
+        if patch.annotations.get(marks::QUARANTINED).is_some_and(Option::is_some) {
+            patch.annotations.insert(marks::BASELINE.to_owned(), serde_json::to_string(&baseline).ok());
+        }
+    }
+}
+
+impl PoolMonitor {
+    fn assess(
+        &mut self,
+        pool: &PoolRoll,
+        nodes: &PoolNodes,
+        all_old_nodes: &BTreeSet<&str>,
+        drains: &[Report],
+        recovery: &Recovery,
+        seen: &mut Observation,
+    ) -> Option<Result<Verdict, ProofFailure>> {
+        if let Some(failure) = self.stalled_workload(pool, nodes, recovery, seen) {
+            return Some(Err(failure));
+        }
+        let mut verdict = Verdict::default();
+        if pool.goal.replaces() {
+            let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
+            self.daemon_sets.learn(&sample, seen);
+            verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {
+                Ok(starting) => starting,
+                Err(failure) => return Some(Err(failure)),
+            };
+            if !seen.is_complete() {
+                return None;
+            }
+            let started = nodes.new.iter().copied().filter(|node| !verdict.starting.contains_key(&node.name)).collect();
+            let starting = Wait::most_telling(verdict.starting.values().cloned());
+            let input = ProofInput { pool, nodes, started, starting, sample, all_old_nodes, recovery, drains };
+            verdict.proof = match self.prover.assess(&input, seen)? {
+                Ok(proof) => proof,
+                Err(failure) => return Some(Err(failure)),
+            };
+        }
+        for node in nodes.draining.iter().filter(|node| !marks::is_quarantined(node)) {
+            if NodeBaseline::on(node).is_none() {
+                let baseline = Recovery::count_before(node, seen)
+                    .map(|workloads| NodeBaseline { daemon_sets: self.daemon_sets.expected.clone(), workloads });
+                verdict
+                    .baselines
+                    .extend(baseline.and_then(|it| it.put_on(node)).map(|patch| (node.name.clone(), patch)));
+            }
+            verdict.kept.extend(reason_to_keep(pool, node, recovery, seen).map(|wait| (node.name.clone(), wait)));
+            // With no spare machine, a pod that lacks room gets it only once this one has been replaced.
+            let room_follows = nodes.spares == Spares::None && pool.goal.replaces();
+            let is_well = recovery.moved_from(node).all(|it| it.shortfall.is_none() || room_follows && it.lacks_room());
+            let blockers = drains.iter().filter(|report| report.node == node.name).flat_map(|report| &report.blockers);
+            if blockers.filter_map(|blocker| blocker.until).any(|until| seen.alarm.reached(until)) && is_well {
+                verdict.overdue.insert(node.name.clone());
+            }
+        }
+        Some(Ok(verdict))
+    }
+
+    fn stalled_workload(
+        &self,
+        pool: &PoolRoll,
+        nodes: &PoolNodes,
+        recovery: &Recovery,
+        seen: &mut Observation,
+    ) -> Option<ProofFailure> {
+        let moved = recovery.moved_by(&pool.name);
+        let stalled =
+            moved.clone().find(|it| it.deadline(pool).is_some_and(|deadline| seen.alarm.reached(deadline)))?;
+        let why = format!("{} after it was moved, {}", time::show(pool.settings.health_timeout), stalled.problem()?);
+        // A workload that has run on a new node shows that the configuration is not what stops it. No more new nodes
+        // are taken out than old ones come back.
+        let suspects = moved.filter(|workload| !workload.runs_on_new_nodes).filter_map(MovedWorkload::stuck_on);
+        let is_new = |name: &&str| pool.goal.replaces() && nodes.new.iter().any(|node| node.name == *name);
+        let stuck: BTreeSet<&str> = suspects.filter(is_new).collect();
+        let mut bad_nodes: BTreeSet<String> =
+            stuck.into_iter().take(nodes.draining.len().max(1)).map(str::to_owned).collect();
+        if bad_nodes.is_empty() && self.prover.is_probing() && stalled.lacks_room() {
+            bad_nodes = nodes.newest();
+        }
+        Some(ProofFailure { why, bad_nodes })
+    }
+}
+
+/// An old machine is the way back for its pods. So it stays until each of their workloads has recovered, or has at
+/// least run on a new node.
+fn reason_to_keep(pool: &PoolRoll, node: &Node, recovery: &Recovery, seen: &mut Observation) -> Option<Wait> {
+    let needs_machine = |workload: &&MovedWorkload| match &workload.shortfall {
+        Some(Shortfall::Starting(pod)) => pod.failing || !workload.runs_on_new_nodes,
+        Some(Shortfall::Missing) => true,
+        _ => false,
+    };
+    let behind = || Wait::new(Reason::Health, format!("the pods of node {} are being followed", node.name));
+    let wait = recovery.moved_from(node).find(needs_machine).and_then(|workload| workload.wait(pool));
+    wait.or(recovery.is_behind(node, seen).then(behind))
+}
