@@ -87,7 +87,7 @@ impl ClusterRecord {
         cluster_value(other.clone(), self.account.clone())
     }
 
-    fn pools(&self, test: fn(&NodePool) -> bool) -> Value {
+    fn pools(&self, test: impl Fn(&NodePool) -> bool) -> Value {
         let values = self.pools.get_or_init(|| self.cluster.node_pools.iter().map(pool_value).collect());
         Value::list(
             self.cluster.node_pools.iter().zip(values).filter(|(pool, _)| test(pool)).map(|(_, value)| value.clone()),
@@ -182,7 +182,8 @@ impl Object for ClusterRecord {
             "NodePools" => self.pools(|_| true),
             "KarpenterPools" => self.pools(NodePool::is_karpenter),
             "ASGBackedPools" => self.pools(|pool| {
-                !pool.is_karpenter() && pool.item(BACKEND_ITEM).is_none_or(|backend| backend.trim() != PLUGIN)
+                let backend = pool.item(BACKEND_ITEM).or(cluster.item(BACKEND_ITEM));
+                !pool.is_karpenter() && backend.is_none_or(|backend| backend.trim() != PLUGIN)
             }),
             "AccountClusters" => Value::list(self.account().map(|other| self.relative(other))),
             "SiblingCluster" => {

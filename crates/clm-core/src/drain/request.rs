@@ -12,7 +12,8 @@ use crate::settings::DrainSettings;
 use crate::time::{self, Alarm};
 use crate::{Strings, marks};
 
-const FORMAT: u32 = 1;
+/// An agent that knows only format 1 would ignore `scope` and local volumes. It ignores this format as a whole.
+const FORMAT: u32 = 2;
 /// All of a Node's annotations together may have 256 KiB.
 const MOST_BLOCKERS: usize = 20;
 /// An agent whose own node has just been drained has to be scheduled and started first.
@@ -58,7 +59,7 @@ impl DrainRequest {
     /// It holds only while the controller keeps the Node cordoned.
     pub fn on(node: &Node) -> Option<Self> {
         let grant: Self = serde_json::from_str(node.annotations.get(marks::GRANT)?).ok()?;
-        (grant.format == FORMAT && grant.uid == node.uid && marks::is_draining(node)).then_some(grant)
+        ((1..=FORMAT).contains(&grant.format) && grant.uid == node.uid && marks::is_draining(node)).then_some(grant)
     }
 
     pub fn order(&self, node: &Node) -> Option<DrainOrder> {
@@ -154,7 +155,8 @@ fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, a
     // An agent that lives says so itself at the deadline.
     let end = if report.stage == Stage::Starting { report.deadline } else { time::after(report.deadline, SILENCE) };
     if !report.stage.is_over() && alarm.reached(end) {
-        let cause = Cause::Refused { message: "clm-agent does not report on the node; look at its log".to_owned() };
+        let message = "clm-agent does not report on the node; it must run, and be as new as the controller";
+        let cause = Cause::Refused { message: message.to_owned() };
         report.stage = Stage::TimedOut;
         report.blockers = vec![Blocker::new("any pod".to_owned(), cause, asked)];
     }
@@ -179,7 +181,7 @@ mod tests {
         assert!(grant.order(&node).unwrap().settings.force && grant.terminate.unwrap().decrement);
         assert_eq!(DrainRequest::on(&Node { uid: "2".to_owned(), ..node.clone() }), None);
         assert_eq!(DrainRequest::on(&Node { unschedulable: false, ..node }), None);
-        assert_eq!(DrainRequest::on(&granted(&text.replace(":1,", ":2,"))), None);
+        assert_eq!(DrainRequest::on(&granted(&text.replace(":1,", ":3,"))), None);
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub mod on_demand;
 mod proof;
 mod queue;
 mod recovery;
+mod rescue;
 mod schedule;
 mod silence;
 
@@ -127,6 +128,8 @@ pub struct PoolContext<'a> {
     pub spares: Spares,
     /// Other pools have nodes left to replace.
     pub others_busy: bool,
+    /// Other pools are turning back, and emptying new nodes.
+    pub others_emptying: bool,
     /// How many more drains the cluster-wide limit allows.
     pub allowance: u32,
     /// Another pool is waiting for that allowance.
@@ -193,6 +196,8 @@ pub struct PoolDecision {
     pub held_back: HeldBack,
     /// A drain would begin, if the cluster-wide limit allowed it.
     pub wants_allowance: bool,
+    /// The pool is turning back, and emptying new nodes.
+    pub is_emptying: bool,
     /// The ids of the machines that have yet to go.
     pub to_remove: Vec<String>,
     /// The cloud zones that must be healthy for the roll to go on.

@@ -8,13 +8,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::daemon_sets::DaemonSets;
 use super::observation::Observation;
 use super::proof::{Proof, ProofFailure, ProofInput, Prover};
-use super::recovery::{MovedWorkload, NodeBaseline, Recovery, Shortfall};
+use super::recovery::{MovedWorkload, NodeBaseline, Recovery, Shortfall, comes_back};
+use super::rescue::Rescues;
 use super::{Goal, NodeIndex, NodeState, Outcome, PoolDecision, PoolPlanner, PoolRoll, Spares};
 use crate::drain::{DrainOrder, Report, Scope};
 use crate::node::{Node, NodePatch};
 use crate::waiting::{Reason, Wait};
 use crate::workload::Pod;
 use crate::{marks, time};
+
+/// A roll that has more new nodes than this has got past its proof.
+const MOST_UNPROVED: usize = 20;
 
 /// What the monitor says of one pool. The default holds nothing back.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -24,6 +28,10 @@ pub struct Verdict {
     pub starting: BTreeMap<String, Wait>,
     /// By name, the draining nodes whose machines must not end yet.
     pub kept: BTreeMap<String, Wait>,
+    /// For a shrink: the pool has old nodes, and none of its new ones runs a workload. So the new ones go first.
+    pub has_only_unproved_nodes: bool,
+    /// By name, the old nodes that are cordoned only to move a stuck pod, with its UID.
+    pub rescues: BTreeMap<String, String>,
     /// The new nodes that have failed their proof in this roll.
     pub bad_nodes: BTreeSet<String>,
     /// For each draining node that has no baseline yet, by name.
@@ -99,6 +107,8 @@ impl<'a> PoolNodes<'a> {
 struct PoolMonitor {
     daemon_sets: DaemonSets,
     prover: Prover,
+    rescues: Rescues,
+    has_had_old_nodes: bool,
 }
 
 /// What the monitor says of the roll as a whole.
@@ -142,6 +152,7 @@ impl Monitor {
                 monitor.daemon_sets.expected.extend(baseline.daemon_sets.iter().cloned());
                 recovery.follow(&pool.name, node, baseline);
             }
+            monitor.has_had_old_nodes |= pool.goal.replaces() && !nodes.old.is_empty();
             draining.extend(&nodes.draining);
             new_nodes.extend(names(&nodes.new).into_iter().filter(|_| pool.goal.replaces()));
         }
@@ -154,15 +165,22 @@ impl Monitor {
         let mut failures = Vec::new();
         for (at, (pool, nodes)) in pools.iter_mut().zip(nodes).enumerate() {
             let Some(monitor) = self.pools.get_mut(&pool.name) else { continue };
-            match monitor.assess(pool, nodes, &old_nodes, drains, recovery, seen) {
+            let assessment = match monitor.stalled_workload(pool, nodes, &new_nodes, recovery, seen) {
+                Some(failure) => Some(Err(failure)),
+                None => monitor.assess(pool, nodes, &old_nodes, drains, recovery, seen),
+            };
+            match assessment {
                 Some(Ok(verdict)) => pool.verdict = verdict,
                 Some(Err(failure)) => failures.push((at, failure)),
                 None => {}
             }
+            // A shrink may be what frees a stuck pod, and the roll that follows it waits for the workloads.
+            let is_shrink = pool.goal == Goal::Shrink;
             for workload in recovery.moved_by(&pool.name) {
                 let has_stalled = workload.is_failing() || workload.has_waited(pool.drain.ready_timeout, seen);
-                findings.hold = findings.hold.or(workload.wait(pool).filter(|_| has_stalled));
-                findings.unfinished = findings.unfinished.or(workload.wait(pool));
+                let holds = has_stalled && !pool.verdict.has_only_unproved_nodes;
+                findings.hold = findings.hold.or(workload.wait(pool).filter(|_| holds));
+                findings.unfinished = findings.unfinished.or(workload.wait(pool).filter(|_| !is_shrink));
             }
             if let Proof::Pending(wait) = &pool.verdict.proof {
                 findings.unfinished.get_or_insert(wait.clone());
@@ -172,7 +190,7 @@ impl Monitor {
             return Findings::default();
         }
         if !failures.is_empty() {
-            self.turn_back(pools, failures);
+            self.turn_back(pools, nodes, failures);
             return Findings::default();
         }
         let is_unproved = |name: &str| {
@@ -186,24 +204,23 @@ impl Monitor {
         findings
     }
 
-    fn turn_back(&mut self, pools: &mut [PoolRoll], failures: Vec<(usize, ProofFailure)>) {
-        for pool in pools.iter_mut() {
-            pool.turn_back();
+    fn turn_back(&mut self, pools: &mut [PoolRoll], nodes: &[PoolNodes], failures: Vec<(usize, ProofFailure)>) {
+        let blamed: BTreeSet<&String> = failures.iter().flat_map(|(_, failure)| &failure.bad_nodes).collect();
+        for (pool, nodes) in pools.iter_mut().zip(nodes) {
+            // A pod of one pool may have gone to a node of another.
+            let bad_nodes = blamed.iter().copied().filter(|name| nodes.zones.contains_key(name.as_str()));
+            let bad_nodes: BTreeSet<String> = bad_nodes.cloned().collect();
+            // Its new nodes may have the same fault, and would attract the pods of the bad ones.
+            let is_unproved =
+                self.pools.get(&pool.name).is_some_and(|it| it.has_had_old_nodes && !it.prover.has_run_pod);
+            let reverts = !bad_nodes.is_empty() || is_unproved && !blamed.is_empty();
+            pool.turn_back(if reverts { Goal::Revert } else { Goal::CleanUp }, bad_nodes);
         }
-        let mut reasons = Vec::new();
-        for (at, failure) in failures {
-            let pool = &mut pools[at];
-            reasons.push(if pool.name.is_empty() {
-                failure.why
-            } else {
-                format!("node pool {}: {}", pool.name, failure.why)
-            });
-            if !failure.bad_nodes.is_empty() {
-                pool.goal = Goal::Revert;
-                pool.verdict.bad_nodes = failure.bad_nodes;
-            }
-        }
-        self.failure = Some(reasons.join("; "));
+        let reason = |(at, failure): (usize, ProofFailure)| match pools[at].name.as_str() {
+            "" => failure.why,
+            name => format!("node pool {name}: {}", failure.why),
+        };
+        self.failure = Some(failures.into_iter().map(reason).collect::<Vec<_>>().join("; "));
     }
 
     /// Turns a decision's drains into orders, and adds the patches that must be made before a pod moves.
@@ -232,6 +249,7 @@ impl Monitor {
                 let scope = match &verdict.proof {
                     _ if marks::is_quarantined(node) => Scope::All,
                     _ if baseline.is_some() => Scope::Nothing,
+                    _ if let Some(pod) = verdict.rescues.get(&node.name) => Scope::OnePod(pod.clone()),
                     Proof::Probing { node: probed, pod, .. } if *probed == node.name => Scope::OnePod(pod.clone()),
                     Proof::Given => Scope::All,
                     Proof::NoNewNode if decision.risks_node => Scope::All,
@@ -271,11 +289,9 @@ impl PoolMonitor {
         recovery: &Recovery,
         seen: &mut Observation,
     ) -> Option<Result<Verdict, ProofFailure>> {
-        if let Some(failure) = self.stalled_workload(pool, nodes, recovery, seen) {
-            return Some(Err(failure));
-        }
         let mut verdict = Verdict::default();
         if pool.goal.replaces() {
+            verdict.rescues = self.rescues.assess(pool, nodes, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             self.daemon_sets.learn(&sample, seen);
             verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {
@@ -292,6 +308,12 @@ impl PoolMonitor {
                 Ok(proof) => proof,
                 Err(failure) => return Some(Err(failure)),
             };
+        }
+        if pool.goal == Goal::Shrink && !nodes.old.is_empty() && (1..=MOST_UNPROVED).contains(&nodes.new.len()) {
+            let lists: Vec<_> = nodes.new.iter().map(|node| seen.pods_on(&node.name)).collect();
+            let mut pods = lists.into_iter().collect::<Option<Vec<_>>>()?.into_iter().flatten();
+            self.prover.has_run_pod |= pods.any(|pod| comes_back(pod) && pod.ready);
+            verdict.has_only_unproved_nodes = !self.prover.has_run_pod;
         }
         for node in nodes.draining.iter().filter(|node| !marks::is_quarantined(node)) {
             if NodeBaseline::on(node).is_none() {
@@ -317,6 +339,7 @@ impl PoolMonitor {
         &self,
         pool: &PoolRoll,
         nodes: &PoolNodes,
+        all_new_nodes: &BTreeSet<&str>,
         recovery: &Recovery,
         seen: &mut Observation,
     ) -> Option<ProofFailure> {
@@ -327,8 +350,7 @@ impl PoolMonitor {
         // A workload that has run on a new node shows that the configuration is not what stops it. No more new nodes
         // are taken out than old ones come back.
         let suspects = moved.filter(|workload| !workload.runs_on_new_nodes).filter_map(MovedWorkload::stuck_on);
-        let is_new = |name: &&str| pool.goal.replaces() && nodes.new.iter().any(|node| node.name == *name);
-        let stuck: BTreeSet<&str> = suspects.filter(is_new).collect();
+        let stuck: BTreeSet<&str> = suspects.filter(|name| all_new_nodes.contains(name)).collect();
         let mut bad_nodes: BTreeSet<String> =
             stuck.into_iter().take(nodes.draining.len().max(1)).map(str::to_owned).collect();
         if bad_nodes.is_empty() && self.prover.is_probing() && stalled.lacks_room() {

@@ -95,7 +95,7 @@ pub struct QueueMemory {
     /// With the reason.
     given_up: BTreeMap<String, String>,
     silences: Silences,
-    /// Cordoned for a probe. That is not their turn yet: they still have to be chosen, once the proof is given.
+    /// Cordoned to move one pod. That is not their turn yet: they still have to be chosen, once the proof is given.
     probed: BTreeSet<String>,
     unready_since: BTreeMap<String, Timestamp>,
     /// New machines that did not become ready although others did. They are replaced like old ones.
@@ -221,7 +221,14 @@ impl<'a> DrainQueue<'a> {
             self.cordoned.insert(id);
             return false;
         }
-        if !marks::is_draining(node) || self.is_given_up(id) {
+        if self.is_given_up(id) {
+            return false;
+        }
+        if context.verdict.rescues.contains_key(&node.name) {
+            self.rescue(id, node);
+            return false;
+        }
+        if !marks::is_draining(node) {
             return false;
         }
         // Why its machine must not end, even if it is empty.
@@ -265,6 +272,16 @@ impl<'a> DrainQueue<'a> {
         false
     }
 
+    /// It takes no pod that serves, so only a closed window holds it back.
+    fn rescue(&mut self, id: &'a str, node: &Node) {
+        if marks::is_draining(node) {
+            self.memory.probed.insert(id.to_owned());
+            self.keep_draining(id, node);
+        } else if self.context.cluster.hold.is_none_or(|hold| hold.reason != Reason::Window) {
+            self.cordoned.insert(id);
+        }
+    }
+
     fn has_stalled(&mut self, report: &Report) -> bool {
         // With forcing on, a lasting blocker does yield in the end, but it can wait for that out of turn.
         let limit = self.context.settings.stall_timeout;
@@ -284,7 +301,8 @@ impl<'a> DrainQueue<'a> {
         }
         let was_probed = |entry: &Entry| self.memory.probed.contains(entry.id);
         found.retain(|entry| {
-            entry.node.is_some() && !context.is_bad(entry.node) && (!entry.is_draining() || was_probed(entry))
+            let is_free = entry.node.is_some_and(|node| !context.verdict.rescues.contains_key(&node.name));
+            is_free && !context.is_bad(entry.node) && (!entry.is_draining() || was_probed(entry))
         });
         let others_can_go = context.contended
             || found.iter().any(|entry| !self.is_parked(entry.id))
@@ -386,11 +404,14 @@ impl<'a> DrainQueue<'a> {
                 Role::Quarantined { draining: self.cordoned.contains(entry.id) }
             } else if self.cordoned.contains(entry.id) {
                 Role::Draining { repel }
-            } else if is_emptying && entry.is_current {
+            } else if entry.is_current && (is_emptying || goal == Goal::Revert && self.context.others_emptying) {
                 // The pods of the bad nodes are to go back to the old ones.
                 Role::Waiting { repel: true }
             } else if entry.to_remove {
                 Role::Waiting { repel }
+            } else if self.context.verdict.has_only_unproved_nodes && entry.is_draining() {
+                // It was cordoned for a probe, which may need it back.
+                Role::Waiting { repel: false }
             } else if goal == Goal::Shrink {
                 // Whatever marks it has belong to the roll that follows.
                 continue;
@@ -417,6 +438,7 @@ impl<'a> DrainQueue<'a> {
             begun: self.begun,
             held_back: self.held_back,
             wants_allowance: self.wants_allowance,
+            is_emptying,
             to_remove,
             zones: BTreeSet::new(),
             nodes: self.entries.iter().map(Entry::view).collect(),

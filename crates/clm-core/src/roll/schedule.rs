@@ -1,6 +1,6 @@
 //! Plans pools that roll side by side, and concludes what the roll as a whole does next.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -39,6 +39,7 @@ pub struct PoolRoll {
     /// It has machines left to replace, besides this process's own.
     busy: bool,
     wants_allowance: bool,
+    is_emptying: bool,
 }
 
 impl PoolRoll {
@@ -51,13 +52,16 @@ impl PoolRoll {
             verdict: Verdict::default(),
             busy: true,
             wants_allowance: false,
+            is_emptying: false,
         }
     }
 
     /// Its old nodes return to service.
-    pub(super) fn turn_back(&mut self) {
-        self.goal = Goal::CleanUp;
+    pub(super) fn turn_back(&mut self, goal: Goal, bad_nodes: BTreeSet<String>) {
+        self.goal = goal;
+        self.is_emptying = !bad_nodes.is_empty();
         self.verdict = Verdict::default();
+        self.verdict.bad_nodes = bad_nodes;
         self.drain.timeout = self.drain.timeout.min(REVERT_TIMEOUT);
     }
 }
@@ -86,6 +90,7 @@ pub fn plan_pools(
             verdict,
             spares: planners[at].spares(settings),
             others_busy: others().any(|pool| pool.busy),
+            others_emptying: others().any(|pool| pool.is_emptying),
             allowance: settings.max_parallel_drains.saturating_sub(in_use),
             contended: others().any(|pool| pool.wants_allowance),
         };
@@ -94,6 +99,7 @@ pub fn plan_pools(
         let has_work = decision.to_remove.iter().any(|id| !context.is_own(context.node(id)));
         pools[at].busy = has_work && !matches!(decision.outcome, Outcome::Failed(_));
         pools[at].wants_allowance = decision.wants_allowance;
+        pools[at].is_emptying = decision.is_emptying;
         decisions.insert(at, decision);
     }
     decisions.into_values().collect()

@@ -146,6 +146,7 @@ impl Surroundings<'_> {
             drain: &DrainSettings::default(),
             cluster: &cluster,
             others_busy: self.others_busy,
+            others_emptying: false,
             allowance: self.allowance,
             contended: false,
         })

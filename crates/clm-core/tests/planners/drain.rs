@@ -110,7 +110,11 @@ fn run(input: &Drain) -> Vec<String> {
     }
     if input.was_refused {
         for action in &plan.actions {
-            planner.record(action, Answer::Refused { message: "the budget is spent".to_owned(), retry_after: None }, now());
+            planner.record(
+                action,
+                Answer::Refused { message: "the budget is spent".to_owned(), retry_after: None },
+                now(),
+            );
         }
         plan = planner.plan(&view, now());
     }

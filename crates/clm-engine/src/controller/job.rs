@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Controller, Parts};
+use crate::ports::Code;
 use crate::status::{Ending, MetricEvent, UpdateRecord};
 use crate::update::{Report, Request};
 use crate::{Task, TaskError};
@@ -184,7 +185,10 @@ impl Controller {
                 Ending::Deferred
             }
             Err(TaskError::Failed(why)) => {
-                let pause = backoff(parts.config.first_retry, parts.config.longest_retry, attempts, fastrand::f64());
+                let pause = match why.code {
+                    Code::FailedProof => parts.config.longest_retry,
+                    _ => backoff(parts.config.first_retry, parts.config.longest_retry, attempts, fastrand::f64()),
+                };
                 tracing::error!("the update failed, and is tried again in {}: {why}", time::show(pause));
                 known.failure = Some(Failure { version, at: now, attempts, retry_at: time::after(now, pause) });
                 Ending::Failed

@@ -22,7 +22,7 @@ use crate::{TaskError, ports};
 type Constructor = for<'a> fn(&'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>>;
 
 /// By the name that [`Cluster::backend_of`] gives for a pool.
-const BACKENDS: [(&str, Constructor); 3] = [
+const BACKENDS: &[(&str, Constructor)] = &[
     (cluster::AUTO_SCALING, auto_scaling::backend),
     (cluster::KARPENTER, karpenter::backend),
     (cluster::PLUGIN, plugin::backend),
@@ -122,7 +122,7 @@ impl<'a> Pools<'a> {
     /// One for each backend that can have pools in the cluster.
     pub fn all(update: &'a UpdateContext<'a>) -> Vec<Self> {
         let cluster = update.cluster();
-        BACKENDS.into_iter().filter_map(|(name, new)| Some(Self { name, cluster, backend: new(update)? })).collect()
+        BACKENDS.iter().filter_map(|(name, new)| Some(Self { name, cluster, backend: new(update)? })).collect()
     }
 
     pub fn specs<'s>(&self, all: &'s [PoolSpec]) -> Vec<&'s PoolSpec> {
@@ -144,7 +144,7 @@ fn listed<'a>(cluster: &'a Cluster, backend: &str, name: &str) -> Option<&'a Nod
 /// Refuses a choice of backend that cannot work.
 pub fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     let name = cluster.backend_of(pool);
-    let names = BACKENDS.map(|(name, _)| name);
+    let names: Vec<&str> = BACKENDS.iter().map(|(name, _)| *name).collect();
     let fault = if !names.contains(&name) {
         format!("is not a backend; use one of {}", names.join(", "))
     } else if name != cluster::AUTO_SCALING && name != cluster::KARPENTER {

@@ -40,6 +40,8 @@ pub enum Code {
     Unspecified,
     /// The credentials lack a right.
     Forbidden,
+    /// The pods that a roll moved did not run. Each further attempt takes a pod down again.
+    FailedProof,
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]

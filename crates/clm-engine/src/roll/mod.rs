@@ -23,7 +23,7 @@ use tokio::sync::watch;
 pub use health::HealthMemory;
 
 use crate::pools::{Batch, Machines, OpenPool};
-use crate::ports::ClusterApi;
+use crate::ports::{ClusterApi, Code, Error};
 use crate::task::Retry;
 use crate::update::UpdateContext;
 use crate::watch_cache::WatchCache;
@@ -125,11 +125,12 @@ pub async fn await_moved_workloads<'a>(update: &'a UpdateContext<'a>) -> Result<
 impl Roll<'_> {
     /// A failed proof is what the roll fails with, however its turning back ends.
     async fn steer(mut self) -> Result<(), TaskError> {
-        match (self.repeat().await, self.monitor.failure) {
-            (Ok(()), Some(why)) => Err(why.into()),
-            (Err(TaskError::Failed(error)), Some(why)) => Err(error.during(format_args!("{why}; then")).into()),
-            (result, _) => result,
-        }
+        let error = match (self.repeat().await, self.monitor.failure) {
+            (Ok(()), Some(why)) => Error::permanent(why),
+            (Err(TaskError::Failed(error)), Some(why)) => error.during(format_args!("{why}; then")),
+            (result, _) => return result,
+        };
+        Err(Error { code: Code::FailedProof, ..error }.into())
     }
 
     async fn repeat(&mut self) -> Result<(), TaskError> {

@@ -93,7 +93,9 @@ async fn its_blockers_are_shown_and_a_block_takes_the_grant_back() {
     pass(60).await;
     assert!(rig.world.look(|state| state.leftovers().iter().all(|left| !left.starts_with("Node"))));
     assert_eq!(old_nodes(&rig), 2);
-    assert_eq!(rig.times("evict db"), []);
+    assert!(
+        rig.world.look(|state| state.kube.evictions.iter().all(|(pod, granted)| !granted || !pod.starts_with("db")))
+    );
 }
 
 #[tokio::test(start_paused = true)]

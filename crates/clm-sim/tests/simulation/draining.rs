@@ -83,8 +83,10 @@ async fn a_budget_without_healthy_pods_fails_the_drain_at_three_days_and_frees_t
     let tries: Vec<_> = scene
         .world
         .look(|state| state.changes.iter().filter(|(_, what)| what.starts_with("evict")).map(|(at, _)| *at).collect());
+    // Each of the two pods is tried once at the start.
     assert!(
-        tries.windows(2).all(|pair| (29..=31).contains(&between(pair[0], pair[1]).as_secs())) && tries.len() > 8000
+        tries[1..].windows(2).all(|pair| (29..=31).contains(&between(pair[0], pair[1]).as_secs()))
+            && tries.len() > 8000
     );
     assert_eq!((scene.evicted(), scene.world.look(State::leftovers)), (vec![], vec![]));
 }

@@ -70,7 +70,9 @@ async fn bad_images_are_turned_back(kind: Kind) {
         pass(1).await;
         assert_eq!(rig.world.look(short), [""; 0]);
 
-        // The retries cost nothing more.
+        // Each retry takes a pod down again, so there is none for a while. They cost no further node.
+        pass(25).await;
+        assert!(rig.view("test").update.is_none());
         pass(180).await;
         rig.failure("test").await;
         let after = rig.world.look(good_nodes);
@@ -140,6 +142,38 @@ async fn the_reverted_image_rolls_with_no_help_and_replaces_no_node() {
     rig.failure("test").await;
     rig.roll("ami-v1").await;
     assert_eq!(rig.world.look(good_nodes), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_during_the_proof_brings_the_probe_back_at_once() {
+    for kind in [Kind::Group, Kind::GroupWithNoSurge, Kind::Agent, Kind::PluginBySurge] {
+        for image in ["ami-v1", "ami-v3"] {
+            println!("{kind:?}, {image}");
+            let rig = rig(kind).await;
+            rig.world.edit(|state| ["web", "pair"].map(|name| state.kube.apps.get_mut(name).unwrap().replicas = 0));
+            rig.image("ami-no-apps");
+            rig.until_state(|state| state.kube.of("single").any(|pod| state.kube.defects.contains_key(&pod.node)))
+                .await;
+            let (before, commit) = (rig.world.look(|state| state.ended.len()), rig.image(image));
+            rig.until(minutes(4), |rig| rig.world.look(short).is_empty()).await;
+            rig.reach(&commit).await;
+            let ended = rig.world.look(|state| state.ended[before..].to_vec());
+            assert!(image != "ami-v1" || ended.iter().all(|(_, it)| it.instance.image != image), "{ended:?}");
+            assert!(rig.view("test").history.iter().all(|update| update.outcome != Ending::Failed));
+            rig.assert_clean();
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_is_stuck_on_the_new_node_of_another_pool_is_brought_back_too() {
+    let rig = Rig::one(vec![pool("a", 2, 2, &[]), pool("b", 1, 1, &[])]).await;
+    rig.image("ami-no-apps");
+    rig.failure("test").await;
+    pass(2).await;
+    assert_eq!(rig.world.look(short), [""; 0]);
+    rig.reach(&rig.image("ami-v3")).await;
+    rig.assert_clean();
 }
 
 #[tokio::test(start_paused = true)]

@@ -269,7 +269,7 @@ async fn a_spot_pool_waits_out_a_lack_of_capacity_and_an_interruption() {
 
 #[tokio::test(start_paused = true)]
 async fn a_roll_stops_when_the_cluster_gets_worse() {
-    for (illness, words) in [(0, "evicted pods fail on new nodes"), (1, "no longer Ready")] {
+    for (illness, words) in [(0, "is in CrashLoopBackOff"), (1, "no longer Ready")] {
         let rig = Rig::workers(8, 8, &[("max_surge", "1")]).await;
         rig.world.edit(|state| state.kube.rules.clear());
         rig.image("ami-v2");

@@ -147,7 +147,7 @@ async fn a_local_volume_blocks_a_roll_until_its_loss_is_allowed() {
     pass(1).await;
     let commit = rig.image("ami-v2");
     rig.until(minutes(5 * 24 * 60), |rig| !rig.view("test").status.problems.is_empty()).await;
-    let problem = rig.failure("test").await;
+    let problem = rig.view("test").status.problems[0].title.clone();
     assert!(problem.contains("default/db-0") && problem.contains("allow_local_volume_loss"), "{problem}");
     assert_eq!(rig.times("db-0"), []);
 

@@ -122,6 +122,7 @@ impl<'a> PoolMachines<'a> {
                 !machine.is_bad,
                 !may_never_boot,
                 !(may_never_boot && is_spare),
+                !(instance.current && context.verdict.has_only_unproved_nodes),
                 !machine.is_draining(),
                 // The fullest zone, or AZRebalance would terminate an undrained node there.
                 Reverse(in_zone),
