@@ -1,11 +1,9 @@
 //! `clm-agent`, with the rights that `manifests/clm-agent.yaml` and `deploy/iam/agent.json` give it.
 
-use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use clm_lab::aws::metadata;
 use clm_lab::programs::{fail, run};
 use clm_lab::{Lab, aws, eventually, lock, workloads};
 use clm_sim::node_name;
@@ -68,33 +66,13 @@ async fn it_replaces_the_nodes_that_are_granted_and_none_beside_an_image_that_ne
     Ok(())
 }
 
-type Metadata = Arc<Mutex<BTreeMap<&'static str, String>>>;
-
-/// A stand-in for the instance metadata service, on loopback. Like version 2, it wants a token.
-async fn serve_metadata(facts: Metadata) -> Result<String> {
-    let answer = async move |method: Method, uri: Uri, headers: HeaderMap| {
-        let found = lock(&facts).get(uri.path().trim_start_matches("/latest/meta-data/")).cloned();
-        let (status, body) = match found {
-            _ if method == Method::PUT => (StatusCode::OK, "token".to_owned()),
-            _ if !headers.contains_key("x-aws-ec2-metadata-token") => (StatusCode::UNAUTHORIZED, String::new()),
-            Some(text) => (StatusCode::OK, text),
-            None => (StatusCode::NOT_FOUND, String::new()),
-        };
-        (status, [("x-aws-ec2-metadata-token-ttl-seconds", "21600")], body)
-    };
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    let url = format!("http://{}", listener.local_addr()?);
-    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-    Ok(url)
-}
-
 #[tokio::test]
 async fn it_drains_its_node_on_a_spot_notice_and_completes_a_hook_only_once_that_is_drained() -> Result<()> {
     let lab = start(3).await?;
     let (site, mut guards) = (&lab.sites[0], Vec::new());
     let plane = &site.cluster.plane;
     for (id, _) in &instances(&lab)[..2] {
-        let facts = Metadata::default();
+        let facts = metadata::Facts::default();
         lock(&facts)
             .extend([("instance-id", id.clone()), ("autoscaling/target-lifecycle-state", "InService".to_owned())]);
         let find = format!(
@@ -107,7 +85,7 @@ async fn it_drains_its_node_on_a_spot_notice_and_completes_a_hook_only_once_that
         let flags = format!(
             "guard --interval 100ms --node-name {} --metadata-endpoint {}",
             node_name(id),
-            serve_metadata(facts.clone()).await?
+            metadata::serve(facts.clone()).await?
         );
         guards.push((id.clone(), facts, agent(&lab, &kubeconfig, &flags)?));
     }

@@ -1,10 +1,10 @@
-//! The chart, with real Helm. No container runs in the lab, so the test starts the binary as a kubelet would.
+//! The chart, with real Helm. No container runs on faked nodes, so the test starts the binary as a kubelet would.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clm_lab::programs::{self, attempt, fail, run};
+use clm_lab::programs::{attempt, fail, helm, run};
 use clm_lab::{ControlPlane, Controller, Lab, eventually};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -12,20 +12,10 @@ use tokio::process::Command;
 
 use crate::CLM;
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/chart");
 const NAMESPACE: &str = "/api/v1/namespaces/fleet";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/fleet/leases/clm";
 const LEAST: &str = "--set image.repository=registry.example.org/clm --set registry.file=clusters:[] \
     --set configSources[0].name=main --set configSources[0].url=git@example.org:ops/channel.git";
-
-/// It keeps its files in the folder, and knows no cluster unless it is given `--kubeconfig`.
-fn helm(folder: &Path, arguments: &str) -> Result<Command> {
-    let mut command = Command::new(programs::path("helm")?);
-    command.current_dir(folder).env("KUBECONFIG", folder.join("none"));
-    command.envs(["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"].map(|key| (key, folder.join("helm"))));
-    command.args(arguments.split_whitespace().map(|word| if word == "CHART" { CHART } else { word }));
-    Ok(command)
-}
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()

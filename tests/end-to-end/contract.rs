@@ -37,7 +37,7 @@ async fn check(api: &dyn ClusterApi) -> Result<()> {
     assert!(
         matches!(api.evict(second).await?, Answer::Refused { message, .. } if message.contains("needs 1 healthy pods"))
     );
-    assert_eq!(api.replace_pod(second).await?, Answer::NotApplicable);
+    assert_eq!(api.workload(second.workload().unwrap()).await?.map(|workload| workload.replicas), Some(2));
 
     // Its name comes back, on no node, and is another pod's.
     eventually("the new pod", async || {
@@ -50,6 +50,28 @@ async fn check(api: &dyn ClusterApi) -> Result<()> {
     Ok(())
 }
 
+/// The Deployment `solo` has one pod.
+async fn check_detaching(api: &dyn ClusterApi) -> Result<()> {
+    let ready_pods = async || {
+        let mut pods = api.pods(Pods::OnNode("b")).await?;
+        pods.retain(|pod| pod.is_serving() && pod.labels["app"] == "solo");
+        anyhow::Ok(pods)
+    };
+    eventually("the pod", async || Ok(ready_pods().await?.len() == 1)).await?;
+    let pod = ready_pods().await?.remove(0);
+    let workload = api.workload(pod.workload().unwrap()).await?.unwrap();
+    assert_eq!((workload.replicas, workload.max_surge, workload.max_unavailable), (1, 1, 0));
+    assert_eq!((api.surge_obstacle(&pod).await?, api.detach(&pod).await?), (None, Answer::Accepted));
+    eventually("its replacement", async || Ok(ready_pods().await?.len() == 2)).await?;
+    let [detached] = &api.pods(Pods::Detached).await?[..] else { panic!("one pod is detached") };
+    assert_eq!((&detached.uid, detached.workload()), (&pod.uid, pod.workload()));
+
+    assert_eq!(api.reattach(detached).await?, Answer::Accepted);
+    eventually("one of the two to go", async || Ok(ready_pods().await?.len() == 1)).await?;
+    assert_eq!(api.pods(Pods::Detached).await?, []);
+    Ok(())
+}
+
 #[tokio::test]
 async fn the_real_api_keeps_the_contract() -> Result<()> {
     let cluster = Cluster::start(&["a"]).await?;
@@ -58,7 +80,11 @@ async fn the_real_api_keeps_the_contract() -> Result<()> {
         .plane
         .apply(&[&[app("StatefulSet", "web", 2, 0.1), app("StatefulSet", "twice", 1, 0.1)][..], &budgets].concat())
         .await?;
-    check(&clm_kube::Session::for_user(Some(&cluster.plane.kubeconfig("clm")), None).await?).await
+    let session = clm_kube::Session::for_user(Some(&cluster.plane.kubeconfig("clm")), None).await?;
+    check(&session).await?;
+    cluster.kubelets.join("b", "", "default").await?;
+    cluster.plane.apply(&[app("Deployment", "solo", 1, 0.1)]).await?;
+    check_detaching(&session).await
 }
 
 #[tokio::test(start_paused = true)]
@@ -75,5 +101,10 @@ async fn the_simulated_api_keeps_the_contract() -> Result<()> {
                 .map(|(name, app)| (name.to_owned(), Rule { app: app.to_owned(), max_unavailable: 1 })),
         );
     });
-    check(&world).await
+    check(&world).await?;
+    world.edit(|state| {
+        state.kube.join("b", "", Default::default());
+        state.kube.apps.insert("solo".to_owned(), App::new("solo", "Deployment", 1));
+    });
+    check_detaching(&world).await
 }

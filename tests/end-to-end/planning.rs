@@ -141,3 +141,49 @@ async fn the_doctor_says_what_to_fix_for_each_thing_that_cannot_be_reached() -> 
     assert!(replica.text("/readyz").await.is_err());
     Ok(())
 }
+
+#[tokio::test]
+async fn a_plan_lists_what_a_roll_would_lose_and_a_local_volume_blocks_until_its_loss_is_allowed() -> Result<()> {
+    let mut lab = Lab::start(&["test"], &[("workers", 1, 1)]).await?;
+    lab.repository.commit(&[]).await?;
+    run(&mut lab.clm(CLM, "provision"), "").await?;
+    lab.records[0]["lifecycle_status"] = json!("ready");
+    lab.save_registry()?;
+    let plane = &lab.sites[0].cluster.plane;
+    let node = plane.kubectl("get nodes --output jsonpath={.items[0].metadata.name}").await?;
+    let tied_to = |key: &str, value: &str| json!({"required": {"nodeSelectorTerms": [{"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]}]}});
+    let csi = json!({"driver": "example.org", "volumeHandle": "1"});
+    let volumes = [
+        ("disk", json!({"local": {"path": "/mnt"}, "nodeAffinity": tied_to("kubernetes.io/hostname", &node)})),
+        ("lvm", json!({"csi": csi, "nodeAffinity": tied_to("topology.example.org/node", &node)})),
+        ("zonal", json!({"csi": csi, "nodeAffinity": tied_to("topology.kubernetes.io/zone", "eu-central-1a")})),
+    ];
+    for (name, mut spec) in volumes {
+        (spec["accessModes"], spec["capacity"]) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
+        let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}, "volumeName": name});
+        let mut pod = workloads::pod(name, &node, None);
+        pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": name}}]);
+        let object = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+        plane.apply(&[object("PersistentVolume", spec), object("PersistentVolumeClaim", claim), pod]).await?;
+    }
+
+    lab.repository.commit(&[("node_image", "ami-v2"), ("drain_timeout", "5s")]).await?;
+    let plan = attempt(&mut lab.clm(CLM, "plan"), "").await?.stdout;
+    for words in [
+        "default/disk would block: the data of its local volume disk would be lost",
+        "default/lvm would block",
+        "default/zonal would be evicted: no controller will recreate it",
+    ] {
+        assert!(plan.contains(words) && !plan.contains("zonal would block"), "{words} in {plan}");
+    }
+    assert!(fail(&mut lab.clm(CLM, "provision")).await?.contains("allow_local_volume_loss"));
+    assert_eq!(lab.sites[0].cluster.plane.kubectl("get pods --output name").await?, "pod/disk\npod/lvm\n");
+
+    lab.records[0]["node_pools"][0]["config_items"] = json!({"allow_local_volume_loss": "true", "drain_timeout": "5m"});
+    lab.save_registry()?;
+    let plan = attempt(&mut lab.clm(CLM, "plan"), "").await?.stdout;
+    assert!(plan.contains("default/disk would be evicted: the data of its local volume disk is lost"), "{plan}");
+    run(&mut lab.clm(CLM, "provision"), "").await?;
+    assert_eq!(*lock(&lab.sites[0].violations), [""; 0]);
+    Ok(())
+}

@@ -97,9 +97,14 @@ impl Kubelets {
         let ready = json!({"type": "Ready", "status": status, "lastHeartbeatTime": now(), "lastTransitionTime": now()});
         let patch = Patch::Merge(json!({"status": {"conditions": [ready]}}));
         match Api::<Node>::all(self.client.clone()).patch_status(name, &PatchParams::default(), &patch).await {
-            Err(kube::Error::Api(refusal)) if refusal.code == 404 => Ok(false),
-            result => Ok(result.map(|_| true)?),
+            Err(kube::Error::Api(refusal)) if refusal.code == 404 => return Ok(false),
+            result => drop(result?),
         }
+        // The node controller may have marked its pods as not Ready meanwhile.
+        for pod in self.pods(name).await?.iter().filter(|_| is_ready) {
+            start(self.client.clone(), pod).await;
+        }
+        Ok(true)
     }
 
     pub async fn label(&self, name: &str, key: &str, value: &str) -> Result<()> {

@@ -47,6 +47,17 @@ pub fn serve(name: &str, folder: &Path, arguments: &str) -> Result<Child> {
     command.spawn().with_context(|| format!("cannot start {name}"))
 }
 
+/// It keeps its files in the folder, and knows no cluster unless it is given `--kubeconfig`. The word `CHART` stands
+/// for the project's chart.
+pub fn helm(folder: &Path, arguments: &str) -> Result<Command> {
+    let mut command = Command::new(path("helm")?);
+    command.current_dir(folder).env("KUBECONFIG", folder.join("none"));
+    command.envs(["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"].map(|key| (key, folder.join("helm"))));
+    let chart = crate::checkout("deploy/chart");
+    command.args(arguments.split_whitespace().map(|word| if word == "CHART" { &chart } else { Path::new(word) }));
+    Ok(command)
+}
+
 pub struct Outcome {
     pub succeeded: bool,
     pub code: Option<i32>,

@@ -43,7 +43,11 @@ async fn pass(client: TcpStream, port: Option<u16>) -> Result<()> {
 impl Relay {
     /// Without a port, it is an HTTP proxy.
     pub async fn start(to: Option<u16>) -> Result<Self> {
-        let (listener, passed) = (TcpListener::bind("127.0.0.1:0").await?, Arc::<AtomicUsize>::default());
+        Self::start_at("127.0.0.1", to).await
+    }
+
+    pub async fn start_at(address: &str, to: Option<u16>) -> Result<Self> {
+        let (listener, passed) = (TcpListener::bind((address, 0)).await?, Arc::<AtomicUsize>::default());
         let (port, counter) = (listener.local_addr()?.port(), passed.clone());
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();

@@ -16,8 +16,11 @@ pub enum Verdict<'a> {
     Held(Cause),
 }
 
+/// An evicted pod is finished a moment before its kubelet removes it. If the machine ended in between, the pod would
+/// linger, and its StatefulSet would make no other.
 pub fn must_leave(pod: &Pod) -> bool {
-    !pod.stays() && pod.phase != Phase::Finished
+    let awaits_kubelet = pod.deadline.is_some() && pod.finalizers.is_empty();
+    !pod.stays() && (pod.phase != Phase::Finished || awaits_kubelet)
 }
 
 /// Follows the Eviction API, so that no request is sent that is sure to be refused.

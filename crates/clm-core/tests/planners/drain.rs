@@ -184,6 +184,11 @@ fn the_kind_of_a_pod_decides_whether_and_when_it_is_evicted() {
             expected: &["node-1: drained"],
         },
         Case {
+            description: "an evicted pod has finished, and its kubelet has yet to remove it",
+            input: draining(&[Pod { phase: Phase::Finished, deadline: Some(in_minutes(1)), ..pod("web-1") }], &[]),
+            expected: &["node-1: evicting"],
+        },
+        Case {
             description: "a critical pod waits for the others",
             input: draining(&[Pod { critical: true, ..pod("dns-1") }, pod("web-1")], &[]),
             expected: &["evict web-1", "node-1: evicting"],

@@ -5,6 +5,7 @@ mod cloud_formation;
 mod compute;
 mod dns;
 mod iam;
+pub mod metadata;
 mod others;
 mod query;
 mod remnants;

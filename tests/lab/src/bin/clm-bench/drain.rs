@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clm_lab::{Cluster, workloads};
+use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::{Bench, measure, median, report, run};
+use crate::{Bench, Sample, measure, median, report, report_as, run};
 
 /// Lets the control plane finish with what came before.
 const REST: Duration = Duration::from_secs(3);
@@ -17,33 +18,75 @@ fn clm(bench: &Bench, cluster: &Cluster, node: &str) -> Command {
     command
 }
 
-/// The pods go back and forth between two nodes: `clm` empties one, and kubectl the other.
-pub async fn compare(bench: &Bench, pods: usize, seconds: f64, has_budget: bool) -> Result<()> {
-    let cluster = Cluster::start(&["a"]).await?;
-    let budget = has_budget.then(|| workloads::budget("web", "web", 1));
-    cluster
-        .plane
-        .apply(&Vec::from_iter([workloads::app("Deployment", "web", pods, seconds)].into_iter().chain(budget)))
-        .await?;
-    cluster.watchdog.await_ready("web", pods).await?;
-    cluster.kubelets.join("b", "", "default").await?;
-    let turn = async |user: &str, command: Command, other: &str| {
-        cluster.plane.kubectl(&format!("uncordon {other}")).await?;
+/// Its strategy lets all its pods go at once, so that only a budget sets the pace.
+fn hasty_deployment(pods: usize, seconds: f64) -> Value {
+    let mut web = workloads::app("Deployment", "web", pods, seconds);
+    web["spec"]["strategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
+    web
+}
+
+/// Two nodes, between which the pods of `web` go back and forth.
+struct TwoNodes {
+    cluster: Cluster,
+    pods: usize,
+}
+
+impl TwoNodes {
+    /// The pods begin on `a`.
+    async fn start(pods: usize, objects: &[Value]) -> Result<Self> {
+        let cluster = Cluster::start(&["a"]).await?;
+        cluster.plane.apply(objects).await?;
         cluster.watchdog.await_ready("web", pods).await?;
+        cluster.kubelets.join("b", "", "default").await?;
+        Ok(Self { cluster, pods })
+    }
+
+    /// Times a drain to the `other` node, during which at most `most_down` pods may be down.
+    async fn drain(&self, user: &str, command: Command, other: &str, most_down: usize) -> Result<Sample> {
+        let Cluster { plane, watchdog, .. } = &self.cluster;
+        plane.kubectl(&format!("uncordon {other}")).await?;
+        watchdog.await_ready("web", self.pods).await?;
         tokio::time::sleep(REST).await;
-        let sample = measure(&cluster.plane, user, run(command)).await?;
-        ensure!(!has_budget || cluster.watchdog.fewest_ready("web") == pods - 1, "{user} broke the budget");
+        let sample = measure(plane, user, run(command)).await?;
+        ensure!(watchdog.fewest_ready("web") + most_down >= self.pods, "{user} took more than {most_down} pods");
         Ok(sample)
-    };
+    }
+}
+
+/// `clm` empties one node, and kubectl the other.
+pub async fn compare(bench: &Bench, pods: usize, seconds: f64, has_budget: bool) -> Result<()> {
+    let mut objects = vec![hasty_deployment(pods, seconds)];
+    objects.extend(has_budget.then(|| workloads::budget("web", "web", 1)));
+    let nodes = TwoNodes::start(pods, &objects).await?;
+    let most_down = if has_budget { 1 } else { pods };
     let mut pairs = Vec::new();
     for _ in 0..bench.runs {
         pairs.push([
-            turn("clm", clm(bench, &cluster, "a"), "b").await?,
-            turn("peer", cluster.plane.kubectl_as("peer", "drain b")?, "a").await?,
+            nodes.drain("clm", clm(bench, &nodes.cluster, "a"), "b", most_down).await?,
+            nodes.drain("peer", nodes.cluster.plane.kubectl_as("peer", "drain b")?, "a", most_down).await?,
         ]);
     }
     let case = format!("{pods} pods of {seconds} s, {}", if has_budget { "maxUnavailable: 1" } else { "no budget" });
     report(&case, Some(if has_budget { pods as f64 * seconds } else { seconds }), &pairs);
+    Ok(())
+}
+
+/// `clm` empties one node with `--drain-surge`, and the other without. The Deployment has the default strategy.
+pub async fn compare_surge(bench: &Bench) -> Result<()> {
+    const PODS: usize = 20;
+    let objects = [workloads::app("Deployment", "web", PODS, 1.0), workloads::budget("web", "web", 1)];
+    let nodes = TwoNodes::start(PODS, &objects).await?;
+    let mut pairs = Vec::new();
+    for _ in 0..bench.runs {
+        let mut surging = clm(bench, &nodes.cluster, "a");
+        surging.arg("--drain-surge");
+        pairs.push([
+            nodes.drain("clm", surging, "b", 0).await?,
+            nodes.drain("clm", clm(bench, &nodes.cluster, "b"), "a", 1).await?,
+        ]);
+    }
+    // Four rounds of five pods start, and then the last ones stop.
+    report_as(["surge", "without"], &format!("{PODS} pods of 1 s, maxUnavailable: 1, by surge"), Some(5.0), &pairs);
     Ok(())
 }
 
@@ -63,8 +106,8 @@ async fn peak_memory(mut command: Command) -> Result<f64> {
 pub async fn scale(bench: &Bench) -> Result<()> {
     const PODS: usize = 30;
     let (cluster, mut nodes) = (Cluster::start(&["a"]).await?, 1);
-    let mut web = workloads::app("Deployment", "web", PODS, 1.0);
-    web["spec"]["template"]["spec"]["nodeSelector"] = serde_json::json!({"pool": "default"});
+    let mut web = hasty_deployment(PODS, 1.0);
+    web["spec"]["template"]["spec"]["nodeSelector"] = json!({"pool": "default"});
     cluster.plane.apply(&[web]).await?;
     println!("one node with {PODS} pods, in a small cluster and in a large one");
     for size in [5, 50] {
@@ -78,11 +121,7 @@ pub async fn scale(bench: &Bench) -> Result<()> {
             budget["metadata"]["namespace"] = name.as_str().into();
             cluster
                 .plane
-                .apply(&[
-                    serde_json::json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}),
-                    app,
-                    budget,
-                ])
+                .apply(&[json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}), app, budget])
                 .await?;
             cluster.watchdog.await_ready(&name, PODS).await?;
         }

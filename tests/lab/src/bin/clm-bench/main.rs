@@ -6,6 +6,7 @@ mod fleet;
 mod oversized;
 mod refusals;
 mod render;
+mod requests;
 mod roll;
 mod simulated;
 
@@ -22,6 +23,8 @@ enum Case {
     Free,
     Budget,
     Slow,
+    Surge,
+    Requests,
     Pool,
     Scale,
     Apply,
@@ -97,14 +100,16 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 
 /// Prints the medians of pairs of runs, `clm`'s first.
 fn report(case: &str, floor: Option<f64>, pairs: &[[Sample; 2]]) {
+    report_as(["clm", "kubectl"], case, floor, pairs);
+}
+
+fn report_as(names: [&str; 2], case: &str, floor: Option<f64>, pairs: &[[Sample; 2]]) {
     let [ours, peer] = [0, 1].map(|side| {
         let of = |field: fn(&Sample) -> f64| median(pairs.iter().map(|pair| field(&pair[side])));
         Sample { seconds: of(|it| it.seconds), requests: of(|it| it.requests), refused: of(|it| it.refused) }
     });
     println!("{case}");
-    for (side, (name, Sample { seconds, requests, refused })) in
-        [("clm", ours), ("kubectl", peer)].into_iter().enumerate()
-    {
+    for (side, (name, Sample { seconds, requests, refused })) in names.into_iter().zip([ours, peer]).enumerate() {
         let each: Vec<String> = pairs.iter().map(|pair| format!("{:.2}", pair[side].seconds)).collect();
         println!(
             "  {name:<8}{seconds:>8.2} s {requests:>5} requests {refused:>4} refused   (runs: {})",
@@ -128,6 +133,8 @@ async fn main() -> Result<()> {
             Case::Free => drain::compare(&bench, 110, 1.0, false).await?,
             Case::Budget => drain::compare(&bench, 20, 1.0, true).await?,
             Case::Slow => drain::compare(&bench, 20, 5.0, true).await?,
+            Case::Surge => drain::compare_surge(&bench).await?,
+            Case::Requests => requests::compare(&bench).await?,
             Case::Pool => roll::compare(&bench).await?,
             Case::Scale => drain::scale(&bench).await?,
             Case::Apply => apply::compare(&bench).await?,

@@ -1,4 +1,4 @@
-//! What it costs the real binary to refuse input that is past a limit. `docs/limits.md` has the figures.
+//! What it costs the real binary to refuse input that is past a limit. `docs/benchmarks.md` has the figures.
 
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -1,0 +1,9 @@
+//! The real binaries, against real kubelets and containers, under steady requests.
+#![allow(clippy::unwrap_used)]
+
+mod fleet;
+mod plugin;
+mod shipped;
+mod support;
+
+const CLM: &str = env!("CARGO_BIN_EXE_clm");
