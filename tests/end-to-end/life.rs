@@ -95,7 +95,7 @@ async fn a_cluster_is_made_from_the_shipped_channel_changed_and_deleted_beside_o
     let site = &lab.sites[0];
     assert_eq!(
         (site.cluster.marks().await?, lock(&site.violations).clone(), site.cluster.watchdog.fewest_ready("web")),
-        (vec![], vec![], 11)
+        (vec![], vec![], 12)
     );
 
     site.cluster.plane.kubectl("create service loadbalancer web --tcp 80").await?;

@@ -59,7 +59,7 @@ async fn a_bare_metal_pool_is_installed_and_rolled_in_place_over_ipmi() -> Resul
     let cluster = &lab.sites[0].cluster;
     assert_eq!(
         (events(), cluster.watchdog.fewest_ready("web")),
-        (vec!["node-1 off".to_owned(), "node-1 on".to_owned()], 5)
+        (vec!["node-1 off".to_owned(), "node-1 on".to_owned()], 6)
     );
     assert!(cluster.marks().await?.iter().all(|key| key == "clm/node-version" || key.ends_with("/not-ready")));
 

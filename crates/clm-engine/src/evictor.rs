@@ -182,7 +182,24 @@ fn publish(task: &Task, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) 
 }
 
 async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option<Node>) -> (Action, Answer) {
-    let answer = match &action {
+    let mut answer = send(api, task, &action, node.as_ref()).await;
+    // An API server that is starting forbids everything, until it has read its roles.
+    if answer.as_ref().is_err_and(|error| error.code == Code::Forbidden) {
+        answer = match api.ping().await {
+            Err(error) => Err(ports::Error::transient(error.message)),
+            Ok(()) => send(api, task, &action, node.as_ref()).await,
+        };
+    }
+    let answer = answer.unwrap_or_else(|error| match (error.code, error.kind, task.mask(&error.message)) {
+        (Code::Forbidden, _, message) => Answer::Forbidden(message),
+        (_, Kind::Permanent, message) => Answer::Impossible(message),
+        (_, _, message) => Answer::Failed(message),
+    });
+    (action, answer)
+}
+
+async fn send(api: &dyn ClusterApi, task: &Task, action: &Action, node: Option<&Node>) -> ports::Result<Answer> {
+    match action {
         _ if task.check().is_err() => Err(ports::Error::transient("interrupted")),
         Action::Evict(pod) => api.evict(pod).await,
         Action::ReadWorkload(pod) => match pod.workload() {
@@ -206,13 +223,7 @@ async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option
             futures::future::try_join_all(lists).await.map(|lists| Answer::Siblings(lists.concat()))
         }
         Action::Force { pod, cause } => force(api, task, pod, cause, node).await,
-    };
-    let answer = answer.unwrap_or_else(|error| match (error.code, error.kind, task.mask(&error.message)) {
-        (Code::Forbidden, _, message) => Answer::Forbidden(message),
-        (_, Kind::Permanent, message) => Answer::Impossible(message),
-        (_, _, message) => Answer::Failed(message),
-    });
-    (action, answer)
+    }
 }
 
 /// Gives a detached pod back to its ReplicaSet. If that is gone, nothing else would ever end the pod, so it is evicted.
@@ -250,9 +261,9 @@ async fn force(
     task: &Task,
     pod: &Pod,
     cause: &Cause,
-    node: Option<Node>,
+    node: Option<&Node>,
 ) -> ports::Result<Answer> {
-    if let Some(mut patch) = node.and_then(|node| marks::note_forced(&node, task.clock.now())) {
+    if let Some(mut patch) = node.and_then(|node| marks::note_forced(node, task.clock.now())) {
         patch.resource_version.clear();
         api.patch_node(&patch).await?;
     }

@@ -7,8 +7,9 @@ use std::time::Duration;
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod};
 use futures::StreamExt;
+use tokio::time::Instant;
 
-use crate::ports::{Error, Event, Watch};
+use crate::ports::{Code, Error, Event, Watch};
 use crate::task::pauses;
 
 pub trait Keyed: Send + 'static {
@@ -49,9 +50,12 @@ pub struct WatchCache<T> {
     /// In order of key. `None` until they are listed, and while the watch is broken: a stale copy is not acted on.
     items: Option<Vec<T>>,
     pub error: Option<Error>,
+    forbidden_since: Option<Instant>,
 }
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// An API server that is starting forbids everything, until it has read its roles.
+const DENIAL_PATIENCE: Duration = Duration::from_secs(5);
 
 impl<T: Keyed> WatchCache<T> {
     pub fn new(subscribe: impl Fn() -> Watch<T> + Send + Sync + 'static) -> Self {
@@ -61,6 +65,7 @@ impl<T: Keyed> WatchCache<T> {
             pauses: Box::new(pauses(LONGEST_PAUSE)),
             items: None,
             error: None,
+            forbidden_since: None,
         }
     }
 
@@ -97,6 +102,7 @@ impl<T: Keyed> WatchCache<T> {
                     let sorted: BTreeMap<String, T> =
                         items.into_iter().map(|item| (item.key().to_owned(), item)).collect();
                     (self.items, self.error) = (Some(sorted.into_values().collect()), None);
+                    self.forbidden_since = None;
                 }
                 Ok(Event::Upsert(item)) => {
                     self.upsert(item);
@@ -112,7 +118,11 @@ impl<T: Keyed> WatchCache<T> {
                     })
                     .flatten()
                     .boxed();
-                    (self.items, self.error) = (None, Some(error));
+                    let is_forbidden = error.code == Code::Forbidden;
+                    self.forbidden_since = is_forbidden.then(|| self.forbidden_since.unwrap_or_else(Instant::now));
+                    let may_pass = self.forbidden_since.is_some_and(|since| since.elapsed() < DENIAL_PATIENCE);
+                    self.items = None;
+                    self.error = Some(if may_pass { Error::transient(error.message) } else { error });
                 }
             }
         }
