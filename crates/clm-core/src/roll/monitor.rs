@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::daemon_sets::DaemonSets;
 use super::observation::Observation;
-use super::proof::{Proof, ProofFailure, ProofInput, Prover};
+use super::proof::{Proof, ProofFailure, ProofInput, Prover, SAMPLED_NODES};
 use super::recovery::{MovedWorkload, NodeBaseline, Recovery, Shortfall, comes_back};
 use super::rescue::Rescues;
 use super::{Goal, NodeIndex, NodeState, Outcome, PoolDecision, PoolPlanner, PoolRoll, Spares};
-use crate::drain::{DrainOrder, Report, Scope};
+use crate::drain::{DrainOrder, Report, Scope, must_leave};
 use crate::node::{Node, NodePatch};
 use crate::waiting::{Reason, Wait};
 use crate::workload::Pod;
@@ -30,6 +30,9 @@ pub struct Verdict {
     pub kept: BTreeMap<String, Wait>,
     /// For a shrink: the pool has old nodes, and none of its new ones runs a workload. So the new ones go first.
     pub has_only_unproved_nodes: bool,
+    /// Where a node has to be risked, an old one that serves nothing. It may be broken by an earlier image.
+    pub idle_node: Option<String>,
+    pub idle_node_has_stuck_pod: bool,
     /// By name, the old nodes that are cordoned only to move a stuck pod, with its UID.
     pub rescues: BTreeMap<String, String>,
     /// The new nodes that have failed their proof in this roll.
@@ -98,6 +101,21 @@ impl<'a> PoolNodes<'a> {
         u8::from(self.new.iter().all(|new| self.zones.get(new.name.as_str()) != self.zones.get(node)))
     }
 
+    /// An old node with no Ready pod to move, unless a node is out of service already. `None` until the pods are
+    /// listed.
+    fn idle_node(&self, suspects: &BTreeMap<String, String>, seen: &mut Observation) -> Option<Option<String>> {
+        if self.old.iter().any(|node| !node.is_ready()) {
+            return Some(None);
+        }
+        let mut old = self.old.clone();
+        old.sort_by_key(|node| (!suspects.contains_key(&node.name), !marks::is_draining(node)));
+        let lists: Vec<_> = old.iter().take(SAMPLED_NODES).map(|node| seen.pods_on(&node.name)).collect();
+        let lists: Vec<&[Pod]> = lists.into_iter().collect::<Option<_>>()?;
+        let is_idle = |pods: &[Pod]| !pods.iter().any(|pod| must_leave(pod) && pod.ready);
+        let mut idle = old.iter().zip(&lists).filter(|(_, pods)| is_idle(pods)).map(|(node, _)| node.name.clone());
+        Some(idle.find(|name| self.spared != Some(name)).filter(|_| !lists.iter().all(|pods| is_idle(pods))))
+    }
+
     pub(super) fn newest(&self) -> BTreeSet<String> {
         self.new.last().map(|node| node.name.clone()).into_iter().collect()
     }
@@ -108,6 +126,7 @@ struct PoolMonitor {
     daemon_sets: DaemonSets,
     prover: Prover,
     rescues: Rescues,
+    idle_node: Option<String>,
     has_had_old_nodes: bool,
 }
 
@@ -293,6 +312,14 @@ impl PoolMonitor {
         if pool.goal.replaces() {
             verdict.rescues = self.rescues.assess(pool, nodes, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
+            if nodes.spares == Spares::None && nodes.new.is_empty() {
+                self.idle_node.take_if(|name| nodes.old.iter().all(|node| node.name != *name));
+                if self.idle_node.is_none() {
+                    self.idle_node = nodes.idle_node(&verdict.rescues, seen)?;
+                }
+                verdict.idle_node.clone_from(&self.idle_node);
+                verdict.idle_node_has_stuck_pod = self.idle_node.as_ref().is_some_and(|it| verdict.rescues.remove(it).is_some());
+            }
             self.daemon_sets.learn(&sample, seen);
             verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {
                 Ok(starting) => starting,

@@ -21,7 +21,7 @@ use crate::{marks, time};
 /// A container with no readiness probe is Ready as it starts. The kubelet reports one that ends at once within this.
 pub const SETTLING: Duration = Duration::from_secs(3);
 /// How many old nodes have their pods watched.
-const SAMPLED_NODES: usize = 10;
+pub const SAMPLED_NODES: usize = 10;
 /// How many controllers are read, in search of one that has more than one replica.
 const MOST_READS: usize = 30;
 /// The scheduler prefers a new node. If so many probes land on old ones all the same, the new ones take no pods.

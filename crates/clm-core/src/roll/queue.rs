@@ -155,6 +155,11 @@ impl<'a> DrainQueue<'a> {
         };
         queue.memory.probed.retain(|id| context.node(id).is_some_and(marks::is_draining));
         queue.waits.extend(context.verdict.starting.values().cloned());
+        for entry in queue.entries.clone() {
+            if let Some(node) = entry.node.filter(|node| context.verdict.rescues.contains_key(&node.name)) {
+                queue.rescue(entry.id, node);
+            }
+        }
         queue.takers = queue.candidates().len();
         queue
     }
@@ -207,6 +212,16 @@ impl<'a> DrainQueue<'a> {
         self.context.verdict.proof == Proof::NoNewNode && self.context.spares == Spares::None
     }
 
+    /// Then this node must stay in service.
+    fn another_is_risked(&self, node: &Node) -> bool {
+        let is_at_risk = |entry: &Entry| {
+            let is_idle = entry.node.map(|node| &node.name) == self.context.verdict.idle_node.as_ref();
+            let can_go = !self.is_parked(entry.id) && !self.is_given_up(entry.id);
+            entry.node.is_some_and(|other| other.name != node.name) && (self.context.is_bad(entry.node) || is_idle && can_go)
+        };
+        self.risks_node() && self.entries.iter().any(is_at_risk)
+    }
+
     /// Lets a drain go on, without judging it.
     pub fn keep_draining(&mut self, id: &'a str, node: &Node) {
         self.cordoned.insert(id);
@@ -221,14 +236,8 @@ impl<'a> DrainQueue<'a> {
             self.cordoned.insert(id);
             return false;
         }
-        if self.is_given_up(id) {
-            return false;
-        }
-        if context.verdict.rescues.contains_key(&node.name) {
-            self.rescue(id, node);
-            return false;
-        }
-        if !marks::is_draining(node) {
+        let gives_way = context.verdict.rescues.contains_key(&node.name) || !is_bad && self.another_is_risked(node);
+        if !marks::is_draining(node) || self.is_given_up(id) || gives_way {
             return false;
         }
         // Why its machine must not end, even if it is empty.
@@ -277,9 +286,13 @@ impl<'a> DrainQueue<'a> {
         if marks::is_draining(node) {
             self.memory.probed.insert(id.to_owned());
             self.keep_draining(id, node);
-        } else if self.context.cluster.hold.is_none_or(|hold| hold.reason != Reason::Window) {
+        } else if !self.is_window_closed() {
             self.cordoned.insert(id);
         }
+    }
+
+    fn is_window_closed(&self) -> bool {
+        self.context.cluster.hold.is_some_and(|hold| hold.reason == Reason::Window)
     }
 
     fn has_stalled(&mut self, report: &Report) -> bool {
@@ -343,10 +356,14 @@ impl<'a> DrainQueue<'a> {
             _ => self.candidates(),
         };
         for entry in candidates {
+            if entry.node.is_some_and(|node| self.another_is_risked(node)) {
+                continue;
+            }
             if probed.is_none() && (self.cordoned.len() >= width || !has_room(&entry, &self.cordoned)) {
                 continue;
             }
-            if self.holds_back(HeldBack::Drain) {
+            let frees_pod = context.verdict.idle_node_has_stuck_pod && self.risks_node() && !self.is_window_closed();
+            if !frees_pod && self.holds_back(HeldBack::Drain) {
                 return;
             }
             if self.begun >= context.allowance + u32::from(entry.is_draining()) {

@@ -146,7 +146,7 @@ async fn the_reverted_image_rolls_with_no_help_and_replaces_no_node() {
 
 #[tokio::test(start_paused = true)]
 async fn a_commit_during_the_proof_brings_the_probe_back_at_once() {
-    for kind in [Kind::Group, Kind::GroupWithNoSurge, Kind::Agent, Kind::PluginBySurge] {
+    for kind in [Kind::Group, Kind::GroupWithNoSurge, Kind::Agent, Kind::PluginBySurge, Kind::PluginInPlace] {
         for image in ["ami-v1", "ami-v3"] {
             println!("{kind:?}, {image}");
             let rig = rig(kind).await;
