@@ -1,7 +1,7 @@
 //! Two real processes and a real Lease.
 
 use anyhow::Result;
-use clm_lab::programs::run;
+use clm_lab::programs::{fail, run};
 use clm_lab::{Controller, Lab, Relay, eventually, lock, workloads};
 use jiff::Timestamp;
 use rustix::process::Signal;
@@ -80,7 +80,11 @@ async fn a_leader_that_is_cut_off_stops_before_its_lease_expires_and_a_standby_c
     standby.end(Signal::KILL).await?;
     eventually("the third", async || leads(&third).await).await?;
     assert_eq!(third.json("/api/v1/status").await?["orders"][0]["order"], "halt");
+    let provision = || lab.clm(CLM, "provision --lease default/clm --lease-kubeconfig direct");
+    assert!(fail(&mut provision()).await?.contains("holds the Lease"));
     assert!(!third.log().contains("updating to") && third.end(Signal::TERM).await?.success());
+    assert_eq!(plane.get(LEASE).await?["spec"]["holderIdentity"], "");
+    assert!(fail(&mut provision()).await?.contains("ops halted"));
     assert_eq!(plane.get(LEASE).await?["spec"]["holderIdentity"], "");
     assert!(lock(&lab.sites[0].violations).is_empty() && lab.sites[0].cluster.marks().await?.is_empty());
     Ok(())

@@ -9,6 +9,7 @@ mod contract;
 mod credentials;
 mod drain;
 mod fleet;
+mod halts;
 mod image;
 mod inputs;
 mod leadership;

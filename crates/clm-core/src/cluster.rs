@@ -209,7 +209,7 @@ impl Cluster {
     }
 
     pub fn is_production(&self) -> bool {
-        ["production", "prod"].iter().any(|name| self.environment.eq_ignore_ascii_case(name))
+        crate::environment::is_production(&self.environment)
     }
 
     /// The host of `api_server_url`, with any port.

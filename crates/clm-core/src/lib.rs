@@ -7,6 +7,7 @@ pub mod calendar;
 pub mod cluster;
 pub mod difference;
 pub mod drain;
+mod environment;
 pub mod fleet;
 pub mod manifest;
 pub mod marks;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, ClusterId};
-use crate::fleet::{Order, StageStates};
+use crate::fleet::{Order, Origin, StageStates};
 use crate::status::Status;
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -78,6 +78,40 @@ impl State {
         if format == 0 {
             return Err(damaged(serde::de::Error::custom("there is no format 0")));
         }
-        serde_json::from_slice(bytes).map_err(damaged)
+        let mut state: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        if format == 1 {
+            state.migrate_from_format_1();
+        }
+        Ok(state)
+    }
+
+    /// Its orders have no origin. The name alone could be that of the user who ran `clm halt`.
+    fn migrate_from_format_1(&mut self) {
+        for order in &mut self.orders {
+            if order.by == "clm" && order.reason.contains("which spends the failure budget of stage") {
+                order.origin = Origin::Automatic;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_orders_of_format_1_get_their_origin() {
+        let halt = |by: &str, reason: &str| {
+            serde_json::json!({
+                "order": "halt", "revision": {"id": "1", "tree": "2"}, "by": by, "reason": reason,
+                "at": "2027-03-28T01:00:00Z",
+            })
+        };
+        let spent = "it failed on a, which spends the failure budget of stage test";
+        let orders = [halt("clm", spent), halt("clm", "DNS errors"), halt("ops", spent)];
+        let state = State::decode(serde_json::json!({"format": 1, "orders": orders}).to_string().as_bytes()).unwrap();
+        let origins: Vec<Origin> = state.orders.iter().map(|order| order.origin).collect();
+        assert_eq!(origins, [Origin::Automatic, Origin::Operator, Origin::Operator]);
+        assert_eq!(State::decode(&state.encode().unwrap()), Ok(state));
     }
 }

@@ -21,6 +21,13 @@ pub struct Revision {
     pub milestone: String,
 }
 
+impl Revision {
+    /// As a shell takes it.
+    pub fn argument(&self) -> String {
+        if self.id.contains(';') { format!("'{}'", self.id.replace('\'', r"'\''")) } else { self.to_string() }
+    }
+}
+
 /// Short enough to read, and long enough to type into an order.
 impl fmt::Display for Revision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

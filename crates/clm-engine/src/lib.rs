@@ -6,6 +6,7 @@ pub mod controller;
 pub mod evictor;
 mod fence;
 mod go_clm;
+mod lineage;
 pub mod manual_drain;
 mod pools;
 pub mod ports;

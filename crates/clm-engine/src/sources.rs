@@ -24,7 +24,7 @@ impl Sources {
         named.collect::<Vec<_>>().join(";")
     }
 
-    fn split<'a>(&self, joined: &'a str) -> Result<Vec<&'a str>> {
+    pub(crate) fn split<'a>(&self, joined: &'a str) -> Result<Vec<&'a str>> {
         if self.0.len() == 1 {
             return Ok(vec![joined]);
         }

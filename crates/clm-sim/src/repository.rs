@@ -19,6 +19,7 @@ pub struct Repository {
     branches: Mutex<BTreeMap<String, String>>,
     /// The branches as of the last refresh.
     fetched: Mutex<BTreeMap<String, String>>,
+    parents: Mutex<BTreeMap<String, String>>,
     /// On the way to each commit.
     milestones: Mutex<BTreeMap<String, Vec<Revision>>>,
     pub down: AtomicBool,
@@ -39,6 +40,7 @@ impl Repository {
         let id = digest(lock(&self.commits).len())[..10].to_owned();
         lock(&self.commits).insert(id.clone(), files);
         lock(&self.branches).insert(branch.to_owned(), id.clone());
+        lock(&self.parents).extend(parent.clone().map(|parent| (id.clone(), parent)));
 
         let (revision, mut milestones) = (self.revision(&id), lock(&self.milestones));
         let mut stops = parent.and_then(|parent| milestones.get(&parent).cloned()).unwrap_or_default();
@@ -68,6 +70,12 @@ impl Repository {
         lock(&self.branches).insert(branch.to_owned(), commit.to_owned());
     }
 
+    /// The commit and its ancestors, newest first.
+    pub fn history(&self, commit: &str) -> Vec<String> {
+        let parents = lock(&self.parents);
+        std::iter::successors(Some(commit.to_owned()), |id| parents.get(id).cloned()).collect()
+    }
+
     pub fn files(&self, commit: &str) -> Files {
         lock(&self.commits).get(commit).cloned().unwrap_or_default()
     }
@@ -95,6 +103,14 @@ impl ConfigSource for Repository {
 
     async fn milestones(&self, revision: &str) -> Result<Vec<Revision>> {
         Ok(lock(&self.milestones).get(revision).cloned().unwrap_or_default())
+    }
+
+    async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
+        Ok(self.history(revision).iter().any(|id| id == ancestor))
+    }
+
+    async fn parent(&self, revision: &str) -> Result<Option<String>> {
+        Ok(lock(&self.parents).get(revision).cloned())
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

@@ -17,6 +17,8 @@ use crate::{blocking, private_folder, replace_file};
 
 /// A change is believed once two readings this far apart agree, so that a copy in progress is not taken for a revision.
 const SETTLING: Duration = Duration::from_millis(200);
+/// In the archive. It has the ids of the revisions, one on each line, in the order in which they were first seen.
+const SEQUENCE: &str = "sequence";
 /// Files and directories. Links to directories multiply them, however few there are on the disk.
 const MOST_ENTRIES: usize = 20_000;
 /// Each is checked against every directory above it, for a loop.
@@ -26,12 +28,38 @@ pub struct Directory {
     root: PathBuf,
     /// Production may still need a revision that the directory has moved on from, also after a restart.
     archive: Option<PathBuf>,
+    /// Otherwise the archive is a controller's, and is only read.
+    adds_to_archive: bool,
     current: Mutex<Option<(String, Arc<Tree>)>>,
 }
 
 impl Directory {
     pub fn new(root: PathBuf, archive: Option<PathBuf>) -> Self {
-        Self { root, archive, current: Mutex::default() }
+        Self { root, archive, adds_to_archive: true, current: Mutex::default() }
+    }
+
+    pub fn reading_only(self) -> Self {
+        Self { adds_to_archive: false, ..self }
+    }
+
+    async fn sequence(&self) -> Result<Vec<String>> {
+        let Some(path) = self.archive.as_ref().map(|archive| archive.join(SEQUENCE)) else { return Ok(Vec::new()) };
+        match tokio::fs::read_to_string(&path).await {
+            Ok(text) => Ok(text.lines().map(str::to_owned).collect()),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+            Err(error) => Err(Error::transient(format!("cannot read {}: {error}", path.display()))),
+        }
+    }
+
+    async fn keep(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
+        let Some(archive) = self.archive.as_ref().filter(|_| self.adds_to_archive) else { return Ok(()) };
+        private_folder(archive)?;
+        let path = archive.join(name);
+        blocking(move || {
+            replace_file(&path, &bytes)
+                .map_err(|error| Error::transient(format!("cannot write {}: {error}", path.display())))
+        })
+        .await
     }
 
     async fn read(&self) -> Result<(String, Vec<u8>, Tree)> {
@@ -155,14 +183,12 @@ impl ConfigSource for Directory {
                 return Err(Error::transient(format!("{} is being written to", self.root.display())));
             }
         }
-        if let Some(archive) = self.archive.clone().filter(|archive| !archive.join(&id).exists()) {
-            private_folder(&archive)?;
-            let path = archive.join(&id);
-            blocking(move || {
-                replace_file(&path, &packed)
-                    .map_err(|error| Error::transient(format!("cannot write {}: {error}", path.display())))
-            })
-            .await?;
+        let sequence = self.sequence().await?;
+        if !sequence.contains(&id) {
+            self.keep(SEQUENCE, format!("{}\n", [sequence, vec![id.clone()]].concat().join("\n")).into_bytes()).await?;
+        }
+        if self.archive.as_ref().is_some_and(|archive| !archive.join(&id).exists()) {
+            self.keep(&id, packed).await?;
         }
         *lock(&self.current) = Some((id, Arc::new(tree)));
         Ok(())
@@ -181,6 +207,18 @@ impl ConfigSource for Directory {
     /// A directory has no history to stop in.
     async fn milestones(&self, _revision: &str) -> Result<Vec<Revision>> {
         Ok(Vec::new())
+    }
+
+    /// One that the sequence lacks counts as the oldest, and the present one then as the newest.
+    async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
+        let sequence = self.sequence().await?;
+        let current = lock(&self.current).as_ref().map(|(id, _)| id.clone());
+        let position = |id: &str| sequence.iter().chain(&current).position(|other| other == id);
+        Ok(revision == ancestor || position(ancestor) < position(revision))
+    }
+
+    async fn parent(&self, revision: &str) -> Result<Option<String>> {
+        Ok(self.sequence().await?.windows(2).find(|pair| pair[1] == revision).map(|pair| pair[0].clone()))
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

@@ -80,6 +80,9 @@ struct Answer<'a> {
     #[serde(borrow)]
     data: Data<'a>,
     error: String,
+    /// A store that could not reach all its data says so here, and answers from the rest.
+    #[serde(borrow)]
+    warnings: Option<&'a RawValue>,
 }
 
 #[derive(Default, Deserialize)]
@@ -104,7 +107,10 @@ async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>) 
     if body.len() > MOST_BYTES {
         return Err(Error::permanent(format!("the answer is larger than {} MiB", MOST_BYTES >> 20)));
     }
-    let Answer { data: Data { kind, result }, error } = serde_json::from_slice(&body).unwrap_or_default();
+    let Answer { data: Data { kind, result }, error, warnings } = serde_json::from_slice(&body).unwrap_or_default();
+    if let Some(warnings) = warnings.map(RawValue::get).filter(|text| text.contains('"')) {
+        return Err(Error::transient(format!("Prometheus warns: {warnings:.200}")));
+    }
     let result = result.map_or("", RawValue::get);
     let samples: Vec<Option<Sample>> = match kind.as_deref().filter(|_| status.is_success()) {
         Some("scalar") => vec![serde_json::from_str(result).ok()],

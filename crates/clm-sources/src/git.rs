@@ -261,6 +261,23 @@ impl ConfigSource for Git {
         Ok(stops)
     }
 
+    async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
+        let revision = self.resolve(revision).await?.id;
+        // The mirror has the whole history of each commit that it has.
+        let ancestor = match self.resolve(ancestor).await {
+            Err(error) if error.kind == Kind::Permanent => return Ok(false),
+            found => found?.id,
+        };
+        Ok(self.git(&["rev-list", "--max-count=1", &ancestor, "--not", &revision, "--"], b"").await?.is_empty())
+    }
+
+    async fn parent(&self, revision: &str) -> Result<Option<String>> {
+        match self.resolve(&format!("{revision}^")).await {
+            Err(error) if error.kind == Kind::Permanent => Ok(None),
+            found => Ok(Some(found?.id)),
+        }
+    }
+
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {
         let mut loaded = self.loaded.lock().await;
         if let Some(tree) = loaded.get(revision).and_then(Weak::upgrade) {

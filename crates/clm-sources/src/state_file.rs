@@ -39,6 +39,47 @@ impl StateFile {
         }
     }
 
+    /// For a command that changes clusters. Until the file is dropped, no controller can use the folder.
+    pub fn keep_controllers_out(folder: &Path) -> Result<Option<File>> {
+        let unusable =
+            |error| Error::permanent(format!("cannot use the state directory {}: {error}", folder.display()));
+        let lock = match File::open(folder.join("lock")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            opened => opened.map_err(unusable)?,
+        };
+        match lock.try_lock_shared() {
+            Ok(()) => Ok(Some(lock)),
+            Err(TryLockError::WouldBlock) => {
+                Err(Error::permanent(format!("a controller is using the state directory {}", folder.display())))
+            }
+            Err(TryLockError::Error(error)) => Err(unusable(error)),
+        }
+    }
+
+    /// Copies a state and its directory revisions to a folder that has no state yet. The old file is then renamed,
+    /// so that it is never taken up a second time.
+    pub fn move_folder(from: &Path, to: &Path) -> Result<()> {
+        let (old, new) = (Self::for_writing(from)?, Self::for_writing(to)?);
+        private_folder(&to.join("revisions"))?;
+        let copy = |from: &Path, to: &Path| replace_file(to, &std::fs::read(from)?);
+        let copy_all = || {
+            for entry in from
+                .join("revisions")
+                .exists()
+                .then(|| from.join("revisions").read_dir())
+                .transpose()?
+                .into_iter()
+                .flatten()
+            {
+                let entry = entry?;
+                copy(&entry.path(), &to.join("revisions").join(entry.file_name()))?;
+            }
+            copy(&old.path, &new.path)?;
+            std::fs::rename(&old.path, from.join("state.json.moved"))
+        };
+        copy_all().map_err(|error| Error::permanent(format!("cannot move the state from {}: {error}", from.display())))
+    }
+
     pub fn for_reading(folder: &Path) -> Self {
         Self { path: folder.join("state.json"), lock: None, known: Arc::default() }
     }
@@ -69,7 +110,10 @@ impl StateStore for StateFile {
         blocking(move || {
             // The lock does not keep out a person who restores a backup.
             let mut known = lock(&known);
-            let found = std::fs::read(&path).ok().map(|found| digest(&found));
+            let found = match std::fs::read(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => None,
+                read => Some(digest(&read.map_err(Error::transient)?)),
+            };
             if found.is_some_and(|found| !known.contains(&found)) {
                 return Err(Error::permanent("someone else has changed it; restart clm to go on from what it holds"));
             }
@@ -105,6 +149,20 @@ impl StateStore for ReadOnly {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_save_that_could_not_read_the_file_spoils_no_later_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = StateFile::for_writing(folder.path()).unwrap();
+        store.save(b"1").await.unwrap();
+        let aside = folder.path().join("aside");
+        std::fs::rename(&store.path, &aside).unwrap();
+        std::fs::create_dir(&store.path).unwrap();
+        store.save(b"2").await.unwrap_err();
+        std::fs::remove_dir(&store.path).unwrap();
+        std::fs::rename(&aside, &store.path).unwrap();
+        store.save(b"3").await.unwrap();
+    }
 
     #[tokio::test]
     async fn what_someone_else_has_written_is_not_overwritten() {

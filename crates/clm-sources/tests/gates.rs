@@ -40,6 +40,8 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
         (query("up < bool 1", None, None), Some("it gives 0")),
         (query("up < 1", None, None), Some("no data")),
         (query("scalar(absent_metric)", None, Some(1.0)), Some("NaN")),
+        // The series has no label `le`, which Prometheus warns of.
+        (query("up or histogram_quantile(0.9, up)", None, None), Some("Prometheus warns")),
         (query("up{", None, None), Some("400")),
         (query("up[1m]", None, None), Some("matrix")),
         (Check::Http { url: format!("http://{address}/-/ready") }, None),

@@ -14,6 +14,7 @@ const VERBS = {
   approve: { label: "Approved", tone: "good", icon: "check" },
   halt: { label: "Halted", tone: "bad", icon: "pause" },
   resume: { label: "Resumed", tone: "busy", icon: "arrow" },
+  fix: { label: "Fixed", tone: "good", icon: "check" },
   rollback: { label: "Rolled back", tone: "bad", icon: "turn" },
   override: { label: "Overrode", tone: "warn", icon: "alert" },
 };
@@ -32,6 +33,7 @@ export function recentOrders(orders, now) {
           revisionLink(order.revision.id),
           order.stage && ` in ${order.stage}`,
           order.to && [" to ", revisionLink(order.to.id)],
+          order.fixed_by && [" in ", revisionLink(order.fixed_by.id)],
           order.until && ` until ${moment(order.until)}`,
           order.unproven && ", without proof",
           h("span", { class: "faint" }, order.by && ` by ${order.by}`, `: ${order.reason}`)),

@@ -23,7 +23,8 @@
 
 /**
  * @typedef {object} Order
- * @property {"approve" | "halt" | "resume" | "rollback" | "override"} order
+ * @property {"approve" | "halt" | "resume" | "fix" | "rollback" | "override"} order
+ * @property {{id: string}} [fixed_by]
  * @property {{id: string}} revision
  * @property {{id: string}} [to]
  * @property {string} [until]

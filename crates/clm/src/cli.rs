@@ -66,15 +66,15 @@ pub enum Command {
     /// Admit a revision to a stage
     #[command(after_help = examples(&["approve 3f1c9a7 --stage production --reason 'change 4711' --api-token-file token"]))]
     Approve(remote::Args),
-    /// Stop a revision everywhere
+    /// Stop a revision everywhere, and later ones that have its change after the first stage
     #[command(after_help = examples(&["halt 3f1c9a7 --reason 'DNS errors' --api-token-file token"]))]
     Halt(remote::Args),
-    /// Lift a revision's halt and rollbacks; with --stage, only that stage's rollback
-    #[command(after_help = examples(&["resume 3f1c9a7 --reason 'it was the network' --api-token-file token"]))]
-    Resume(remote::Args),
+    /// Name the fix for a halted revision, or lift its halt and rollbacks if it was fine after all
+    #[command(after_help = examples(&["resume 3f1c9a7 --fixed-by 8d20e4b --reason fixed --api-token-file token", "resume 3f1c9a7 --reason 'it was the network' --api-token-file token"]))]
+    Resume(remote::ResumeArgs),
     /// Return a stage to its last proven revision, and halt the one that it leaves
     #[command(after_help = examples(&["rollback --stage production --reason 'DNS errors' --api-token-file token"]))]
-    Rollback(remote::Args),
+    Rollback(remote::RollbackArgs),
     /// Let a revision ignore windows and freezes
     #[command(after_help = examples(&["override 3f1c9a7 --for 6h --reason 'kernel fix' --api-token-file token"]))]
     Override(remote::OverrideArgs),
@@ -124,8 +124,8 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Doctor(args) => doctor::run(args).await,
         Command::Approve(args) => remote::order(Verb::Approve, args).await,
         Command::Halt(args) => remote::order(Verb::Halt, args).await,
-        Command::Resume(args) => remote::order(Verb::Resume, args).await,
-        Command::Rollback(args) => remote::order(Verb::Rollback, args).await,
+        Command::Resume(args) => remote::resume(args).await,
+        Command::Rollback(args) => remote::roll_back(args).await,
         Command::Override(args) => remote::overrule(args).await,
         Command::Render(args) => offline::render(args).await,
         Command::Validate(args) => offline::validate(args).await,

@@ -264,7 +264,7 @@ pub struct Daemon {
         help_heading = "Controller",
     )]
     pub concurrent_updates: u16,
-    /// Holds the controller's state, and must outlast it [default: state in the workdir]
+    /// Holds the controller's state, and must outlast it [default: state in --workdir if that is given, or ~/.local/state/clm]
     #[arg(long, value_name = "DIR", help_heading = "Controller")]
     pub state_dir: Option<PathBuf>,
     /// The pause after a failed update; it doubles with each further failure

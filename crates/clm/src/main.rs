@@ -7,6 +7,7 @@ mod go_clm;
 mod progress;
 mod survey;
 mod wiring;
+mod without_controller;
 
 use std::process::ExitCode;
 

@@ -1,6 +1,7 @@
 //! Makes adapters from flags.
 
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -27,13 +28,60 @@ pub struct Wiring {
     pub provisioner: Provisioner,
 }
 
+/// The copies of a directory source's revisions, in a state directory.
+#[derive(Clone, Copy)]
+pub enum Archive<'a> {
+    None,
+    Read(&'a Path),
+    Keep(&'a Path),
+}
+
+fn state_home() -> Result<PathBuf> {
+    let given = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let home = given.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    Ok(home.context("there is no home directory to keep the state in; give --state-dir")?.join("clm"))
+}
+
 impl Inputs {
     pub fn workdir(&self) -> PathBuf {
         self.workdir.clone().unwrap_or_else(|| std::env::temp_dir().join("clm-workdir"))
     }
 
-    pub fn state_dir(&self, daemon: &Daemon) -> PathBuf {
-        daemon.state_dir.clone().unwrap_or_else(|| self.workdir().join("state"))
+    fn given_state_dir(&self, daemon: &Daemon) -> Option<PathBuf> {
+        daemon.state_dir.clone().or_else(|| Some(self.workdir.as_ref()?.join("state")))
+    }
+
+    /// The state that 0.2.1 has left in the temporary directory. Another user could have put one there.
+    fn temporary_state(&self) -> Option<PathBuf> {
+        let folder = self.workdir().join("state");
+        let is_ours =
+            |path: &Path| path.symlink_metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw());
+        [self.workdir(), folder.clone(), folder.join("state.json")].iter().all(|path| is_ours(path)).then_some(folder)
+    }
+
+    /// For a command that only reads the state.
+    pub fn state_dir(&self, daemon: &Daemon) -> Result<PathBuf> {
+        if let Some(folder) = self.given_state_dir(daemon) {
+            return Ok(folder);
+        }
+        // With a Lease, it holds only copies of a directory source.
+        if daemon.lease.is_some() {
+            return Ok(self.workdir().join("state"));
+        }
+        let home = state_home()?;
+        Ok(self.temporary_state().filter(|_| !home.join("state.json").exists()).unwrap_or(home))
+    }
+
+    /// The same for the controller, which brings a state along from the temporary directory.
+    pub fn settled_state_dir(&self, daemon: &Daemon) -> Result<PathBuf> {
+        let folder = self.state_dir(daemon)?;
+        if self.given_state_dir(daemon).is_some() || daemon.lease.is_some() || folder == state_home()? {
+            return Ok(folder);
+        }
+        let home = state_home()?;
+        StateFile::move_folder(&folder, &home)?;
+        tracing::info!("the state has moved from {} to {}", folder.display(), home.display());
+        Ok(home)
     }
 
     fn tokens(&self, name: &str) -> Arc<dyn Tokens> {
@@ -59,16 +107,20 @@ impl Inputs {
         texts.map(|text| text.parse().map_err(|fault: String| anyhow!(fault))).collect()
     }
 
-    fn sources(&self, processes: &Processes, state_dir: Option<&Path>) -> Result<Sources> {
+    fn sources(&self, processes: &Processes, archive: Archive) -> Result<Sources> {
         let ssh_key = self.ssh_private_key_path.clone().filter(|path| !path.as_os_str().is_empty());
         let options = GitOptions { workdir: self.workdir(), ssh_key, processes: processes.clone() };
         let mut sources = Sources(Vec::new());
         for SourceFlag { name, is_git, place } in self.source_flags()? {
             ensure!(sources.0.iter().all(|(other, _)| *other != name), "two config sources are named {name}");
             ensure!(is_git || Path::new(&place).is_dir(), "config source {name}: {place} is not a directory");
-            let source: Arc<dyn ConfigSource> = match is_git {
-                true => Arc::new(Git::new(&place, options.clone())),
-                false => Arc::new(Directory::new(place.into(), state_dir.map(|folder| folder.join("revisions")))),
+            let source: Arc<dyn ConfigSource> = match archive {
+                _ if is_git => Arc::new(Git::new(&place, options.clone())),
+                Archive::None => Arc::new(Directory::new(place.into(), None)),
+                Archive::Read(folder) => {
+                    Arc::new(Directory::new(place.into(), Some(folder.join("revisions"))).reading_only())
+                }
+                Archive::Keep(folder) => Arc::new(Directory::new(place.into(), Some(folder.join("revisions")))),
             };
             sources.0.push((name, source));
         }
@@ -98,8 +150,7 @@ impl Inputs {
         Arc::new(Absent)
     }
 
-    /// With `state_dir`, copies of a directory's revisions are kept there.
-    pub fn wire(&self, updates: Option<&Updates>, state_dir: Option<&Path>) -> Result<Wiring> {
+    pub fn wire(&self, updates: Option<&Updates>, archive: Archive) -> Result<Wiring> {
         ensure!(
             !self.assumed_role.as_ref().is_some_and(|role| role.starts_with("arn:")),
             "--assumed-role takes a role's name, and not its ARN"
@@ -129,7 +180,7 @@ impl Inputs {
             processes: processes.clone(),
         };
         let provisioner = Provisioner {
-            sources: self.sources(&processes, state_dir)?,
+            sources: self.sources(&processes, archive)?,
             provider: Arc::new(Plugins {
                 cloud: self.cloud(),
                 programs: self.plugin.iter().cloned().collect(),

@@ -1,9 +1,11 @@
 //! Chooses a lane's target.
 
+use jiff::Timestamp;
+
 use super::milestones::Route;
 use super::pass::StagePass;
 use super::stage_state::remember;
-use super::{FleetDecision, Head, Member, Verb};
+use super::{Clearance, FleetDecision, Head, Member, Verb};
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::{Reason, Wait};
@@ -27,7 +29,13 @@ impl Source<'_> {
         match self {
             Self::Nobody => true,
             Self::Commits(turn) => turn.proofs().any(|proof| proof.id == revision.id),
-            Self::Trees(turns) => turns.iter().flat_map(|turn| turn.proofs()).any(|proof| proof.tree == revision.tree),
+            // A squashed merge has the content of a halted change, and not its history.
+            Self::Trees(turns) => turns.iter().any(|turn| {
+                let mut alike = turn.proofs().filter(|proof| proof.tree == revision.tree);
+                alike.any(|proof| {
+                    turn.view.orders.halt(proof).is_some() || turn.view.lineage.clearance(proof) == Clearance::Clear
+                })
+            }),
         }
     }
 
@@ -51,10 +59,9 @@ impl Source<'_> {
 impl<'a> StagePass<'a> {
     fn source<'b>(&self, upstream: &'b [StagePass<'b>]) -> Source<'b> {
         let gating = || upstream.iter().filter(|turn| turn.gates());
-        let is_first = self.view.policy.stages[0].name == self.stage.name;
         match gating().find(|turn| turn.track == self.track) {
             Some(turn) => Source::Commits(turn),
-            None if is_first || self.view.policy.implicit => Source::Nobody,
+            None if self.is_first() || self.view.policy.implicit => Source::Nobody,
             None => Source::Trees(gating().collect()),
         }
     }
@@ -83,7 +90,8 @@ impl<'a> StagePass<'a> {
     pub fn admit(&mut self, upstream: &[StagePass], plan: &mut FleetDecision, alarm: &mut Alarm) {
         let (orders, source) = (self.view.orders, self.source(upstream));
         if let Some((order, pin)) = orders.pin(self.track, &self.stage.name) {
-            let detail = format!("the stage is rolled back, and stays so until `clm resume {}`", order.revision);
+            let advice = self.view.lineage.advice(order, self.head.map(|head| &head.revision));
+            let detail = format!("the stage is rolled back from {}; {advice}", order.revision);
             self.admitting = Some(Wait::new(Reason::Halt, detail));
             return self.lane.aim(pin);
         }
@@ -109,7 +117,7 @@ impl<'a> StagePass<'a> {
             .admissions(self.track, &self.stage.name, alarm.now)
             .take_while(|order| Some(order.at) > self.lane.obeyed)
             .find(|order| {
-                orders.halt(&order.revision).is_none()
+                self.clearance(&order.revision) == Clearance::Clear
                     && (order.verb != Verb::Approve
                         || is_ahead(&order.revision)
                             && (source.has_proved(&order.revision) || is_foreign(&order.revision)))
@@ -154,6 +162,10 @@ impl<'a> StagePass<'a> {
             };
         }
         let newest = Some(&head.revision).filter(|newest| Some(*newest) != self.lane.target.as_ref());
+        let obstacle = match (obstacle, self.inherited_halt(&head.revision, &source)) {
+            (Some(wait), _) if wait.reason == Reason::Approval => Some(wait),
+            (obstacle, inherited) => inherited.or(obstacle),
+        };
         self.admitting = obstacle.or_else(|| {
             newest.map(|newest| match source.trying(newest) {
                 _ if source.has_proved(newest) => {
@@ -162,7 +174,10 @@ impl<'a> StagePass<'a> {
                 Some(turn) => turn.awaited(),
                 None if has_upstream => Wait::new(
                     Reason::Approval,
-                    format!("no earlier stage has run the content of {newest}; `clm approve {newest} --reason WHY` admits it"),
+                    format!(
+                        "no earlier stage has run the content of {newest}; `clm approve {} --reason WHY` admits it",
+                        newest.argument()
+                    ),
                 ),
                 None => {
                     Wait::new(Reason::Stage, "the stage before matches no cluster that counts, and so blocks this one")
@@ -190,6 +205,32 @@ impl<'a> StagePass<'a> {
         }
     }
 
+    /// Says how to go on, as soon as the head has a halted change.
+    fn inherited_halt(&self, head: &Revision, source: &Source) -> Option<Wait> {
+        if self.view.orders.halt(head).is_some() {
+            return None;
+        }
+        self.certain_halt_of(head).or_else(|| {
+            let Source::Trees(turns) = source else { return None };
+            let proof = turns.iter().flat_map(|turn| turn.proofs()).find(|proof| proof.tree == head.tree)?;
+            self.view.lineage.wait(self.view.lineage.clearance(proof), proof, Some(proof))
+        })
+    }
+
+    /// An override is for one revision. One that took its place would have to wait for the window, with clusters
+    /// halfway.
+    fn is_seeing_override_through(&self, next: &Revision, now: Timestamp) -> bool {
+        let is_overridden = |revision: &Revision| {
+            self.view.orders.overridden(|to| to.id == revision.id, &self.stage.name, now).is_some()
+        };
+        self.lane.target.as_ref().is_some_and(|target| {
+            is_overridden(target)
+                && !is_overridden(next)
+                && self.members.iter().any(|member| member.takes_updates() && !member.is_at(target))
+                && !self.is_failing(target)
+        })
+    }
+
     /// What to admit of a revision that nobody has ordered, or why not.
     fn consider(
         &mut self,
@@ -198,20 +239,27 @@ impl<'a> StagePass<'a> {
         source: &Source,
         alarm: &mut Alarm,
     ) -> Result<Revision, Option<Wait>> {
-        if let Some(order) = self.view.orders.halt(offered) {
-            return Err(Some(Wait::new(Reason::Halt, order.to_string())));
+        if let Some(wait) = self.halt_of(offered) {
+            return Err(Some(wait));
         }
         let has_it = self.lane.gates && self.counted.iter().all(|member| member.has(offered));
         if self.stage.needs_approval && !has_it {
             return Err(Some(Wait::new(
                 Reason::Approval,
-                format!("{offered} needs `clm approve {offered} --stage {} --reason WHY`", self.stage.name),
+                format!(
+                    "{offered} needs `clm approve {} --stage {} --reason WHY`",
+                    offered.argument(),
+                    self.stage.name
+                ),
             )));
         }
         let next = self.on_the_way(offered, head, source, false)?;
         let is_under_way = self.lane.target.as_ref().is_some_and(|target| self.is_under_way(target, alarm));
         if Some(&next) == self.lane.target.as_ref() {
             return Err(Some(Wait::new(Reason::Milestone, format!("the milestone {} comes first", next.milestone))));
+        }
+        if self.is_seeing_override_through(&next, alarm.now) {
+            return Err(Some(Wait::new(Reason::Candidate, "the overridden revision before it is being seen through")));
         }
         if is_under_way && self.lane.superseded >= MOST_SUPERSEDED {
             return Err(Some(Wait::new(Reason::Candidate, "the revision before it is being seen through")));
@@ -241,7 +289,7 @@ impl<'a> StagePass<'a> {
             Route::Via(stop) => stop,
         };
         // A milestone's own commit may be bad. A later one with the same milestone then stands in for it.
-        let is_alike = |it: &&Revision| it.milestone == stop.milestone && self.view.orders.halt(it).is_none();
+        let is_alike = |it: &&Revision| it.milestone == stop.milestone && self.certain_halt_of(it).is_none();
         let tried = self.lane.target.as_ref().filter(|target| target.milestone == stop.milestone);
         let proofs: Vec<&Revision> =
             if let Source::Commits(turn) = source { turn.proofs().collect() } else { Vec::new() };
@@ -291,7 +339,7 @@ impl<'a> StagePass<'a> {
         let tolerated = if self.view.policy.implicit { 0 } else { self.budget() };
         let has_setbacks =
             self.parts().flatten().any(|lane| lane.target.as_ref() == Some(target) && lane.trial.setbacks > 0);
-        self.view.orders.halt(target).is_some()
+        self.certain_halt_of(target).is_some()
             || has_setbacks
             || self.members.iter().filter(|member| has_failed(member)).count() > tolerated
     }

@@ -146,10 +146,9 @@ impl<'a> Queue<'a> {
                     .lane
                     .proofs
                     .iter()
-                    .find(|proof| proof.milestone == stop.milestone && orders.halt(proof).is_none());
+                    .find(|proof| proof.milestone == stop.milestone && turn.certain_halt_of(proof).is_none());
                 let approved = orders.admissions(turn.track, &turn.stage.name, alarm.now).map(|order| &order.revision);
-                let is_first = turn.view.policy.stages[0].name == turn.stage.name
-                    || turn.view.policy.implicit && !turn.has_upstream;
+                let is_first = turn.is_first() || turn.view.policy.implicit && !turn.has_upstream;
                 let others = [target]
                     .into_iter()
                     .chain(approved)
@@ -195,15 +194,13 @@ impl<'a> Queue<'a> {
         let newer = head.filter(|head| Some(*head) != target);
         let desired = pending.or(newer).or(target).cloned();
         let calendar = self.calendar(member, turn, stage, pending, alarm);
-        let halt = pending
-            .and_then(|target| self.view.orders.halt(target))
-            .filter(|_| !turn.pinned && action != Action::Decommission);
+        let haltable = pending.filter(|_| action != Action::Decommission);
 
         let step = match (member.head, calendar, pending, running) {
             _ if cluster.is_blocked() => {
                 Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set"))
             }
-            _ if let Some(order) = halt => Step::Stop(Wait::new(Reason::Halt, order.to_string())),
+            _ if let Some(wait) = haltable.and_then(|target| turn.certain_halt_of(target)) => Step::Stop(wait),
             (_, Ok(Some(wait)), _, Some(_)) if wait.reason == Reason::Freeze => Step::Stop(wait),
             (Ok(_), _, Some(target), Some(running)) if running.version != member.version(target) => Step::Preempt,
             (Ok(_), _, None, Some(_)) => Step::Stop(
@@ -220,9 +217,10 @@ impl<'a> Queue<'a> {
             (.., Some(_)) => Step::Continue,
             (Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
             (_, Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
-            (_, Ok(shut), Some(target), None) => {
-                shut.or_else(|| obstacle(member, target, editing, alarm)).map_or(Step::Start, Step::Wait)
-            }
+            (_, Ok(shut), Some(target), None) => shut
+                .or_else(|| turn.halt_of(haltable?))
+                .or_else(|| obstacle(member, target, editing, alarm))
+                .map_or(Step::Start, Step::Wait),
             _ if newer.is_none() && refusal.is_none() => Step::Idle,
             _ => Step::Wait(
                 refusal

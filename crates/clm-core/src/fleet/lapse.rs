@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{FleetInput, Order, Verb};
+use super::{FleetInput, Order, Origin, Verb};
 use crate::time;
 use crate::version::{Revision, Version};
 
@@ -16,8 +16,9 @@ const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// An operator's orders never lapse.
 pub fn lapsed(view: &FleetInput, now: Timestamp) -> Vec<Order> {
-    let is_old =
-        |order: &&Order| order.verb == Verb::Halt && order.is_automatic() && time::between(order.at, now) >= KEPT_FOR;
+    let is_old = |order: &&Order| {
+        order.verb == Verb::Halt && order.origin == Origin::Automatic && time::between(order.at, now) >= KEPT_FOR
+    };
     view.orders.0.iter().filter(is_old).filter(|order| is_left_behind(view, &order.revision)).cloned().collect()
 }
 

@@ -2,7 +2,9 @@
 
 mod admission;
 mod dispatch;
+mod fixes;
 mod lapse;
+mod lineage;
 mod milestones;
 mod orders;
 mod pass;
@@ -18,8 +20,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use lapse::lapsed;
+pub use lineage::{Answers, Clearance, Kinship, Lineage, Question};
 pub use milestones::Head;
-pub use orders::{Order, Orders, Verb};
+pub use orders::{Order, Orders, Origin, Verb};
 pub use report::{GateReport, GateState, SoakReport, StageReport};
 pub use request::{Command, Request};
 pub use stage_state::{StageState, StageStates, Verification};
@@ -130,6 +133,7 @@ pub struct FleetInput<'a> {
     pub peers: &'a [Peer<'a>],
     pub lanes: &'a StageStates,
     pub orders: &'a Orders,
+    pub lineage: &'a Lineage<'a>,
     /// The last of each lane.
     pub verdicts: &'a [Verdict],
     pub limits: Limits,
@@ -275,6 +279,9 @@ pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
             plan.reports.push(StageReport::vacant(stage));
         }
         upstream = turns;
+    }
+    if plan.orders.is_empty() {
+        plan.orders.extend(fixes::found(view, now));
     }
     FleetDecision { decisions: queue.finish(), wake_at: alarm.next, ..plan }
 }

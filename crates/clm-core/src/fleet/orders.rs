@@ -15,6 +15,12 @@ pub enum Verb {
     Halt,
     /// Lifts a halt and the rollbacks from the revision. With a stage, it lifts only that stage's rollback.
     Resume,
+    /// The revision stays halted. Its rollbacks are lifted, and the fix and what follows it may go on.
+    Fix {
+        fixed_by: Revision,
+        /// Then a later revision that makes the very same change again is still covered.
+        is_revert: bool,
+    },
     Rollback {
         to: Revision,
     },
@@ -23,6 +29,14 @@ pub enum Verb {
         until: Timestamp,
         unproven: bool,
     },
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    #[default]
+    Operator,
+    Automatic,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -35,18 +49,34 @@ pub struct Order {
     /// The tracks that the revision was on.
     #[serde(default)]
     pub tracks: Vec<String>,
+    /// For a halt or a rollback, the ids of the revisions that were released before it, newest first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before: Option<Vec<String>>,
+    #[serde(default)]
+    pub origin: Origin,
     pub by: String,
     pub reason: String,
     pub at: Timestamp,
+    /// In the answer to a rollback and in its notice, what keeps clusters from going back. It is not stored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub held_by: Vec<String>,
 }
 
 impl Order {
-    /// Stored halts are known by these words.
-    pub(super) const SPENT_BUDGET: &str = "which spends the failure budget of stage";
-
-    /// The name alone could be that of the user who runs `clm halt`.
-    pub(super) fn is_automatic(&self) -> bool {
-        self.by == "clm" && self.reason.contains(Self::SPENT_BUDGET)
+    /// By an operator, for every stage.
+    pub fn new(verb: Verb, revision: Revision, at: Timestamp) -> Self {
+        Self {
+            verb,
+            revision,
+            stage: None,
+            tracks: Vec::new(),
+            before: None,
+            origin: Origin::Operator,
+            by: String::new(),
+            reason: String::new(),
+            at,
+            held_by: Vec::new(),
+        }
     }
 }
 
@@ -56,6 +86,7 @@ impl std::fmt::Display for Order {
             Verb::Approve => "approved",
             Verb::Halt => "halted",
             Verb::Resume => "resumed",
+            Verb::Fix { .. } => "recorded a fix for",
             Verb::Rollback { .. } => "rolled back",
             Verb::Override { unproven: true, .. } => "overrode the calendar, proof and approval for",
             Verb::Override { .. } => "overrode the calendar for",
@@ -63,10 +94,12 @@ impl std::fmt::Display for Order {
         let stage = self.stage.as_ref().map(|stage| format!(" in stage {stage}")).unwrap_or_default();
         let to = match &self.verb {
             Verb::Rollback { to } => format!(" to {to}"),
+            Verb::Fix { fixed_by, .. } => format!(" in {fixed_by}"),
             Verb::Override { until, .. } => format!(" until {until:.0}"),
             _ => String::new(),
         };
-        write!(f, "{} {verb} {}{stage}{to}: {}", self.by, self.revision, self.reason)
+        write!(f, "{} {verb} {}{stage}{to}: {}", self.by, self.revision, self.reason)?;
+        self.held_by.iter().try_for_each(|hold| write!(f, "; not yet for {hold}"))
     }
 }
 
@@ -87,8 +120,8 @@ impl Orders {
     }
 
     /// They go by content, so that a halted change is not let through by being merged or committed again.
-    fn about<'a>(&'a self, revision: &'a Revision) -> impl Iterator<Item = &'a Order> {
-        self.0.iter().rev().filter(|order| order.revision.tree == revision.tree)
+    fn about(&self, revision: &Revision) -> impl Iterator<Item = &Order> {
+        self.0.iter().rev().filter(move |order| order.revision.tree == revision.tree)
     }
 
     fn is_full_resume(order: &Order) -> bool {
@@ -96,10 +129,30 @@ impl Orders {
     }
 
     /// A rollback halts the revision that it leaves.
-    pub fn halt<'a>(&'a self, revision: &'a Revision) -> Option<&'a Order> {
+    pub fn halt(&self, revision: &Revision) -> Option<&Order> {
         self.about(revision)
             .take_while(|order| !Self::is_full_resume(order))
             .find(|order| matches!(order.verb, Verb::Halt | Verb::Rollback { .. }))
+    }
+
+    /// The halts and rollbacks that cover later revisions too, each with its position. Only a halt of `clm`'s own does
+    /// not, since the same failure stops those again.
+    pub(super) fn lasting_halts(&self) -> impl Iterator<Item = (usize, &Order)> {
+        self.0.iter().enumerate().filter(|(_, order)| {
+            let covers = order.verb == Verb::Halt && order.origin == Origin::Operator
+                || matches!(order.verb, Verb::Rollback { .. });
+            covers && self.resumed(&order.revision) < Some(order.at)
+        })
+    }
+
+    /// Those that were recorded since the halt.
+    pub(super) fn fixes(&self, halt: &Order) -> impl Iterator<Item = &Order> {
+        self.about(&halt.revision).filter(|order| order.at > halt.at && matches!(order.verb, Verb::Fix { .. }))
+    }
+
+    /// Also if it has been resumed since.
+    pub(super) fn was_ever_halted(&self, revision: &Revision) -> bool {
+        self.about(revision).any(|order| matches!(order.verb, Verb::Halt | Verb::Rollback { .. } | Verb::Resume))
     }
 
     /// Failures before this moment are forgiven.
@@ -119,7 +172,9 @@ impl Orders {
             .for_lane(track, stage)
             .find_map(|order| if let Verb::Rollback { to } = &order.verb { Some((order, to)) } else { None })?;
         let lifts = |later: &Order| {
-            later.verb == Verb::Resume && later.at > order.at && later.stage.as_ref().is_none_or(|name| name == stage)
+            matches!(later.verb, Verb::Resume | Verb::Fix { .. })
+                && later.at > order.at
+                && later.stage.as_ref().is_none_or(|name| name == stage)
         };
         (!self.about(&order.revision).any(lifts)).then_some((order, to))
     }
@@ -148,7 +203,7 @@ impl Orders {
         log.push(order);
         let all = Self::merged(self.0.iter().chain(log.last()));
         let decides = |order: &Order| match order.verb {
-            Verb::Halt | Verb::Rollback { .. } => all.halt(&order.revision).is_some(),
+            Verb::Halt | Verb::Rollback { .. } | Verb::Fix { .. } => all.halt(&order.revision).is_some(),
             Verb::Resume => all
                 .about(&order.revision)
                 .any(|other| other.at < order.at && matches!(other.verb, Verb::Halt | Verb::Rollback { .. })),
@@ -173,12 +228,9 @@ mod tests {
         let revision = |id: &str| Revision { id: id.to_owned(), tree: id.to_owned(), milestone: String::new() };
         let mut log = Vec::new();
         for (verb, id) in [(Verb::Halt, "bad")].into_iter().chain(vec![(Verb::Approve, "good"); 2 * MOST_SPENT]) {
-            let (all, (by, reason)) = (Orders::merged(&log), Default::default());
+            let all = Orders::merged(&log);
             let at = all.next_moment(Timestamp::UNIX_EPOCH);
-            all.append(
-                &mut log,
-                Order { verb, revision: revision(id), stage: None, tracks: Vec::new(), by, reason, at },
-            );
+            all.append(&mut log, Order::new(verb, revision(id), at));
         }
         assert!(log.len() == MOST_SPENT + 1 && Orders::merged(&log).halt(&revision("bad")).is_some());
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{FleetDecision, FleetInput, Head, Member, Notice, StageState, StageStates};
+use super::{Clearance, FleetDecision, FleetInput, Head, Member, Notice, StageState, StageStates};
 use crate::policy::Stage;
 use crate::time::Alarm;
 use crate::version::Revision;
@@ -59,6 +59,24 @@ impl<'a> StagePass<'a> {
             proving: None,
             admitting: None,
         }
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.view.policy.stages[0].name == self.stage.name
+    }
+
+    pub fn clearance(&self, revision: &Revision) -> Clearance<'a> {
+        self.view.lineage.clearance_for(self.is_first(), revision)
+    }
+
+    /// Why a halt keeps the revision out of this lane, or may.
+    pub fn halt_of(&self, revision: &Revision) -> Option<Wait> {
+        self.view.lineage.wait(self.clearance(revision), revision, self.head.map(|head| &head.revision))
+    }
+
+    /// The same, once it is known.
+    pub fn certain_halt_of(&self, revision: &Revision) -> Option<Wait> {
+        self.halt_of(revision).filter(|_| self.clearance(revision) != Clearance::Unknown)
     }
 
     /// The next stage has to wait for this lane.

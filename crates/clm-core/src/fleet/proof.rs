@@ -1,8 +1,9 @@
 //! Takes a lane's target through its failure budget, its soak and its gates.
 
 use super::pass::StagePass;
+use super::request::{NoFallback, fallback};
 use super::stage_state::{Verification, remember};
-use super::{FleetDecision, Member, Order, Probe, Verb, Verdict};
+use super::{Clearance, FleetDecision, Member, Order, Origin, Probe, Verb, Verdict};
 use crate::list_briefly;
 use crate::time::{self, Alarm};
 use crate::version::{Revision, Version};
@@ -21,7 +22,7 @@ impl StagePass<'_> {
         {
             remember(&mut self.lane.history, target.id.clone(), |_, _| false);
         }
-        let halt = self.view.orders.halt(&target).filter(|_| !self.pinned);
+        let halt = self.halt_of(&target).filter(|_| !self.pinned);
         let is_spent = !implicit && self.count_failures(&target);
         let is_excused = |member: &Member| !is_spent && self.lane.trial.failed.contains(&member.cluster.id);
         let counted: Vec<&Member> = self.counted.iter().filter(|member| !is_excused(member)).collect();
@@ -34,12 +35,12 @@ impl StagePass<'_> {
             self.lane.proofs.clear();
         }
         if is_spent && halt.is_none() && !self.pinned {
-            self.halt(&target, plan, alarm);
+            plan.orders.extend(self.order_for_spent_budget(&target, alarm));
         }
 
         let awaited = || Wait::new(Reason::Stage, format!("{} must be updated first", list_briefly(&self.lagging)));
         self.proving = match runners.filter(|runners| !runners.is_empty()) {
-            _ if halt.is_some() => halt.map(|order| Wait::new(Reason::Halt, order.to_string())),
+            _ if halt.is_some() => halt,
             _ if self.pinned => Some(Wait::new(Reason::Halt, "it proves nothing while it is rolled back")),
             _ if self.lane.is_proved() => None,
             None if !self.lane.gates => {
@@ -73,7 +74,9 @@ impl StagePass<'_> {
                 return;
             }
         };
-        self.lane.trial.soak_since.take_if(|_| self.proving.is_some());
+        // A look at the history takes a moment, and says nothing against the soak so far.
+        let is_unknown = self.clearance(&target) == Clearance::Unknown;
+        self.lane.trial.soak_since.take_if(|_| self.proving.is_some() && !is_unknown);
     }
 
     /// True if the budget is spent. A cluster that had the revision already fails for reasons of its own.
@@ -94,22 +97,23 @@ impl StagePass<'_> {
         self.lane.trial.failed.len() > self.budget()
     }
 
-    fn halt(&self, target: &Revision, plan: &mut FleetDecision, alarm: &Alarm) {
-        let back = self.fallback(target).filter(|_| self.stage.auto_rollback);
+    /// `None` until it is known where a rollback would go.
+    fn order_for_spent_budget(&self, target: &Revision, alarm: &Alarm) -> Option<Order> {
+        let back = match self.stage.auto_rollback.then(|| fallback(&self.lane, target, self.view)) {
+            Some(Err(NoFallback::Unknown)) => return None,
+            found => found.and_then(Result::ok),
+        };
         let (failed, stage) = (list_briefly(&self.lane.trial.failed), &self.stage.name);
-        plan.orders.push(Order {
-            verb: back.map_or(Verb::Halt, |to| Verb::Rollback { to: to.clone() }),
-            revision: target.clone(),
+        let verb = back.map_or(Verb::Halt, |to| Verb::Rollback { to: to.clone() });
+        Some(Order {
             stage: back.map(|_| stage.clone()),
             tracks: vec![self.track.to_owned()],
+            before: back.map(|to| vec![to.id.clone()]),
+            origin: Origin::Automatic,
             by: "clm".to_owned(),
-            reason: format!("it failed on {failed}, {} {stage}", Order::SPENT_BUDGET),
-            at: self.view.orders.next_moment(alarm.now),
-        });
-    }
-
-    fn fallback(&self, from: &Revision) -> Option<&Revision> {
-        super::request::fallback(&self.lane, from, self.view.orders).ok()
+            reason: format!("it failed on {failed}, which spends the failure budget of stage {stage}"),
+            ..Order::new(verb, target.clone(), self.view.orders.next_moment(alarm.now))
+        })
     }
 
     /// What is still to be waited for. The soak begins with a check that passes, and a failed one starts it again.

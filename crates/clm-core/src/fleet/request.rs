@@ -1,11 +1,12 @@
 //! Turns what an operator asks for into an order that is bound to one exact revision, or refuses it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{FleetInput, Order, Orders, StageState, Verb};
+use super::{Clearance, FleetInput, Order, StageState, Verb};
 use crate::list_briefly;
 use crate::time::{self, parse_duration};
 use crate::version::Revision;
@@ -13,6 +14,8 @@ use crate::yaml::suggestion;
 
 const SHORTEST_ID: usize = 7;
 const LONGEST_TEXT: usize = 500;
+/// How many of the releases before a halted one are kept with the halt.
+const MOST_BEFORE: usize = 5;
 const OVERRIDE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,17 +39,63 @@ pub struct Request {
     /// These two are for an override.
     pub unproven: bool,
     pub duration: Option<String>,
+    /// For a resume. The revision then stays halted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fixed_by: Option<String>,
+    /// These two are for a rollback: where to, and whether windows and freezes are ignored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub now: bool,
+}
+
+pub enum NoFallback {
+    /// The history of a candidate has yet to be looked at.
+    Unknown,
+    Because(String),
 }
 
 /// The revision that a lane goes back to from `from`.
-pub fn fallback<'a>(lane: &'a StageState, from: &Revision, orders: &Orders) -> Result<&'a Revision, String> {
-    let is_good = |proof: &&Revision| proof.tree != from.tree && orders.halt(proof).is_none();
-    let to = lane.proofs.iter().rev().find(is_good).ok_or("it has proved no other revision to go back to")?;
+pub fn fallback<'a>(lane: &'a StageState, from: &Revision, view: &FleetInput) -> Result<&'a Revision, NoFallback> {
+    for to in lane.proofs.iter().rev().filter(|proof| proof.tree != from.tree && !view.orders.was_ever_halted(proof)) {
+        match view.lineage.clearance(to) {
+            Clearance::Unknown => return Err(NoFallback::Unknown),
+            Clearance::Halted(_) => {}
+            Clearance::Clear => return within_milestone(from, to).map_err(NoFallback::Because),
+        }
+    }
+    Err(NoFallback::Because("it has proved no other revision that was never halted; name one with --to".to_owned()))
+}
+
+fn within_milestone<'a>(from: &Revision, to: &'a Revision) -> Result<&'a Revision, String> {
     if to.milestone == from.milestone {
         Ok(to)
     } else {
         Err(format!("{to} is on the other side of the milestone {}", from.milestone))
     }
+}
+
+/// The one revision whose id starts with `id`.
+fn named<'a>(id: &str, among: impl Iterator<Item = &'a Revision>) -> Result<Option<&'a Revision>, String> {
+    if id.len() < SHORTEST_ID {
+        return Err(format!("give at least {SHORTEST_ID} characters of the revision's id"));
+    }
+    let found: BTreeMap<&String, &Revision> = among.filter(|it| it.id.starts_with(id)).map(|it| (&it.id, it)).collect();
+    if found.len() > 1 {
+        return Err(format!("that could be {}; give the revision in full", list_briefly(found.keys())));
+    }
+    Ok(found.into_values().next())
+}
+
+/// What the earliest stage on the order's tracks had proved before the order's revision.
+fn released_before(order: &Order, view: &FleetInput) -> Vec<String> {
+    let all = || [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes));
+    let mut lanes = view.policy.stages.iter().flat_map(|stage| {
+        all().flat_map(|lanes| order.tracks.iter().filter_map(|track| lanes.get(track)?.get(&stage.name)))
+    });
+    let Some(lane) = lanes.find(|lane| !lane.proofs.is_empty()) else { return Vec::new() };
+    let earlier: Vec<&Revision> = lane.proofs.iter().take_while(|proof| **proof != order.revision).collect();
+    earlier.iter().rev().take(MOST_BEFORE).map(|proof| proof.id.clone()).collect()
 }
 
 impl Request {
@@ -71,12 +120,71 @@ impl Request {
         known
     }
 
-    /// `resolved` is what the config source makes of the revision's name, for one that no poll has come across.
-    pub fn order(
+    /// The order, and any that goes with it. `resolved` is what the config sources make of the request's names, for
+    /// revisions that no poll has come across.
+    pub fn orders(
         &self,
         command: Command,
         view: &FleetInput,
-        resolved: Option<&Revision>,
+        resolved: &[Revision],
+        now: Timestamp,
+    ) -> Result<Vec<Order>, String> {
+        let is_misplaced = self.fixed_by.is_some() && command != Command::Resume
+            || (self.to.is_some() || self.now) && command != Command::Rollback;
+        if is_misplaced {
+            return Err("fixed_by is only for a resume, and to and now are only for a rollback".to_owned());
+        }
+        let order = self.order(command, view, resolved, now)?;
+        let hurry = match &order.verb {
+            Verb::Rollback { to } if self.now => Some(Order {
+                verb: Verb::Override { until: time::after(now, OVERRIDE), unproven: false },
+                revision: to.clone(),
+                before: None,
+                at: time::after(order.at, Duration::from_nanos(1)),
+                ..order.clone()
+            }),
+            _ => None,
+        };
+        Ok([order].into_iter().chain(hurry).collect())
+    }
+
+    fn fix(&self, id: &str, view: &FleetInput, resolved: &[Revision]) -> Result<Verb, String> {
+        if self.stage.is_some() {
+            return Err("a fix holds in every stage; leave the stage out".to_owned());
+        }
+        let known = Self::known(view).into_iter().map(|(revision, _)| revision);
+        let fix = named(id, known.chain(resolved))?.ok_or(format!("the controller knows no revision {id} yet"))?;
+        match view.orders.halt(fix) {
+            Some(halt) => Err(format!("{fix} cannot be the fix, since {halt}")),
+            None => Ok(Verb::Fix { fixed_by: fix.clone(), is_revert: false }),
+        }
+    }
+
+    fn destination<'a>(
+        &self,
+        lane: &'a StageState,
+        from: &Revision,
+        view: &FleetInput,
+    ) -> Result<&'a Revision, String> {
+        let Some(id) = &self.to else {
+            return fallback(lane, from, view).map_err(|lack| match lack {
+                NoFallback::Unknown => "its history has yet to be read".to_owned(),
+                NoFallback::Because(why) => why,
+            });
+        };
+        let others = lane.proofs.iter().filter(|proof| proof.tree != from.tree);
+        let to = named(id, others)?.ok_or(format!("{id} is no other revision that it has proved"))?;
+        match view.lineage.clearance(to) {
+            Clearance::Halted(halt) => Err(format!("{to} must be resumed first, since {halt}")),
+            _ => within_milestone(from, to),
+        }
+    }
+
+    fn order(
+        &self,
+        command: Command,
+        view: &FleetInput,
+        resolved: &[Revision],
         now: Timestamp,
     ) -> Result<Order, String> {
         if [&self.by, &self.reason].iter().any(|text| text.trim().is_empty() || text.len() > LONGEST_TEXT) {
@@ -98,8 +206,9 @@ impl Request {
             }
             None => return Err("an order needs a revision".to_owned()),
         };
-        if let Some(resolved) =
-            resolved.filter(|it| found.is_empty() && self.revision.as_ref().is_some_and(|id| it.id.starts_with(id)))
+        if let Some(resolved) = resolved
+            .iter()
+            .find(|it| found.is_empty() && self.revision.as_ref().is_some_and(|id| it.id.starts_with(id)))
         {
             found = view
                 .lanes
@@ -123,24 +232,36 @@ impl Request {
             }
         };
         let mut order = Order {
-            verb: Verb::Halt,
             stage: self.stage.clone(),
             tracks: found.iter().map(|(_, track)| (*track).to_owned()).collect(),
             by: self.by.clone(),
             reason: self.reason.clone(),
-            at: view.orders.next_moment(now),
-            revision,
+            ..Order::new(Verb::Halt, revision, view.orders.next_moment(now))
         };
         let (revision, halt) = (&order.revision, view.orders.halt(&order.revision));
+        let is_for_first_stage = self.stage.as_deref() == names().next() || names().count() == 1;
         order.verb = match command {
             Command::Halt if self.stage.is_some() => {
                 return Err("a halt holds in every stage; leave the stage out".to_owned());
             }
-            Command::Halt => Verb::Halt,
+            Command::Halt => {
+                order.before = Some(released_before(&order, view));
+                Verb::Halt
+            }
             Command::Resume if halt.is_none() => return Err(format!("{revision} is neither halted nor rolled back")),
+            Command::Resume if let Some(id) = &self.fixed_by => self.fix(id, view, resolved)?,
             Command::Resume => Verb::Resume,
             Command::Approve | Command::Override if let Some(halt) = halt => {
                 return Err(format!("it must be resumed first, since {halt}"));
+            }
+            Command::Approve | Command::Override
+                if let held @ Clearance::Halted(_) = view.lineage.clearance_for(is_for_first_stage, revision) =>
+            {
+                return Err(view
+                    .lineage
+                    .wait(held, revision, Some(revision))
+                    .map(|wait| wait.detail)
+                    .unwrap_or_default());
             }
             Command::Approve => {
                 let waiting = |name: &&str| {
@@ -171,11 +292,10 @@ impl Request {
                     .find(|(_, lane)| lane.target.as_ref() == Some(revision))
                     .ok_or(format!("{revision} is not that stage's target"))?;
                 order.tracks = vec![(*track).clone()];
-                Verb::Rollback {
-                    to: fallback(lane, revision, view.orders)
-                        .map_err(|why| format!("the stage cannot be rolled back: {why}"))?
-                        .clone(),
-                }
+                let to = self.destination(lane, revision, view);
+                let to = to.map_err(|why| format!("the stage cannot be rolled back: {why}"))?;
+                order.before = Some(vec![to.id.clone()]);
+                Verb::Rollback { to: to.clone() }
             }
         };
         Ok(order)

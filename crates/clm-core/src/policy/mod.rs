@@ -70,7 +70,7 @@ fn glob(pattern: &str, text: &str) -> bool {
 impl Match {
     pub fn matches(&self, cluster: &Cluster) -> bool {
         let value = |field: &str| match field {
-            "environment" => Some(cluster.environment.as_str()),
+            "environment" => Some(cluster.environment.trim()),
             "channel" => Some(cluster.channel.as_str()),
             "region" => Some(cluster.region.as_str()),
             "id" => Some(cluster.id.as_str()),

@@ -151,6 +151,11 @@ impl<'a> Proofreader<'a> {
             return Err(yaml::Error::at(record.line, format!("more than {MAX_POOLS} node pools")));
         }
         self.fields(record, false)?;
+        if let Some(value) = record.get("environment")
+            && let Some(warning) = value.text().and_then(crate::environment::warning)
+        {
+            self.warn(value.line, warning);
+        }
         for pool in pools {
             self.fields(pool, true)?;
             self.pool(pool);

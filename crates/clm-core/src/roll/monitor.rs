@@ -318,7 +318,8 @@ impl PoolMonitor {
                     self.idle_node = nodes.idle_node(&verdict.rescues, seen)?;
                 }
                 verdict.idle_node.clone_from(&self.idle_node);
-                verdict.idle_node_has_stuck_pod = self.idle_node.as_ref().is_some_and(|it| verdict.rescues.remove(it).is_some());
+                verdict.idle_node_has_stuck_pod =
+                    self.idle_node.as_ref().is_some_and(|it| verdict.rescues.remove(it).is_some());
             }
             self.daemon_sets.learn(&sample, seen);
             verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {

@@ -217,7 +217,8 @@ impl<'a> DrainQueue<'a> {
         let is_at_risk = |entry: &Entry| {
             let is_idle = entry.node.map(|node| &node.name) == self.context.verdict.idle_node.as_ref();
             let can_go = !self.is_parked(entry.id) && !self.is_given_up(entry.id);
-            entry.node.is_some_and(|other| other.name != node.name) && (self.context.is_bad(entry.node) || is_idle && can_go)
+            entry.node.is_some_and(|other| other.name != node.name)
+                && (self.context.is_bad(entry.node) || is_idle && can_go)
         };
         self.risks_node() && self.entries.iter().any(is_at_risk)
     }

@@ -78,13 +78,11 @@ fn version(id: &str) -> Version {
 /// An operator's order about the revision `new`.
 fn order(verb: Verb, stage: Option<&str>) -> Order {
     Order {
-        verb,
-        revision: revision("new"),
         stage: stage.map(str::to_owned),
         tracks: vec!["main".to_owned()],
         by: "operator".to_owned(),
         reason: "a test".to_owned(),
-        at: minutes_ago(1),
+        ..Order::new(verb, revision("new"), minutes_ago(1))
     }
 }
 
@@ -136,6 +134,8 @@ fn run(input: &Fleet) -> Vec<String> {
         stuck_after: Duration::from_secs(24 * 3600),
         vacancy_grace: Duration::from_secs(600),
     };
+    let question = fleet::Question::Change { halted: new.id.clone(), before: Vec::new(), revision: old.id.clone() };
+    let answers = fleet::Answers::from([(question, fleet::Kinship::Lacks)]);
     let plan_at = |time: Timestamp, lanes: &StageStates, orders: &Orders| {
         let view = FleetInput {
             policy: &input.policy,
@@ -144,6 +144,7 @@ fn run(input: &Fleet) -> Vec<String> {
             peers: &[],
             lanes,
             orders,
+            lineage: &fleet::Lineage::new(orders, &answers),
             verdicts: &[],
             limits,
         };

@@ -92,12 +92,17 @@ impl Controller {
         self.verdicts.push(verdict);
     }
 
-    pub(super) fn tell_of(&mut self, order: &Order) {
+    /// Gives it back as it was told.
+    pub(super) fn tell_of(&mut self, order: Order) -> Order {
+        let order = Order { held_by: self.holds_of(&order), ..order };
         let event = match order.verb {
             Verb::Halt => "halt",
             Verb::Rollback { .. } => "rollback",
             Verb::Override { .. } => "override",
-            Verb::Approve | Verb::Resume => return tracing::info!("{order}"),
+            Verb::Approve | Verb::Resume | Verb::Fix { .. } => {
+                tracing::info!("{order}");
+                return order;
+            }
         };
         self.tell(Notice {
             event,
@@ -105,6 +110,7 @@ impl Controller {
             stage: order.stage.clone(),
             text: order.to_string(),
         });
+        order
     }
 
     pub(super) fn tell(&mut self, notice: Notice) {

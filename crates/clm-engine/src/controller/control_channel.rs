@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use clm_core::fleet::{Command, Order, Request};
-use clm_core::version::Revision;
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
-use super::{Controller, Trigger};
+use super::Trigger;
 use crate::status::{Board, Snapshot};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -19,9 +18,9 @@ pub enum Refusal {
 }
 
 pub struct CommandRequest {
-    command: Command,
-    request: Request,
-    reply: oneshot::Sender<Result<Order, Refusal>>,
+    pub(super) command: Command,
+    pub(super) request: Request,
+    pub(super) reply: oneshot::Sender<Result<Order, Refusal>>,
 }
 
 #[derive(Clone)]
@@ -91,45 +90,5 @@ impl Handle {
         let (reply, answer) = oneshot::channel();
         self.commands.send(CommandRequest { command, request, reply }).await.map_err(|_| not_leader())?;
         answer.await.map_err(|_| not_leader())?
-    }
-}
-
-impl Controller {
-    pub(super) async fn hear(&mut self, CommandRequest { command, request, reply }: CommandRequest) {
-        // Git may have to wait for a permit, and nothing else is seen to meanwhile.
-        let resolve = async { self.parts.provisioner.sources.resolve(request.revision.as_deref()?).await.ok() };
-        let resolved = tokio::time::timeout(std::time::Duration::from_secs(1), resolve).await.ok().flatten();
-        // The asker may have given up. The order holds all the same, and the status shows it.
-        let _ = reply.send(self.obey(command, &request, resolved.as_ref()).await);
-    }
-
-    async fn obey(
-        &mut self,
-        command: Command,
-        request: &Request,
-        resolved: Option<&Revision>,
-    ) -> Result<Order, Refusal> {
-        let unavailable = |why: &str| Err(Refusal::Unavailable(why.to_owned()));
-        match self.lost_state() {
-            _ if self.parts.config.dry_run => {
-                return unavailable("this controller is on a dry run, and would keep no order");
-            }
-            Some(wait) => return unavailable(&wait.detail),
-            None if !self.fleet.is_listed() => return unavailable("the registry has not been read yet"),
-            None => {}
-        }
-        let (now, orders) = (self.parts.clock.now(), self.orders());
-        let order =
-            self.with_view(now, |view| request.order(command, view, resolved, now)).map_err(Refusal::Invalid)?;
-        let saved = self.parts.records.state_cell.change(|state| orders.append(&mut state.orders, order.clone())).await;
-        saved.map_err(|error| Refusal::Unavailable(error.message))?;
-        if command == Command::Resume {
-            self.fleet
-                .clusters
-                .values_mut()
-                .for_each(|known| _ = known.failure.take_if(|failure| failure.version.revision == order.revision.id));
-        }
-        self.tell_of(&order);
-        Ok(order)
     }
 }

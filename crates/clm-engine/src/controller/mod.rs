@@ -4,18 +4,20 @@ mod checks;
 mod config;
 mod control_channel;
 mod fleet;
+mod history;
 mod job;
+mod orders;
 mod polls;
 mod view;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::fleet::{
-    self as planner, Decision, FleetDecision, FleetInput, Limits, Order, Orders, Peer, Probe, StageStates, Step,
-    Verdict,
+    self as planner, Decision, FleetDecision, FleetInput, Limits, Lineage, Order, Orders, Peer, Probe, Question,
+    StageStates, Step, Verdict,
 };
 use clm_core::policy::Policy;
 use clm_core::state::State;
@@ -53,6 +55,7 @@ pub struct Controller {
     probing: Vec<(Probe, AbortHandle)>,
     checks: JoinSet<Verdict>,
     verdicts: Vec<Verdict>,
+    lookups: history::Lookups,
     notices: JoinSet<()>,
     problems: BTreeMap<&'static str, String>,
     last_polls: BTreeMap<&'static str, Timestamp>,
@@ -79,6 +82,7 @@ impl Controller {
             probing,
             checks,
             verdicts,
+            lookups: history::Lookups::default(),
             notices,
             problems,
             last_polls,
@@ -101,6 +105,7 @@ impl Controller {
                 Some(command_request) = commands.recv() => self.hear(command_request).await,
                 Some(Ok(done)) = self.running.join_next() => self.finish(done),
                 Some(verdict) = self.checks.join_next() => verdict.into_iter().for_each(|verdict| self.accept(verdict)),
+                Some(Ok(found)) = self.lookups.running.join_next() => self.finish_lookup(found),
                 Some(news) = news.recv() => self.learn(news),
                 () = self.parts.clock.sleep_until(wake_at) => {}
             }
@@ -122,7 +127,8 @@ impl Controller {
                 return Err(error);
             }
         }
-        let (plan, _) = self.plan();
+        let now = parts.clock.now();
+        let plan = self.with_history(now, |view| planner::plan(view, now)).await?;
         self.publish(&plan.decisions, plan.reports);
         Ok(self.control.board.borrow().clone())
     }
@@ -212,6 +218,7 @@ impl Controller {
             self.lost_state().or(unheard.map(|why| Wait::new(Reason::State, why))).as_ref(),
             now,
         );
+        let orders = self.orders();
         use_it(&FleetInput {
             policy: &self.policy,
             members: &self.fleet.members(&self.jobs, &holds, &state.lanes),
@@ -223,7 +230,8 @@ impl Controller {
                 .map(|peer| Peer { lanes: &peer.state.lanes, leads: peer.leads })
                 .collect::<Vec<_>>(),
             lanes: &state.lanes,
-            orders: &self.orders(),
+            orders: &orders,
+            lineage: &Lineage::new(&orders, &self.lookups.answers),
             verdicts: &self.verdicts,
             limits: Limits {
                 workers: config.workers,
@@ -233,10 +241,12 @@ impl Controller {
         })
     }
 
-    /// With the orders that have lapsed. The members are the fleet's clusters, in its order.
-    fn plan(&self) -> (FleetDecision, Vec<Order>) {
+    /// With the orders that have lapsed, and the open questions. The members are the fleet's clusters, in its order.
+    fn plan(&self) -> (FleetDecision, Vec<Order>, BTreeSet<Question>) {
         let now = self.parts.clock.now();
-        self.with_view(now, |view| (planner::plan(view, now), planner::lapsed(view, now)))
+        self.with_view(now, |view| {
+            (planner::plan(view, now), planner::lapsed(view, now), view.lineage.open_questions())
+        })
     }
 
     /// The state of a large fleet takes long to copy, so that is done only if there is something to store.
@@ -272,7 +282,8 @@ impl Controller {
             job.refresh();
         }
         let began = self.parts.clock.now();
-        let ((mut plan, lapsed), parts) = (self.plan(), self.parts.clone());
+        let ((mut plan, lapsed, questions), parts) = (self.plan(), self.parts.clone());
+        self.start_lookup(questions);
         let fault = match self.lost_state() {
             Some(wait) => Some(wait.detail),
             // An empty first listing must not pass a lost state off as a new one.
@@ -287,7 +298,7 @@ impl Controller {
         }
         self.set_problem("state store", fault);
         if is_saved {
-            plan.orders.iter().for_each(|order| self.tell_of(order));
+            plan.orders.into_iter().for_each(|order| _ = self.tell_of(order));
             plan.notices.into_iter().for_each(|notice| self.tell(notice));
             self.start_checks(plan.probes);
         }

@@ -115,6 +115,10 @@ pub trait ConfigSource: Send + Sync {
     async fn load(&self, revision: &str) -> Result<Arc<Tree>>;
     /// The commits up to this one that each set a milestone not seen before, oldest first.
     async fn milestones(&self, revision: &str) -> Result<Vec<Revision>>;
+    /// Whether `revision` is `ancestor`, or has it in its history.
+    async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool>;
+    /// The revision just before this one, if there is any.
+    async fn parent(&self, revision: &str) -> Result<Option<String>>;
 }
 
 #[async_trait]

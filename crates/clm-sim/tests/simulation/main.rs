@@ -7,6 +7,7 @@ mod daemon;
 mod decommissioning;
 mod draining;
 mod faults;
+mod halting;
 mod karpenter;
 mod machines;
 mod planning;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use clm_core::fleet::{Command, Request};
+use clm_core::fleet::{Command, Request, Verb};
 use clm_core::node::Readiness;
 use clm_core::time::between;
 use clm_core::waiting::Reason;
@@ -122,10 +122,14 @@ async fn only_a_halt_of_clms_own_lapses_and_only_a_week_on_with_its_revision_lef
     const DAY: u64 = 24 * 60;
     let mut rig = Rig::fleet(&["test", "prod"], |config| config.interval = minutes(30)).await;
     rig.adopt(&policy("", "")).await;
-    let halted = |rig: &Rig| Vec::from_iter(rig.daemon.snapshot().orders.iter().map(|it| it.revision.id.clone()));
+    let halted = |rig: &Rig| {
+        let orders = rig.daemon.snapshot().orders.clone();
+        Vec::from_iter(orders.into_iter().filter(|it| it.verb == Verb::Halt).map(|it| it.revision.id))
+    };
     let by_hand = rig.release("v2");
     rig.until(minutes(60), |rig| rig.daemon.snapshot().stages[0].head.as_ref() == Some(&by_hand)).await;
     rig.order(Command::Halt, &by_hand, None).await.unwrap();
+    rig.name_fix(&by_hand, &rig.release("v2.1")).await;
     let first = rejected(&rig);
     pass(8 * DAY).await;
     assert_eq!(halted(&rig), [by_hand.clone(), first.clone()]);
@@ -263,7 +267,7 @@ async fn a_rollback_by_hand_or_by_policy_pins_the_stage_until_it_is_resumed() {
         assert!(
             rig.world_of("prod-a").look(|state| state.aws.instances().all(|(_, instance)| instance.image == "ami-v1"))
         );
-        rig.order(Command::Resume, &bad, Some("production")).await.unwrap();
+        rig.name_fix(&bad, &fixed).await;
         rig.reach(&fixed).await;
     }
 }

@@ -131,6 +131,12 @@ impl Rig {
             .await
     }
 
+    pub async fn name_fix(&self, halted: &str, fix: &str) {
+        let (revision, fixed_by) = (Some(halted.to_owned()), Some(fix.to_owned()));
+        let request = Request { revision, fixed_by, by: "ops".into(), reason: "a test".into(), ..Request::default() };
+        self.daemon.handle.order(Command::Resume, request).await.unwrap();
+    }
+
     pub fn now(&self) -> Timestamp {
         self.fleet.clock.now()
     }

@@ -42,6 +42,8 @@ pub struct Referee {
     pub broken: Vec<String>,
     stored: Arc<Mutex<Vec<Stored>>>,
     pub orders: Vec<(Timestamp, Command, String)>,
+    /// When an operator named a fix, the halted revision, and the fix.
+    pub fixes: Vec<(Timestamp, String, String)>,
     /// The most that each pool has been asked to have, by its bounds and by the autoscaler.
     pub sizes: Sizes,
     pub highest_min: Sizes,
@@ -205,13 +207,9 @@ impl Trial {
         }
     }
 
-    /// Promises 1, 4 and 5, of each change.
+    /// Promises 1, 4, 5 and 13, of each change.
     fn review_changes(&mut self, cluster: &Cluster, state: &State, stored: &[Stored]) {
         let (id, referee) = (cluster.id.as_str(), &mut self.referee);
-        let kept: Vec<Value> = lock(&self.fleet.stored).values().flat_map(|it| serde_json::from_slice(it)).collect();
-        let orders = || kept.iter().filter_map(|state| state["orders"].as_array()).flatten();
-        let given = |order: &Value| order["at"].as_str().unwrap().parse::<Timestamp>().unwrap();
-        let is_pinned = |commit: &str, at| orders().any(|order| order["to"]["id"] == commit && given(order) <= at);
         // A decommissioning is of no revision.
         let counts = |change: &str| advances(change) && (id != OLD || !change.starts_with("delete"));
         for (at, change) in state.changes.iter().filter(|(_, change)| counts(change)) {
@@ -230,8 +228,16 @@ impl Trial {
                     .iter()
                     .all(|at| referee.last_order(id, *at, [Command::Halt, Command::Resume]) == Some(Command::Halt))
             };
-            // A rollback's target is let through, even if it is halted.
-            let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id) || is_pinned(&commit.id, *at));
+            let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id));
+            let has_halted_change = |commit: &str| {
+                let history = self.fleet.repository.history(commit);
+                let is_fixed = |halted: &String| {
+                    referee.fixes.iter().any(|(when, of, fix)| when <= at && of == halted && history.contains(fix))
+                };
+                history.iter().any(|ancestor| is_halted(ancestor) && !is_fixed(ancestor))
+            };
+            let is_clear = !id.starts_with("prod") || !is_allowed || begun.iter().any(|it| !has_halted_change(&it.id));
+            referee.require(13, is_clear, || format!("it has a halted change: {}", told()));
             referee.require(4, is_allowed, || format!("not on the record, or halted: {}", told()));
             referee.require(5, begun.is_empty() || begun.iter().any(|commit| commit.renders), told);
             let is_frozen = referee.freezes.iter().any(|(from, until)| (*from + HEARING..*until).contains(at));

@@ -1,6 +1,6 @@
 //! One seed's run: a fleet at rest, a storm, and a calm in which it has to converge.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -162,14 +162,13 @@ impl Trial {
     }
 
     pub async fn order(&mut self, command: Command, revision: &str, stage: Option<String>) -> Option<()> {
-        let request = Request {
-            revision: Some(revision.to_owned()),
-            stage,
-            by: "ops".into(),
-            reason: "why".into(),
-            ..Request::default()
-        };
-        let is_whole = request.stage.is_none();
+        self.send(command, revision, Request { stage, ..Request::default() }).await
+    }
+
+    async fn send(&mut self, command: Command, revision: &str, rest: Request) -> Option<()> {
+        let request = Request { revision: Some(revision.to_owned()), by: "ops".into(), reason: "why".into(), ..rest };
+        let fix = request.fixed_by.clone();
+        let is_whole = request.stage.is_none() && fix.is_none();
         let ours = |fleet: &Fleet| {
             let stored = lock(&fleet.stored).values().flatten().copied().collect::<Vec<u8>>();
             String::from_utf8_lossy(&stored).matches(r#""by": "ops""#).count()
@@ -182,10 +181,11 @@ impl Trial {
         }
         let effect = match command {
             Command::Rollback => Some(Command::Halt),
-            // With a stage, a resume lifts no halt.
+            // With a stage or a fix, a resume lifts no halt.
             Command::Resume if !is_whole => None,
             _ => Some(command),
         };
+        self.referee.fixes.extend(fix.map(|fix| (self.fleet.clock.now(), revision.to_owned(), fix)));
         self.referee.orders.extend(effect.map(|effect| (self.fleet.clock.now(), effect, revision.to_owned())));
         Some(())
     }
@@ -205,16 +205,19 @@ impl Trial {
         let waits = snapshot.stages.iter().flat_map(|lane| lane.admitting.iter().chain(&lane.proving));
         let held: String =
             waits.filter(|wait| is_calm && wait.reason == Reason::Halt).map(|wait| wait.detail.as_str()).collect();
-        for order in snapshot.orders.iter().filter(|order| held.contains(&order.revision.id)) {
-            match (&order.verb, self.commits.iter().any(|commit| commit.id == order.revision.id && commit.works)) {
-                (Verb::Halt | Verb::Rollback { .. }, true) => {
-                    self.order(Command::Resume, &order.revision.id, None).await
-                }
-                (Verb::Rollback { .. }, false) => {
-                    self.order(Command::Resume, &order.revision.id, order.stage.clone()).await
-                }
-                _ => None,
-            };
+        let is_held = |id: &String| held.contains(id) || is_calm && *id == self.head;
+        let halts = snapshot.orders.iter().filter(|order| matches!(order.verb, Verb::Halt | Verb::Rollback { .. }));
+        let halted: BTreeSet<String> = halts.map(|order| order.revision.id.clone()).filter(is_held).collect();
+        for id in halted {
+            let has_advice = held.contains(&format!("`clm resume {id} --fixed-by {} ", self.head));
+            // A good revision may have been halted by mistake, or for a reason that a later commit deals with.
+            let works = self.commits.iter().any(|commit| commit.id == id && commit.works);
+            if has_advice && (!works || self.commits.len().is_multiple_of(2)) {
+                self.send(Command::Resume, &id, Request { fixed_by: Some(self.head.clone()), ..Request::default() })
+                    .await;
+            } else if works {
+                self.order(Command::Resume, &id, None).await;
+            }
         }
     }
 

@@ -14,7 +14,7 @@ use clm_web::Web;
 use tokio_util::sync::CancellationToken;
 
 use crate::flags::{Daemon, Inputs, Updates};
-use crate::wiring::Wiring;
+use crate::wiring::{Archive, Wiring};
 
 /// Between a term that could not begin and the next attempt, which leaves the other replicas their chance.
 const RETRY: Duration = Duration::from_secs(5);
@@ -40,8 +40,10 @@ struct Process {
 }
 
 pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
-    let (shutdown, state_dir, dry_run) = (super::on_signal()?, inputs.state_dir(&daemon), updates.dry_run);
-    let wiring = inputs.wire(Some(&updates), Some(&state_dir))?;
+    let (shutdown, dry_run) = (super::on_signal()?, updates.dry_run);
+    let state_dir = if dry_run { inputs.state_dir(&daemon)? } else { inputs.settled_state_dir(&daemon)? };
+    let wiring =
+        inputs.wire(Some(&updates), if dry_run { Archive::Read(&state_dir) } else { Archive::Keep(&state_dir) })?;
     let files = [
         inputs.registry_file()?,
         daemon.api_token_file.as_deref(),
@@ -53,9 +55,6 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     }
     if let Some(source) = daemon.policy() {
         source.policy().await?;
-    }
-    if daemon.state_dir.is_none() && inputs.workdir.is_none() && daemon.lease.is_none() {
-        tracing::warn!("the state is kept in {}, which may not outlast a reboot; set --state-dir", state_dir.display());
     }
     let (metrics, control, listener) =
         (super::metrics()?, ControlChannel::default(), super::listen(&daemon.listen).await?);

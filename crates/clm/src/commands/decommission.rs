@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::flags::FleetFlags;
 use crate::output::Format;
+use crate::wiring::Archive;
 use crate::{output, progress};
 
 #[derive(clap::Args)]
@@ -37,7 +38,7 @@ fn confirm(ids: &[&str]) -> Result<()> {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let survey = args.fleet.inputs.wire(Some(&args.fleet.updates), None)?.list().await?;
+    let survey = args.fleet.inputs.wire(Some(&args.fleet.updates), Archive::None)?.list().await?;
     let (provisioner, mut entries, mut leaving) =
         (&survey.wiring.provisioner, survey.select(&args.cluster)?, Vec::new());
     entries.retain(|entry| {

@@ -11,6 +11,7 @@ use crate::flags::FleetFlags;
 use crate::output;
 use crate::output::Format;
 use crate::survey::Survey;
+use crate::wiring::Archive;
 
 const CLUSTERS_AT_ONCE: usize = 8;
 
@@ -61,7 +62,8 @@ fn show(exam: &Examination) {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (wiring, mut own, mut findings) = (args.fleet.inputs.wire(None, None)?, Examination::of("clm"), Vec::new());
+    let (wiring, mut own, mut findings) =
+        (args.fleet.inputs.wire(None, Archive::None)?, Examination::of("clm"), Vec::new());
     let mut report = |exam: Examination| {
         if args.output == Format::Text {
             show(&exam);
@@ -84,7 +86,8 @@ pub async fn run(args: Args) -> Result<()> {
     }
     if args.fleet.daemon.lease.is_some() || args.fleet.daemon.state_dir.is_some() {
         let read = async {
-            let opened = args.fleet.daemon.state(&args.fleet.inputs.state_dir(&args.fleet.daemon), false, None).await;
+            let folder = args.fleet.inputs.state_dir(&args.fleet.daemon).map_err(Error::permanent)?;
+            let opened = args.fleet.daemon.state(&folder, false, None).await;
             let (store, lease) = opened.map_err(|error| Error::permanent(format!("{error:#}")))?;
             if let Some(lease) = lease
                 && let lacking @ [_, ..] = &lease.lacking_rights().await?[..]

@@ -9,6 +9,7 @@ use clm_render::FactsFile;
 use tokio_util::sync::CancellationToken;
 
 use crate::flags::Inputs;
+use crate::wiring::Archive;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,7 +24,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (survey, mut file) = (args.inputs.wire(None, None)?.survey().await?, FactsFile::default());
+    let (survey, mut file) = (args.inputs.wire(None, Archive::None)?.survey().await?, FactsFile::default());
     for entry in survey.select(&args.cluster)? {
         let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
         let facts = async { anyhow::Ok(survey.wiring.provisioner.facts(&task, &survey.request(entry).await?).await?) };

@@ -18,6 +18,7 @@ use crate::flags::Inputs;
 use crate::output;
 use crate::output::Format;
 use crate::survey::Survey;
+use crate::wiring::Archive;
 
 /// `<secret>` in base64, so that a template can decode it as it would the real value.
 const MASKED: &str = "PHNlY3JldD4=";
@@ -69,7 +70,7 @@ impl Offline {
             .as_ref()
             .map(|path| read(path).with_context(|| format!("cannot read the facts in {}", path.display())))
             .transpose()?;
-        Ok((self.inputs.wire(None, None)?.survey().await?, facts.unwrap_or_default()))
+        Ok((self.inputs.wire(None, Archive::None)?.survey().await?, facts.unwrap_or_default()))
     }
 }
 

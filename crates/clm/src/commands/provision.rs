@@ -1,10 +1,12 @@
 //! `clm provision`.
 
 use std::collections::BTreeSet;
+use std::io::IsTerminal;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use clm_core::cluster::Lifecycle;
+use clm_core::fleet::Orders;
 use clm_core::registry::{Entry, MAY_BE_CUT};
 use clm_engine::update::Report;
 use clm_engine::{Clock, Task};
@@ -15,7 +17,8 @@ use tracing::Instrument;
 use crate::flags::FleetFlags;
 use crate::output::Format;
 use crate::survey::Survey;
-use crate::{output, progress};
+use crate::wiring::Archive;
+use crate::{output, progress, without_controller};
 
 #[derive(clap::Args)]
 #[command(mut_args(crate::flags::hiding(&["Controller"])))]
@@ -23,6 +26,9 @@ pub struct Args {
     /// A cluster's id or alias; repeatable [default: all that are not blocked]
     #[arg(long, value_name = "ID")]
     cluster: Vec<String>,
+    /// Do not ask before taking several clusters
+    #[arg(long)]
+    yes: bool,
     #[arg(long, default_value = "text")]
     output: Format,
     #[command(flatten)]
@@ -36,16 +42,40 @@ pub async fn run(args: Args) -> Result<()> {
     );
     let stop = super::on_signal()?;
     super::on_hangup(stop.clone())?;
-    let Some(survey) =
-        stop.run_until_cancelled(args.fleet.inputs.wire(Some(&args.fleet.updates), None)?.survey()).await
-    else {
-        bail!("interrupted")
-    };
+    let FleetFlags { inputs, daemon, updates, .. } = &args.fleet;
+    let state_dir = inputs.state_dir(daemon)?;
+    let wiring = inputs.wire(Some(updates), Archive::Read(&state_dir))?;
+    let Some(survey) = stop.run_until_cancelled(wiring.survey()).await else { bail!("interrupted") };
     let survey = survey?;
     survey.listing.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut entries = survey.select(&args.cluster)?;
     entries.sort_by_key(|entry| (entry.cluster.is_production(), entry.cluster.name()));
 
+    if entries.len() > 1 && !args.yes && !updates.dry_run && std::io::stdin().is_terminal() {
+        let names = clm_core::list_briefly(entries.iter().map(|entry| entry.cluster.name()));
+        let question =
+            format!("Update {} now, outside any stage or window: {names}?", output::count(entries.len(), "cluster"));
+        ensure!(stop.run_until_cancelled(agrees(question)).await.transpose()? == Some(true), "nothing was changed");
+    }
+    let work = async |orders| provision_all(&args, &survey, entries, &orders, &stop).await;
+    without_controller::with_orders(daemon, &state_dir, updates.dry_run, &stop, work).await
+}
+
+/// The thread is left behind if a signal comes first.
+async fn agrees(question: String) -> Result<bool> {
+    eprint!("{question} Type yes: ");
+    let (sender, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(|| sender.send(std::io::stdin().lines().next().transpose()));
+    Ok(answer.await??.is_some_and(|line| line.trim() == "yes"))
+}
+
+async fn provision_all(
+    args: &Args,
+    survey: &Survey,
+    entries: Vec<&Entry>,
+    orders: &Orders,
+    stop: &CancellationToken,
+) -> Result<()> {
     let (mut results, mut failures, mut unproved) = (Vec::new(), 0, BTreeSet::new());
     for entry in entries.into_iter().take_while(|_| !stop.is_cancelled()) {
         let (cluster, is_named) = (&entry.cluster, !args.cluster.is_empty());
@@ -61,7 +91,7 @@ pub async fn run(args: Args) -> Result<()> {
             () if cluster.is_production() && unproved.contains(&cluster.channel) => {
                 ("skipped", "a test cluster on its channel has failed".to_owned())
             }
-            () => match provision(&survey, entry, args.fleet.updates.dry_run, &stop)
+            () => match provision(survey, entry, orders, args.fleet.updates.dry_run, stop)
                 .instrument(tracing::info_span!("update", cluster = %cluster.id))
                 .await
             {
@@ -91,8 +121,21 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// No daemon will carry on from here, so an update that ends early releases its marks.
-async fn provision(survey: &Survey, entry: &Entry, dry_run: bool, stop: &CancellationToken) -> Result<String> {
+async fn provision(
+    survey: &Survey,
+    entry: &Entry,
+    orders: &Orders,
+    dry_run: bool,
+    stop: &CancellationToken,
+) -> Result<String> {
     let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
+    let sources = &provisioner.sources;
+    if !orders.0.is_empty() {
+        let revision = sources.resolve(&request.revision).await?;
+        if let Some(why) = sources.halt_of(orders, &revision, !entry.cluster.is_production()).await? {
+            bail!("{why}");
+        }
+    }
     let task = Task::new(Clock::System, stop.clone(), Arc::new(()));
     if dry_run {
         return Ok(provisioner.preview(&task, &request).await?.to_string());

@@ -52,6 +52,27 @@ pub struct OverrideArgs {
     order: Args,
 }
 
+#[derive(clap::Args)]
+pub struct ResumeArgs {
+    /// Keep the revision halted, and let this later one and those after it go on
+    #[arg(long, value_name = "REVISION")]
+    fixed_by: Option<String>,
+    #[command(flatten)]
+    order: Args,
+}
+
+#[derive(clap::Args)]
+pub struct RollbackArgs {
+    /// A revision that the stage has proved [default: the last one that was never halted]
+    #[arg(long, value_name = "REVISION")]
+    to: Option<String>,
+    /// Ignore windows and freezes, for a day
+    #[arg(long)]
+    now: bool,
+    #[command(flatten)]
+    order: Args,
+}
+
 impl Server {
     pub async fn call(
         &self,
@@ -78,6 +99,14 @@ impl Server {
 
 pub async fn order(command: Command, args: Args) -> Result<()> {
     send(command, args, Request::default()).await
+}
+
+pub async fn resume(ResumeArgs { fixed_by, order }: ResumeArgs) -> Result<()> {
+    send(Command::Resume, order, Request { fixed_by, ..Request::default() }).await
+}
+
+pub async fn roll_back(RollbackArgs { to, now, order }: RollbackArgs) -> Result<()> {
+    send(Command::Rollback, order, Request { to, now, ..Request::default() }).await
 }
 
 pub async fn overrule(OverrideArgs { unproven, duration, order }: OverrideArgs) -> Result<()> {

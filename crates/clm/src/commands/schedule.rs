@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::flags::{Daemon, Inputs};
 use crate::output;
 use crate::output::Format;
+use crate::wiring::Archive;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +40,9 @@ fn entry(cluster: &ClusterView) -> Value {
 }
 
 pub async fn run(Args { at, output, daemon, inputs }: Args) -> Result<()> {
-    let (wiring, (store, _)) = (inputs.wire(None, None)?, daemon.state(&inputs.state_dir(&daemon), false, None).await?);
+    let state_dir = inputs.state_dir(&daemon)?;
+    let wiring = inputs.wire(None, Archive::Read(&state_dir))?;
+    let (store, _) = daemon.state(&state_dir, false, None).await?;
     let mut parts = daemon.parts(&wiring, store, at.map_or(Clock::System, Clock::Fixed)).await?;
     // The order of the list shows who gets a worker first.
     parts.config.workers = usize::MAX;

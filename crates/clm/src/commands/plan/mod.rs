@@ -18,6 +18,7 @@ use tracing::Instrument;
 
 use crate::flags::FleetFlags;
 use crate::survey::Survey;
+use crate::wiring::Archive;
 use crate::{output, progress};
 
 const CLUSTERS_AT_ONCE: usize = 4;
@@ -126,7 +127,7 @@ impl Args {
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     args.branches()?;
-    let (stop, wiring) = (super::on_signal()?, args.fleet.inputs.wire(Some(&args.fleet.updates), None)?);
+    let (stop, wiring) = (super::on_signal()?, args.fleet.inputs.wire(Some(&args.fleet.updates), Archive::None)?);
     let survey = stop.run_until_cancelled(wiring.survey()).await.ok_or(anyhow!("interrupted"))??;
     survey.listing.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut entries = survey.select(&args.cluster)?;

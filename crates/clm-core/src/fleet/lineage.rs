@@ -1,0 +1,164 @@
+//! Which later revisions a halt covers.
+//!
+//! Only the config sources know a revision's history and files. So the planner notes what it needs to know, and holds
+//! the revision back until the engine has brought the answers.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Order, Orders, Verb};
+use crate::version::Revision;
+use crate::waiting::{Reason, Wait};
+
+/// It names revisions by their ids.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Question {
+    /// The answer is `Has` or `Lacks`.
+    History { ancestor: String, revision: String },
+    /// What has become of the change from one of `before` to `halted`.
+    Change { halted: String, before: Vec<String>, revision: String },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kinship {
+    Lacks,
+    /// It has the other in its history.
+    Has,
+    /// Each changed file is just as the halted revision has it, whatever the history.
+    Repeats,
+    /// Each changed file is as it was before.
+    Reverts,
+}
+
+pub type Answers = BTreeMap<Question, Kinship>;
+
+/// Whether a revision may go to the stages after the first.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Clearance<'a> {
+    Clear,
+    /// A question is open.
+    Unknown,
+    /// This order halts it, or a change that it has.
+    Halted(&'a Order),
+}
+
+pub struct Lineage<'a> {
+    orders: &'a Orders,
+    answers: &'a Answers,
+    open: RefCell<BTreeSet<Question>>,
+    /// By id. A large fleet asks about the same few revisions.
+    clearances: RefCell<BTreeMap<String, Option<Option<usize>>>>,
+}
+
+impl<'a> Lineage<'a> {
+    pub fn new(orders: &'a Orders, answers: &'a Answers) -> Self {
+        Self { orders, answers, open: RefCell::default(), clearances: RefCell::default() }
+    }
+
+    /// What was asked, and had no answer.
+    pub fn open_questions(&self) -> BTreeSet<Question> {
+        self.open.borrow().clone()
+    }
+
+    fn ask(&self, question: Question) -> Option<Kinship> {
+        let answer = self.answers.get(&question).copied();
+        if answer.is_none() {
+            self.open.borrow_mut().insert(question);
+        }
+        answer
+    }
+
+    /// These three give `None` while a question is open.
+    pub(super) fn follows(&self, ancestor: &Revision, revision: &Revision) -> Option<bool> {
+        if ancestor.id == revision.id {
+            return Some(true);
+        }
+        let question = Question::History { ancestor: ancestor.id.clone(), revision: revision.id.clone() };
+        Some(self.ask(question)? == Kinship::Has)
+    }
+
+    pub(super) fn kinship(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
+        let before = halt.before.clone().unwrap_or_default();
+        self.ask(Question::Change { halted: halt.revision.id.clone(), before, revision: revision.id.clone() })
+    }
+
+    pub(super) fn follows_fix(&self, halt: &Order, revision: &Revision, wants_revert: bool) -> Option<bool> {
+        for order in self.orders.fixes(halt) {
+            let Verb::Fix { fixed_by, is_revert } = &order.verb else { continue };
+            // Everything follows a commit from before the halted one, so that is no fix.
+            if *is_revert == wants_revert
+                && self.follows(fixed_by, revision)?
+                && !self.follows(fixed_by, &halt.revision)?
+            {
+                return Some(true);
+            }
+        }
+        Some(false)
+    }
+
+    fn covers(&self, halt: &Order, revision: &Revision) -> Option<bool> {
+        if self.follows_fix(halt, revision, false)? {
+            return Some(false);
+        }
+        Some(match self.kinship(halt, revision)? {
+            Kinship::Lacks | Kinship::Reverts => false,
+            Kinship::Repeats => true,
+            Kinship::Has => !self.follows_fix(halt, revision, true)?,
+        })
+    }
+
+    /// The position of the newest order that covers it. `None` while that may depend on an open question.
+    fn covering_order(&self, revision: &Revision) -> Option<Option<usize>> {
+        let verdicts: Vec<_> =
+            self.orders.lasting_halts().map(|(at, halt)| (at, self.covers(halt, revision))).collect();
+        let found = verdicts.iter().rfind(|(_, covers)| *covers == Some(true)).map(|(at, _)| *at);
+        (found.is_some() || verdicts.iter().all(|(_, covers)| covers.is_some())).then_some(found)
+    }
+
+    pub fn clearance(&self, revision: &Revision) -> Clearance<'a> {
+        if let Some(halt) = self.orders.halt(revision) {
+            return Clearance::Halted(halt);
+        }
+        let mut clearances = self.clearances.borrow_mut();
+        match clearances.entry(revision.id.clone()).or_insert_with(|| self.covering_order(revision)) {
+            None => Clearance::Unknown,
+            Some(None) => Clearance::Clear,
+            Some(Some(at)) => Clearance::Halted(&self.orders.0[*at]),
+        }
+    }
+
+    /// The first stage may try a revision that has a halted change, so that a fix can be tested.
+    pub fn clearance_for(&self, is_first_stage: bool, revision: &Revision) -> Clearance<'a> {
+        match self.orders.halt(revision) {
+            None if is_first_stage => Clearance::Clear,
+            _ => self.clearance(revision),
+        }
+    }
+
+    /// How to go on from a halt. It names no command that would let the halted revision itself through.
+    pub(super) fn advice(&self, halt: &Order, head: Option<&Revision>) -> String {
+        let is_fix =
+            |head: &&Revision| self.orders.halt(head).is_none() && self.follows_fix(halt, head, false) != Some(true);
+        match head.filter(is_fix) {
+            Some(head) => format!(
+                "if {head} fixes it, run `clm resume {} --fixed-by {} --reason fixed`",
+                halt.revision.argument(),
+                head.argument()
+            ),
+            None => "push a fix or a revert".to_owned(),
+        }
+    }
+
+    /// Why the revision must wait, if it must. `head` is the newest of its track.
+    pub fn wait(&self, clearance: Clearance, revision: &Revision, head: Option<&Revision>) -> Option<Wait> {
+        let detail = match clearance {
+            Clearance::Clear => return None,
+            Clearance::Unknown => format!("{revision} is being checked for halted changes"),
+            Clearance::Halted(halt) if halt.revision.tree == revision.tree => halt.to_string(),
+            Clearance::Halted(halt) => {
+                format!("{revision} has a halted change ({halt}); {}", self.advice(halt, head))
+            }
+        };
+        Some(Wait::new(Reason::Halt, detail))
+    }
+}

@@ -1,0 +1,133 @@
+//! Answers the fleet planner's questions about the history and the files of revisions.
+
+use std::collections::BTreeSet;
+
+use clm_core::fleet::{Answers, Clearance, Kinship, Lineage, Orders, Question};
+use clm_core::version::Revision;
+use clm_render::{Entry, Tree};
+
+use crate::Sources;
+use crate::ports::{ConfigSource, Kind, Result};
+
+/// A file of one source that a halted release has changed.
+struct ChangedFile {
+    source: usize,
+    path: String,
+    before: Option<Entry>,
+    after: Option<Entry>,
+}
+
+/// `None` if the source no longer has it.
+async fn load(source: &dyn ConfigSource, revision: &str) -> Result<Option<std::sync::Arc<Tree>>> {
+    match source.load(revision).await {
+        Err(error) if error.kind == Kind::Permanent => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl Sources {
+    async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
+        // It is from a time when there were other sources.
+        let Ok(ancestors) = self.split(ancestor) else { return Ok(false) };
+        for (((_, source), revision), ancestor) in self.0.iter().zip(self.split(revision)?).zip(ancestors) {
+            if !source.descends_from(revision, ancestor).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Both have a revision of each source. It is empty if one of those is gone.
+    async fn compare(&self, before: &[&str], after: &[&str]) -> Result<Vec<ChangedFile>> {
+        let mut changed = Vec::new();
+        for (at, (_, source)) in self.0.iter().enumerate().filter(|(at, _)| before[*at] != after[*at]) {
+            let trees = (load(source.as_ref(), before[at]).await?, load(source.as_ref(), after[at]).await?);
+            let (Some(before), Some(after)) = trees else { return Ok(Vec::new()) };
+            for path in before.0.keys().chain(after.0.keys()).collect::<BTreeSet<_>>() {
+                let (before, after) = (before.0.get(path).cloned(), after.0.get(path).cloned());
+                changed.extend((before != after).then(|| ChangedFile {
+                    source: at,
+                    path: path.clone(),
+                    before,
+                    after,
+                }));
+            }
+        }
+        Ok(changed)
+    }
+
+    /// What it changed since the last earlier release whose channel differs, or else since its parent.
+    async fn change_of(&self, halted: &str, before: &[String]) -> Result<Vec<ChangedFile>> {
+        let parts = self.split(halted)?;
+        for release in before {
+            let is_earlier = match self.descends_from(halted, release).await {
+                Err(error) if error.kind == Kind::Permanent => false,
+                result => result?,
+            };
+            let changed = if is_earlier { self.compare(&self.split(release)?, &parts).await? } else { continue };
+            if !changed.is_empty() {
+                return Ok(changed);
+            }
+        }
+        // Of several sources, nothing tells which one the release has changed.
+        let ([(_, source)], [id]) = (&self.0[..], &parts[..]) else { return Ok(Vec::new()) };
+        match source.parent(id).await? {
+            Some(parent) => self.compare(&[&parent], &parts).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    async fn kinship(&self, halted: &str, before: &[String], revision: &str) -> Result<Kinship> {
+        let Ok(halted_parts) = self.split(halted) else { return Ok(Kinship::Lacks) };
+        let changed = self.change_of(halted, before).await?;
+        let has = |is_so| if is_so { Kinship::Has } else { Kinship::Lacks };
+        if changed.is_empty() {
+            return self.descends_from(revision, halted).await.map(has);
+        }
+        let channel = self.load(revision).await?;
+        let present = |file: &ChangedFile| channel.0[file.source].1.0.get(&file.path);
+        if changed.iter().all(|file| present(file) == file.before.as_ref()) {
+            return Ok(Kinship::Reverts);
+        }
+        if changed.iter().all(|file| present(file) == file.after.as_ref()) {
+            return Ok(Kinship::Repeats);
+        }
+        // A cluster may follow another branch in a source that the release has left alone.
+        let (parts, mut descends) = (self.split(revision)?, false);
+        for at in changed.iter().map(|file| file.source).collect::<BTreeSet<_>>() {
+            descends |= self.0[at].1.descends_from(parts[at], halted_parts[at]).await?;
+        }
+        Ok(has(descends))
+    }
+
+    /// Goes on after a failure, and gives the first.
+    pub async fn answer(&self, questions: BTreeSet<Question>, answers: &mut Answers) -> Result<()> {
+        let mut result = Ok(());
+        for question in questions {
+            let answer = match &question {
+                Question::History { ancestor, revision } => self
+                    .descends_from(revision, ancestor)
+                    .await
+                    .map(|is_so| if is_so { Kinship::Has } else { Kinship::Lacks }),
+                Question::Change { halted, before, revision } => self.kinship(halted, before, revision).await,
+            };
+            result = result.and(answer.map(|answer| _ = answers.insert(question, answer)));
+        }
+        result.map_err(|error| error.during("cannot tell which revisions have a halted change"))
+    }
+
+    /// Why a halt keeps a revision from a cluster, for a command that acts without the controller.
+    pub async fn halt_of(&self, orders: &Orders, revision: &Revision, is_first_stage: bool) -> Result<Option<String>> {
+        let mut answers = Answers::new();
+        loop {
+            let questions = {
+                let lineage = Lineage::new(orders, &answers);
+                match lineage.clearance_for(is_first_stage, revision) {
+                    Clearance::Unknown => lineage.open_questions(),
+                    known => return Ok(lineage.wait(known, revision, Some(revision)).map(|wait| wait.detail)),
+                }
+            };
+            self.answer(questions, &mut answers).await?;
+        }
+    }
+}
