@@ -67,6 +67,9 @@ impl State {
         let boots = working.map(|(_, boots)| boots.count).sum();
         let has_joined = self.booted.contains_key(&wanted);
         let gamble = Gamble { pool: wanted.0.clone(), left: of_pool().count().saturating_sub(1), boots, has_joined };
+        if !is_proved {
+            tracing::info!("GAMBLE with {node}: {gamble:?}");
+        }
         self.gambles.extend((!is_proved).then_some(gamble));
     }
 

@@ -30,8 +30,9 @@ pub struct Verdict {
     pub kept: BTreeMap<String, Wait>,
     /// For a shrink: the pool has old nodes, and none of its new ones runs a workload. So the new ones go first.
     pub has_only_unproved_nodes: bool,
-    /// Where a node has to be risked, an old one that serves nothing. It may be broken by an earlier image.
-    pub idle_node: Option<String>,
+    /// Where a node has to be risked, the old ones that serve nothing. An earlier image may have broken them.
+    pub idle_nodes: BTreeSet<String>,
+    /// One of them has a pod that the roll waits for. It is then the only one listed.
     pub idle_node_has_stuck_pod: bool,
     /// By name, the old nodes that are cordoned only to move a stuck pod, with its UID.
     pub rescues: BTreeMap<String, String>,
@@ -101,19 +102,24 @@ impl<'a> PoolNodes<'a> {
         u8::from(self.new.iter().all(|new| self.zones.get(new.name.as_str()) != self.zones.get(node)))
     }
 
-    /// An old node with no Ready pod to move, unless a node is out of service already. `None` until the pods are
+    /// Some old nodes with no Ready pod to move, unless a node is out of service already. `None` until the pods are
     /// listed.
-    fn idle_node(&self, suspects: &BTreeMap<String, String>, seen: &mut Observation) -> Option<Option<String>> {
-        if self.old.iter().any(|node| !node.is_ready()) {
-            return Some(None);
+    fn idle_nodes(&self, suspects: &BTreeMap<String, String>, seen: &mut Observation) -> Option<BTreeSet<String>> {
+        if self.old.iter().any(|node| !node.is_ready() || node.annotations.contains_key(marks::REINSTALL)) {
+            return Some(BTreeSet::new());
         }
-        let mut old = self.old.clone();
+        let mut old: Vec<&Node> = self.old.iter().copied().rev().collect();
         old.sort_by_key(|node| (!suspects.contains_key(&node.name), !marks::is_draining(node)));
         let lists: Vec<_> = old.iter().take(SAMPLED_NODES).map(|node| seen.pods_on(&node.name)).collect();
         let lists: Vec<&[Pod]> = lists.into_iter().collect::<Option<_>>()?;
         let is_idle = |pods: &[Pod]| !pods.iter().any(|pod| must_leave(pod) && pod.ready);
-        let mut idle = old.iter().zip(&lists).filter(|(_, pods)| is_idle(pods)).map(|(node, _)| node.name.clone());
-        Some(idle.find(|name| self.spared != Some(name)).filter(|_| !lists.iter().all(|pods| is_idle(pods))))
+        let idle = old.iter().zip(&lists).filter(|(node, pods)| is_idle(pods) && self.spared != Some(&node.name));
+        let idle: Vec<(&&Node, &&[Pod])> = idle.collect();
+        // One whose own pods are not Ready is the likeliest to be broken.
+        let is_ailing = |pods: &[Pod]| pods.iter().any(|pod| pod.is_alive() && !pod.ready);
+        let has_ailing = idle.iter().any(|(_, pods)| is_ailing(pods));
+        let chosen = idle.iter().filter(|(_, pods)| is_ailing(pods) || !has_ailing && idle.len() < lists.len());
+        Some(chosen.map(|(node, _)| node.name.clone()).collect())
     }
 
     pub(super) fn newest(&self) -> BTreeSet<String> {
@@ -126,7 +132,6 @@ struct PoolMonitor {
     daemon_sets: DaemonSets,
     prover: Prover,
     rescues: Rescues,
-    idle_node: Option<String>,
     has_had_old_nodes: bool,
 }
 
@@ -310,16 +315,16 @@ impl PoolMonitor {
     ) -> Option<Result<Verdict, ProofFailure>> {
         let mut verdict = Verdict::default();
         if pool.goal.replaces() {
-            verdict.rescues = self.rescues.assess(pool, nodes, recovery, seen);
+            verdict.rescues = self.rescues.assess(pool, nodes, drains, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             if nodes.spares == Spares::None && nodes.new.is_empty() {
-                self.idle_node.take_if(|name| nodes.old.iter().all(|node| node.name != *name));
-                if self.idle_node.is_none() {
-                    self.idle_node = nodes.idle_node(&verdict.rescues, seen)?;
+                verdict.idle_nodes = nodes.idle_nodes(&verdict.rescues, seen)?;
+                if let Some(name) = verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name)).cloned()
+                {
+                    verdict.rescues.remove(&name);
+                    verdict.idle_nodes = [name].into();
+                    verdict.idle_node_has_stuck_pod = true;
                 }
-                verdict.idle_node.clone_from(&self.idle_node);
-                verdict.idle_node_has_stuck_pod =
-                    self.idle_node.as_ref().is_some_and(|it| verdict.rescues.remove(it).is_some());
             }
             self.daemon_sets.learn(&sample, seen);
             verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {

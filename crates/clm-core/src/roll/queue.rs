@@ -214,13 +214,16 @@ impl<'a> DrainQueue<'a> {
 
     /// Then this node must stay in service.
     fn another_is_risked(&self, node: &Node) -> bool {
-        let is_at_risk = |entry: &Entry| {
-            let is_idle = entry.node.map(|node| &node.name) == self.context.verdict.idle_node.as_ref();
+        if !self.risks_node() {
+            return false;
+        }
+        let is_idle = |entry: &&Entry| {
             let can_go = !self.is_parked(entry.id) && !self.is_given_up(entry.id);
-            entry.node.is_some_and(|other| other.name != node.name)
-                && (self.context.is_bad(entry.node) || is_idle && can_go)
+            can_go && entry.node.is_some_and(|node| self.context.verdict.idle_nodes.contains(&node.name))
         };
-        self.risks_node() && self.entries.iter().any(is_at_risk)
+        let bad = self.entries.iter().find(|entry| self.context.is_bad(entry.node));
+        let at_risk = bad.or_else(|| self.entries.iter().find(is_idle));
+        at_risk.and_then(|entry| entry.node).is_some_and(|other| other.name != node.name)
     }
 
     /// Lets a drain go on, without judging it.
@@ -270,8 +273,9 @@ impl<'a> DrainQueue<'a> {
         }
         // During a proof, the drain itself has nothing to do once its one pod has gone.
         let proof_wait = reason_to_keep.filter(|wait| wait.reason == Reason::Proof && wait.until.is_some());
-        self.waits
-            .push(proof_wait.unwrap_or_else(|| Wait::new(Reason::Drain, report.to_string()).until(report.deadline)));
+        self.waits.push(proof_wait.unwrap_or_else(|| {
+            Wait::new(Reason::Drain, report.to_string()).until(report.deadline.max(self.alarm.now))
+        }));
         let may_park = !is_bad && (context.is_proved() || self.risks_node());
         if may_park && (self.takers > 0 || context.contended) && self.has_stalled(report) {
             self.memory.parked.insert(id.to_owned(), self.alarm.now);

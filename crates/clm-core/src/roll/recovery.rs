@@ -72,6 +72,8 @@ pub struct MovedWorkload {
     pub shortfall: Option<Shortfall>,
     /// Its pods that run for good: the UID and the node of each.
     pub running: BTreeMap<String, String>,
+    /// Its other pods.
+    pub unready: Vec<Pod>,
     /// It has run on a new node of this roll.
     pub runs_on_new_nodes: bool,
     /// A detached pod still serves in place of the one that it lacks.
@@ -144,6 +146,7 @@ impl MovedWorkload {
         self.running = steady.iter().map(|pod| (pod.uid.clone(), pod.node.clone())).collect();
         self.runs_on_new_nodes |= steady.iter().any(|pod| new_nodes.contains(pod.node.as_str()));
         self.has_stand_in = all.iter().any(|pod| pod.detached_from.as_ref() == Some(&owner.name) && pod.is_serving());
+        self.unready = others.iter().copied().cloned().collect();
         let ready = steady.len() as u32;
         let newest = others.into_iter().max_by_key(|pod| (pod.is_alive(), pod.created, &pod.uid));
         if ready < self.before.ready && newest.is_none_or(|pod| !pod.is_alive()) {
@@ -242,6 +245,7 @@ impl Recovery {
                 pools: BTreeSet::new(),
                 shortfall: None,
                 running: BTreeMap::new(),
+                unready: Vec::new(),
                 runs_on_new_nodes: false,
                 has_stand_in: false,
                 stalled_since: None,

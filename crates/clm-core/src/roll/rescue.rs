@@ -1,16 +1,17 @@
-//! Moves a pod once more, if it has not become Ready on an old node.
+//! Moves a pod ahead of its turn, if it has not become Ready on an old node.
 //!
 //! That node may be of an image that an earlier update was still trying out. Left there, the pod would hold up the very
 //! roll that replaces the node. Moving it costs nothing, since it does not serve.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
 use super::PoolRoll;
 use super::monitor::PoolNodes;
 use super::observation::Observation;
-use super::recovery::{Recovery, Shortfall};
+use super::recovery::{MovedWorkload, Recovery};
+use crate::drain::Report;
 use crate::marks;
 
 /// A workload that fails on more old nodes than this fails for reasons of its own.
@@ -19,8 +20,10 @@ const MOST_NODES: usize = 3;
 #[derive(Debug, Default)]
 pub struct Rescues {
     began: Option<Timestamp>,
-    /// By node. It stays cordoned until the workload has recovered, so that the pod does not come back.
+    /// By node. It stays cordoned for a while, so that the pod does not come back.
     by_node: BTreeMap<String, Rescue>,
+    /// The UIDs of the pods.
+    tried: BTreeSet<String>,
 }
 
 #[derive(Debug)]
@@ -28,6 +31,18 @@ struct Rescue {
     /// Both are UIDs.
     controller: String,
     pod: String,
+    since: Timestamp,
+}
+
+/// It lacks a pod that the roll has moved, or its budget may be what stalls a drain.
+fn holds_roll_up(workload: &MovedWorkload, drains: &[Report]) -> bool {
+    let is_stalled_by_budget = |report: &Report| {
+        let is_for_namespace = |budget: &str| budget.split('/').next() == Some(&workload.before.namespace);
+        report.stalled_since.is_some()
+            && report.blockers.iter().filter_map(|it| it.cause.budget()).any(is_for_namespace)
+    };
+    let has_pod_on = |report: &Report| workload.running.values().any(|node| *node == report.node);
+    workload.shortfall.is_some() || drains.iter().any(|report| is_stalled_by_budget(report) && has_pod_on(report))
 }
 
 impl Rescues {
@@ -36,25 +51,31 @@ impl Rescues {
         &mut self,
         pool: &PoolRoll,
         nodes: &PoolNodes,
+        drains: &[Report],
         recovery: &Recovery,
         seen: &mut Observation,
     ) -> BTreeMap<String, String> {
-        let began = *self.began.get_or_insert(seen.alarm.now);
-        let short = || recovery.moved_by("").filter(|workload| workload.shortfall.is_some());
+        let now = seen.alarm.now;
+        let began = *self.began.get_or_insert(now);
         self.by_node.retain(|name, rescue| {
-            nodes.old.iter().any(|node| node.name == *name)
-                && short().any(|workload| workload.before.owner.uid == rescue.controller)
+            let workload = recovery.moved_by("").find(|it| it.before.owner.uid == rescue.controller);
+            let is_under_way = workload.is_some_and(|it| {
+                it.shortfall.is_some()
+                    || !it.unready.is_empty() && !seen.alarm.elapsed(rescue.since, pool.drain.ready_timeout)
+            });
+            is_under_way && nodes.old.iter().any(|node| node.name == *name)
         });
-        for workload in short() {
-            let Some(Shortfall::Starting(pod)) = &workload.shortfall else { continue };
-            let is_on_old_node = nodes.old.iter().any(|node| node.name == pod.node && !marks::is_draining(node));
-            let has_room = self.by_node.len() < MOST_NODES;
-            let is_stuck = |seen: &mut Observation| {
-                pod.failing || pod.created < began || seen.alarm.elapsed(pod.created, pool.drain.ready_timeout)
-            };
-            if is_on_old_node && has_room && !self.by_node.contains_key(&pod.node) && is_stuck(seen) {
-                let rescue = Rescue { controller: workload.before.owner.uid.clone(), pod: pod.uid.clone() };
-                self.by_node.insert(pod.node.clone(), rescue);
+        for workload in recovery.moved_by("").filter(|workload| holds_roll_up(workload, drains)) {
+            for pod in workload.unready.iter().filter(|pod| pod.is_alive()) {
+                let is_on_old_node = nodes.old.iter().any(|node| node.name == pod.node && !marks::is_draining(node));
+                let has_room = self.by_node.len() < MOST_NODES && !self.by_node.contains_key(&pod.node);
+                let mut is_stuck =
+                    || pod.failing || pod.created < began || seen.alarm.elapsed(pod.created, pool.drain.ready_timeout);
+                if is_on_old_node && has_room && is_stuck() && self.tried.insert(pod.uid.clone()) {
+                    let rescue =
+                        Rescue { controller: workload.before.owner.uid.clone(), pod: pod.uid.clone(), since: now };
+                    self.by_node.insert(pod.node.clone(), rescue);
+                }
             }
         }
         self.by_node.iter().map(|(node, rescue)| (node.clone(), rescue.pod.clone())).collect()

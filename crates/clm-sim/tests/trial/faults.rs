@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use clm_core::fleet::Command;
-use clm_core::node::{Readiness, Taint};
+use clm_core::node::{Node, Readiness, Taint};
 use clm_core::roll::groups::Process;
+use clm_core::workload::Pod;
 use clm_engine::lock;
 use clm_sim::aws::ZONES;
 use clm_sim::kube::{App, Defect};
@@ -113,6 +114,11 @@ pub fn of_seed(seed: u64) -> Vec<&'static str> {
         }
     }
     faults
+}
+
+fn cordon_by_hand(node: &mut Node) {
+    node.unschedulable = true;
+    node.taints.push(Taint { key: "by-hand".into(), effect: "NoSchedule".into(), ..Taint::default() });
 }
 
 impl Trial {
@@ -254,15 +260,8 @@ impl Trial {
                         .map(|it| it.name.clone())
                         .collect::<Vec<_>>()
                 });
-                let (name, taint) = (
-                    self.random.choice(free)?,
-                    Taint { key: "by-hand".into(), effect: "NoSchedule".into(), ..Taint::default() },
-                );
-                let uid = world
-                    .edit(|state| {
-                        state.kube.edit_node(&name, |node| (node.unschedulable, _) = (true, node.taints.push(taint)))
-                    })?
-                    .uid;
+                let name = self.random.choice(free)?;
+                let uid = world.edit(|state| state.kube.edit_node(&name, cordon_by_hand))?.uid;
                 return Some(Some(Box::new(move |trial| trial.referee.lift_cordon(&world, &name, &uid))));
             }
             // Nothing tells whose a suspension is, if `clm` has already sent its own.
@@ -392,6 +391,35 @@ impl Trial {
             _ => return None,
         }
         Some(None)
+    }
+
+    /// Lost machines and an autoscaler can put pods on nodes of a bad image. `clm` must not evict such a pod from under
+    /// a budget that is not met, and must not cordon a node outside the pools that it rolls. So their owners move them.
+    pub async fn free_stranded_pods(&mut self) {
+        for (cluster, _) in self.scenario.clusters.clone() {
+            let world = self.fleet.worlds()[&cluster.id].clone();
+            let stranded = world.edit(|state| {
+                let is_stranded = |pod: &&Pod| {
+                    let pool = state.kube.nodes.get(&pod.node).and_then(|node| node.labels.get("pool"));
+                    let is_unlisted = cluster.node_pools.iter().all(|listed| Some(&listed.name) != pool);
+                    let is_held = state.kube.budgets().iter().any(|budget| budget.covers(pod) && !budget.is_met());
+                    pod.is_alive()
+                        && !pod.stays()
+                        && !pod.ready
+                        && state.kube.defects.contains_key(&pod.node)
+                        && (is_held || is_unlisted)
+                };
+                let pod = state.kube.pods.iter().find(is_stranded)?.clone();
+                state.kube.pods.retain(|other| other.uid != pod.uid);
+                let node = state.kube.nodes.get(&pod.node).filter(|node| !node.unschedulable)?.name.clone();
+                state.kube.edit_node(&node, cordon_by_hand)
+            });
+            if let Some(node) = stranded {
+                *self.struck.entry("help of an owner").or_default() += 1;
+                tokio::time::sleep(Duration::from_secs(30)).await;
+                self.referee.lift_cordon(&world, &node.name, &node.uid);
+            }
+        }
     }
 
     pub async fn next_fault(&mut self) {

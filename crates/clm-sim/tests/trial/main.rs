@@ -1,6 +1,6 @@
 //! One seed picks a fleet, a policy and hours of faults. A referee holds the real engine to its promises.
 //!
-//! `CLM_SEEDS=0..10000` runs that range, and `CLM_SEEDS=7..8 RUST_LOG=info` tells the story of one seed.
+//! `CLM_SEEDS=0..10000` runs that range, or several with commas between, and `CLM_SEEDS=7..8 RUST_LOG=info` tells the story of one seed.
 #![allow(clippy::unwrap_used)]
 
 mod faults;
@@ -49,11 +49,12 @@ fn run_all(seeds: impl Iterator<Item = u64> + Send) -> BTreeMap<&'static str, us
 
 #[test]
 fn the_promises_hold_and_the_fleet_converges() {
-    let asked = std::env::var("CLM_SEEDS").ok().map(|text| match text.split_once("..") {
+    let range = |text: &str| match text.split_once("..") {
         Some((from, to)) => from.parse().unwrap()..to.parse().unwrap(),
         None => 0..text.parse().unwrap(),
-    });
-    let struck = run_all(asked.clone().unwrap_or(QUICK));
+    };
+    let asked: Option<Vec<_>> = std::env::var("CLM_SEEDS").ok().map(|text| text.split(',').map(range).collect());
+    let struck = run_all(asked.clone().unwrap_or(vec![QUICK]).into_iter().flatten());
     let of_calls = [
         "crash",
         "crash after",

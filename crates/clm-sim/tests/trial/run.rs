@@ -24,6 +24,8 @@ const INTERVAL: Duration = Duration::from_secs(60);
 const LOOK: Duration = Duration::from_secs(20);
 /// From the end of the last fault. With a window, an update may need several of them.
 const DEADLINE: Duration = Duration::from_secs(12 * 3600);
+/// After this long in the calm, owners see to the pods that `clm` may not move.
+const OWNERS_PATIENCE: Duration = Duration::from_secs(3 * 3600);
 const DEADLINE_WITH_WINDOWS: Duration = Duration::from_secs(4 * 24 * 3600);
 
 pub struct Commit {
@@ -284,11 +286,15 @@ impl Trial {
 
     async fn calm(&mut self) -> bool {
         let has_windows = self.scenario.policy.as_ref().is_some_and(|policy| policy.window.is_some());
+        let help_at = Instant::now() + OWNERS_PATIENCE;
         let (deadline, mut streak) = (Instant::now() + if has_windows { DEADLINE_WITH_WINDOWS } else { DEADLINE }, 0);
         // Several looks, so that the last edits have been polled and the last machines have booted.
         while streak < 3 && Instant::now() < deadline {
             self.pass(LOOK * 6).await;
             self.attend(true).await;
+            if Instant::now() > help_at {
+                self.free_stranded_pods().await;
+            }
             streak = if self.has_converged() { streak + 1 } else { 0 };
         }
         streak == 3
