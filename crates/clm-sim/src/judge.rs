@@ -58,12 +58,13 @@ impl State {
                 .iter()
                 .any(|pod| pod.is_serving() && !pod.stays() && pod.claims.is_empty() && is_in_pool(&pod.node))
         };
-        let is_proved = self.booted.get(&wanted).is_some_and(|boots| match boots.defect {
+        let seems_to_work = |boots: &Boots| match boots.defect {
             None => true,
             Some(Defect::NoPods) => false,
             Some(Defect::NoApps | Defect::Tainted) => !has_pods_to_move(),
-        });
-        let working = self.booted.iter().filter(|((pool, _), boots)| *pool == wanted.0 && boots.defect.is_none());
+        };
+        let is_proved = self.booted.get(&wanted).is_some_and(seems_to_work);
+        let working = self.booted.iter().filter(|((pool, _), boots)| *pool == wanted.0 && seems_to_work(boots));
         let boots = working.map(|(_, boots)| boots.count).sum();
         let has_joined = self.booted.contains_key(&wanted);
         let gamble = Gamble { pool: wanted.0.clone(), left: of_pool().count().saturating_sub(1), boots, has_joined };

@@ -179,6 +179,13 @@ impl Orders {
         (!self.about(&order.revision).any(lifts)).then_some((order, to))
     }
 
+    pub fn pins_any_stage(&self) -> bool {
+        let pins = |order: &Order| {
+            order.stage.as_ref().is_some_and(|stage| order.tracks.iter().any(|track| self.pin(track, stage).is_some()))
+        };
+        self.0.iter().any(pins)
+    }
+
     /// The orders to admit a revision, newest first.
     pub fn admissions<'a>(&'a self, track: &'a str, stage: &'a str, now: Timestamp) -> impl Iterator<Item = &'a Order> {
         self.for_lane(track, stage).filter(move |order| match order.verb {

@@ -4,6 +4,7 @@
 //! When either fails, it names the nodes that are to blame, and the roll turns back.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::daemon_sets::DaemonSets;
 use super::observation::Observation;
@@ -19,6 +20,8 @@ use crate::{marks, time};
 
 /// A roll that has more new nodes than this has got past its proof.
 const MOST_UNPROVED: usize = 20;
+/// A pod that is younger, and not failing, says nothing against its node.
+const STARTING: Duration = Duration::from_secs(5 * 60);
 
 /// What the monitor says of one pool. The default holds nothing back.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -30,7 +33,7 @@ pub struct Verdict {
     pub kept: BTreeMap<String, Wait>,
     /// For a shrink: the pool has old nodes, and none of its new ones runs a workload. So the new ones go first.
     pub has_only_unproved_nodes: bool,
-    /// Where a node has to be risked, the old ones that serve nothing. An earlier image may have broken them.
+    /// Where a node has to be risked, or a pool shrinks, those that serve nothing. An earlier image may have broken them.
     pub idle_nodes: BTreeSet<String>,
     /// One of them has a pod that the roll waits for. It is then the only one listed.
     pub idle_node_has_stuck_pod: bool,
@@ -42,6 +45,13 @@ pub struct Verdict {
     baselines: BTreeMap<String, NodePatch>,
     /// The draining nodes whose drains may pass by a workload that has stalled.
     overdue: BTreeSet<String>,
+}
+
+impl Verdict {
+    /// The shrink takes other nodes than an earlier attempt may have cordoned, and their pods may need those back.
+    pub(super) fn reorders_shrink(&self) -> bool {
+        self.has_only_unproved_nodes || !self.idle_nodes.is_empty()
+    }
 }
 
 /// A pool's Nodes, without those that are quarantined.
@@ -102,21 +112,32 @@ impl<'a> PoolNodes<'a> {
         u8::from(self.new.iter().all(|new| self.zones.get(new.name.as_str()) != self.zones.get(node)))
     }
 
-    /// Some old nodes with no Ready pod to move, unless a node is out of service already. `None` until the pods are
+    /// Some of the nodes with no Ready pod to move, unless a node is out of service already. `None` until the pods are
     /// listed.
-    fn idle_nodes(&self, suspects: &BTreeMap<String, String>, seen: &mut Observation) -> Option<BTreeSet<String>> {
+    fn idle_nodes(
+        &self,
+        among: &[&Node],
+        suspects: &BTreeMap<String, String>,
+        seen: &mut Observation,
+    ) -> Option<BTreeSet<String>> {
         if self.old.iter().any(|node| !node.is_ready() || node.annotations.contains_key(marks::REINSTALL)) {
             return Some(BTreeSet::new());
         }
-        let mut old: Vec<&Node> = self.old.iter().copied().rev().collect();
-        old.sort_by_key(|node| (!suspects.contains_key(&node.name), !marks::is_draining(node)));
-        let lists: Vec<_> = old.iter().take(SAMPLED_NODES).map(|node| seen.pods_on(&node.name)).collect();
+        let mut nodes: Vec<&Node> = among.iter().copied().rev().collect();
+        nodes.sort_by_key(|node| (!suspects.contains_key(&node.name), !marks::is_draining(node)));
+        let lists: Vec<_> = nodes.iter().take(SAMPLED_NODES).map(|node| seen.pods_on(&node.name)).collect();
         let lists: Vec<&[Pod]> = lists.into_iter().collect::<Option<_>>()?;
-        let is_idle = |pods: &[Pod]| !pods.iter().any(|pod| must_leave(pod) && pod.ready);
-        let idle = old.iter().zip(&lists).filter(|(node, pods)| is_idle(pods) && self.spared != Some(&node.name));
+        let now = seen.alarm.now;
+        let is_stuck = |pod: &Pod| {
+            let has_had_time =
+                pod.failing || suspects.contains_key(&pod.node) || time::between(pod.created, now) > STARTING;
+            pod.is_alive() && !pod.ready && has_had_time
+        };
+        let is_idle = |pods: &[Pod]| pods.iter().all(|pod| !must_leave(pod) || !pod.is_alive() || is_stuck(pod));
+        let idle = nodes.iter().zip(&lists).filter(|(node, pods)| is_idle(pods) && self.spared != Some(&node.name));
         let idle: Vec<(&&Node, &&[Pod])> = idle.collect();
         // One whose own pods are not Ready is the likeliest to be broken.
-        let is_ailing = |pods: &[Pod]| pods.iter().any(|pod| pod.is_alive() && !pod.ready);
+        let is_ailing = |pods: &[Pod]| pods.iter().any(is_stuck);
         let has_ailing = idle.iter().any(|(_, pods)| is_ailing(pods));
         let chosen = idle.iter().filter(|(_, pods)| is_ailing(pods) || !has_ailing && idle.len() < lists.len());
         Some(chosen.map(|(node, _)| node.name.clone()).collect())
@@ -314,11 +335,19 @@ impl PoolMonitor {
         seen: &mut Observation,
     ) -> Option<Result<Verdict, ProofFailure>> {
         let mut verdict = Verdict::default();
+        if pool.goal == Goal::Shrink {
+            // The stack update that follows may make any of them old.
+            let all = [&nodes.old[..], &nodes.new].concat();
+            verdict.rescues = self.rescues.assess(pool, &all, drains, recovery, seen);
+            if !nodes.old.is_empty() {
+                verdict.idle_nodes = nodes.idle_nodes(&all, &verdict.rescues, seen)?;
+            }
+        }
         if pool.goal.replaces() {
-            verdict.rescues = self.rescues.assess(pool, nodes, drains, recovery, seen);
+            verdict.rescues = self.rescues.assess(pool, &nodes.old, drains, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             if nodes.spares == Spares::None && nodes.new.is_empty() {
-                verdict.idle_nodes = nodes.idle_nodes(&verdict.rescues, seen)?;
+                verdict.idle_nodes = nodes.idle_nodes(&nodes.old, &verdict.rescues, seen)?;
                 if let Some(name) = verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name)).cloned()
                 {
                     verdict.rescues.remove(&name);

@@ -97,6 +97,8 @@ pub struct QueueMemory {
     silences: Silences,
     /// Cordoned to move one pod. That is not their turn yet: they still have to be chosen, once the proof is given.
     probed: BTreeSet<String>,
+    /// By name, the node that is risked where there is no spare machine.
+    idle_node: Option<String>,
     unready_since: BTreeMap<String, Timestamp>,
     /// New machines that did not become ready although others did. They are replaced like old ones.
     pub failed_machines: BTreeSet<String>,
@@ -160,6 +162,7 @@ impl<'a> DrainQueue<'a> {
                 queue.rescue(entry.id, node);
             }
         }
+        queue.choose_idle_node();
         queue.takers = queue.candidates().len();
         queue
     }
@@ -214,16 +217,18 @@ impl<'a> DrainQueue<'a> {
 
     /// Then this node must stay in service.
     fn another_is_risked(&self, node: &Node) -> bool {
-        if !self.risks_node() {
-            return false;
-        }
-        let is_idle = |entry: &&Entry| {
-            let can_go = !self.is_parked(entry.id) && !self.is_given_up(entry.id);
-            can_go && entry.node.is_some_and(|node| self.context.verdict.idle_nodes.contains(&node.name))
-        };
-        let bad = self.entries.iter().find(|entry| self.context.is_bad(entry.node));
-        let at_risk = bad.or_else(|| self.entries.iter().find(is_idle));
-        at_risk.and_then(|entry| entry.node).is_some_and(|other| other.name != node.name)
+        let bad = self.entries.iter().filter(|entry| self.context.is_bad(entry.node)).find_map(|entry| entry.node);
+        let at_risk = bad.map(|node| &node.name).or(self.memory.idle_node.as_ref());
+        self.risks_node() && at_risk.is_some_and(|name| *name != node.name)
+    }
+
+    /// The choice holds from one pass to the next, since a cordon changes the order of the entries.
+    fn choose_idle_node(&mut self) {
+        let can_go = self.entries.iter().filter(|entry| !self.is_parked(entry.id) && !self.is_given_up(entry.id));
+        let mut idle: Vec<&String> = can_go.filter_map(|entry| Some(&entry.node?.name)).collect();
+        idle.retain(|name| self.context.verdict.idle_nodes.contains(*name));
+        let kept = self.memory.idle_node.as_ref().filter(|name| idle.contains(name));
+        self.memory.idle_node = kept.or(idle.first().copied()).cloned();
     }
 
     /// Lets a drain go on, without judging it.
@@ -431,8 +436,7 @@ impl<'a> DrainQueue<'a> {
                 Role::Waiting { repel: true }
             } else if entry.to_remove {
                 Role::Waiting { repel }
-            } else if self.context.verdict.has_only_unproved_nodes && entry.is_draining() {
-                // It was cordoned for a probe, which may need it back.
+            } else if goal == Goal::Shrink && self.context.verdict.reorders_shrink() && entry.is_draining() {
                 Role::Waiting { repel: false }
             } else if goal == Goal::Shrink {
                 // Whatever marks it has belong to the roll that follows.

@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::PoolRoll;
-use super::monitor::PoolNodes;
 use super::observation::Observation;
 use super::recovery::{MovedWorkload, Recovery};
 use crate::drain::Report;
 use crate::marks;
+use crate::node::Node;
 
 /// A workload that fails on more old nodes than this fails for reasons of its own.
 const MOST_NODES: usize = 3;
@@ -50,7 +50,7 @@ impl Rescues {
     pub fn assess(
         &mut self,
         pool: &PoolRoll,
-        nodes: &PoolNodes,
+        old_nodes: &[&Node],
         drains: &[Report],
         recovery: &Recovery,
         seen: &mut Observation,
@@ -63,11 +63,11 @@ impl Rescues {
                 it.shortfall.is_some()
                     || !it.unready.is_empty() && !seen.alarm.elapsed(rescue.since, pool.drain.ready_timeout)
             });
-            is_under_way && nodes.old.iter().any(|node| node.name == *name)
+            is_under_way && old_nodes.iter().any(|node| node.name == *name)
         });
         for workload in recovery.moved_by("").filter(|workload| holds_roll_up(workload, drains)) {
             for pod in workload.unready.iter().filter(|pod| pod.is_alive()) {
-                let is_on_old_node = nodes.old.iter().any(|node| node.name == pod.node && !marks::is_draining(node));
+                let is_on_old_node = old_nodes.iter().any(|node| node.name == pod.node && !marks::is_draining(node));
                 let has_room = self.by_node.len() < MOST_NODES && !self.by_node.contains_key(&pod.node);
                 let mut is_stuck =
                     || pod.failing || pod.created < began || seen.alarm.elapsed(pod.created, pool.drain.ready_timeout);

@@ -236,6 +236,7 @@ impl Trial {
             "scale down" => {
                 let (pool, victim) = world.edit(scale_down)?;
                 self.referee.scaled_down.push(victim);
+                self.referee.made_whole.push((id.clone(), pool.clone(), world.look(|state| state.gambles.len())));
                 self.referee.unbalanced.insert(id.clone());
                 let min = self.referee.highest_min[&(id.clone(), pool.clone())];
                 self.referee.sizes.entry((id, pool)).and_modify(|size| *size = min.max(*size - 1));
@@ -396,18 +397,26 @@ impl Trial {
     /// Lost machines and an autoscaler can put pods on nodes of a bad image. `clm` must not evict such a pod from under
     /// a budget that is not met, and must not cordon a node outside the pools that it rolls. So their owners move them.
     pub async fn free_stranded_pods(&mut self) {
-        for (cluster, _) in self.scenario.clusters.clone() {
+        for (cluster, machines) in self.scenario.clusters.clone() {
             let world = self.fleet.worlds()[&cluster.id].clone();
+            let is_unlisted =
+                |node: &Node| cluster.node_pools.iter().all(|it| Some(&it.name) != node.labels.get("pool"));
+            let problem = self.daemon.cluster(cluster.id.as_str()).and_then(|it| it.status.problems.last().cloned());
+            let is_in_other_pool = |node: &Node| {
+                let failed_pool =
+                    problem.as_ref().and_then(|it| it.title.strip_prefix("node pool ")?.split(':').next());
+                failed_pool.is_some_and(|name| node.labels.get("pool").is_some_and(|pool| pool != name))
+            };
             let stranded = world.edit(|state| {
                 let is_stranded = |pod: &&Pod| {
-                    let pool = state.kube.nodes.get(&pod.node).and_then(|node| node.labels.get("pool"));
-                    let is_unlisted = cluster.node_pools.iter().all(|listed| Some(&listed.name) != pool);
+                    let is_outside =
+                        state.kube.nodes.get(&pod.node).is_some_and(|it| is_unlisted(it) || is_in_other_pool(it));
                     let is_held = state.kube.budgets().iter().any(|budget| budget.covers(pod) && !budget.is_met());
                     pod.is_alive()
                         && !pod.stays()
                         && !pod.ready
                         && state.kube.defects.contains_key(&pod.node)
-                        && (is_held || is_unlisted)
+                        && (is_held || is_outside)
                 };
                 let pod = state.kube.pods.iter().find(is_stranded)?.clone();
                 state.kube.pods.retain(|other| other.uid != pod.uid);
@@ -416,8 +425,11 @@ impl Trial {
             });
             if let Some(node) = stranded {
                 *self.struck.entry("help of an owner").or_default() += 1;
-                tokio::time::sleep(Duration::from_secs(30)).await;
-                self.referee.lift_cordon(&world, &node.name, &node.uid);
+                // Any other machine is replaced, and its cordon goes with it.
+                if machines == Machines::Rack {
+                    tokio::time::sleep(Duration::from_secs(30)).await;
+                    self.referee.lift_cordon(&world, &node.name, &node.uid);
+                }
             }
         }
     }

@@ -49,6 +49,8 @@ pub struct Referee {
     pub highest_min: Sizes,
     /// The instances that the autoscaler took.
     pub scaled_down: Vec<String>,
+    /// For each of those: its cluster and pool, and how many gambles the cluster had had.
+    pub made_whole: Vec<(String, String, usize)>,
     /// From when until when the policy had a freeze.
     pub freezes: Vec<(Timestamp, Timestamp)>,
     /// For the pools that the operator has made smaller or removed, the lowest maximum. Down to that, nodes may go.
@@ -283,7 +285,12 @@ impl Trial {
             let pool = cluster.node_pools.iter().find(|pool| pool.name == gamble.pool);
             let has_no_spare =
                 machines == Machines::Rack || pool.is_some_and(|pool| pool.item("max_surge") == Some("0"));
-            let is_first = state.gambles[..at].iter().all(|it| (&it.pool, it.boots) != (&gamble.pool, gamble.boots));
+            // If the autoscaler takes the machine that was risked, the pool is whole again.
+            let scalings =
+                referee.made_whole.iter().filter(|(of, pool, seen)| of == id && *pool == gamble.pool && *seen <= at);
+            let since = scalings.map(|(.., seen)| *seen).max().unwrap_or_default();
+            let is_first =
+                state.gambles[since..at].iter().all(|it| (&it.pool, it.boots) != (&gamble.pool, gamble.boots));
             // Before a stack update sets the maximum back, surge above it has to go.
             let resize = referee.maxima.iter().find(|(of, seen, _)| of == id && at < *seen && gamble.pool == "a");
             let max = resize.map(|(.., max)| *max).or(pool.map(|pool| pool.max_size));

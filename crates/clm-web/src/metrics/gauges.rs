@@ -67,14 +67,15 @@ impl Gauges {
 
     pub fn stages(&self, lanes: &[StageReport]) -> Result<()> {
         let gauge = |name, help| self.gauge(name, help, &["stage", "track"]);
-        let halted = gauge("clm_stage_halted", "Whether a stage's target is halted, or the stage is rolled back.")?;
+        let halted = gauge("clm_stage_halted", "Whether a halt or a rollback holds a stage.")?;
         let soak = gauge("clm_stage_soak_remaining_seconds", "How much of a running soak is left.")?;
         let failing = gauge("clm_stage_gates_failing", "Whether a check of the stage's target fails.")?;
         for lane in lanes {
             let (labels, waits_for) =
                 ([&lane.stage, &lane.track], |reason| lane.proving.as_ref().filter(|wait| wait.reason == reason));
             let soak_end = waits_for(Reason::Soak).and_then(|wait: &Wait| wait.until).unwrap_or(self.now);
-            halted.with_label_values(&labels).set(waits_for(Reason::Halt).is_some().into());
+            let is_halted = lane.proving.iter().chain(&lane.admitting).any(|wait| wait.reason == Reason::Halt);
+            halted.with_label_values(&labels).set(is_halted.into());
             soak.with_label_values(&labels).set(time::between(self.now, soak_end).as_secs_f64());
             failing.with_label_values(&labels).set((lane.gates.state == GateState::Failing).into());
         }

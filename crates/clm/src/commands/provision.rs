@@ -132,7 +132,9 @@ async fn provision(
     let sources = &provisioner.sources;
     if !orders.0.is_empty() {
         let revision = sources.resolve(&request.revision).await?;
-        if let Some(why) = sources.halt_of(orders, &revision, !entry.cluster.is_production()).await? {
+        // With no policy at hand, a stage that is rolled back could be this cluster's.
+        let may_try_fix = !entry.cluster.is_production() && !orders.pins_any_stage();
+        if let Some(why) = sources.halt_of(orders, &revision, may_try_fix).await? {
             bail!("{why}");
         }
     }

@@ -193,7 +193,7 @@ impl<'a> GroupPass<'a> {
             let returns = machine.is_draining() && !machine.is_bad && !self.queue.cordoned.contains(id.as_str());
             let is_serving = matches!(machine.instance.balancing, Balancing::Unused | Balancing::Healthy);
             let is_spared_by_shrink =
-                self.goal == Goal::Shrink && !machine.to_remove && !self.pool.context.verdict.has_only_unproved_nodes;
+                self.goal == Goal::Shrink && !machine.to_remove && !self.pool.context.verdict.reorders_shrink();
             if returns && !is_serving && !is_spared_by_shrink {
                 self.editors[machine.group].steps.push(GroupChange::Register { instance: id.clone() });
             }

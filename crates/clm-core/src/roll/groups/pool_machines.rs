@@ -123,6 +123,9 @@ impl<'a> PoolMachines<'a> {
                 !may_never_boot,
                 !(may_never_boot && is_spare),
                 !(instance.current && context.verdict.has_only_unproved_nodes),
+                !node.is_some_and(|node| {
+                    context.goal == Goal::Shrink && context.verdict.idle_nodes.contains(&node.name)
+                }),
                 !machine.is_draining(),
                 // The fullest zone, or AZRebalance would terminate an undrained node there.
                 Reverse(in_zone),
