@@ -180,7 +180,7 @@ pub struct Snapshot {
     pub clusters: Vec<ClusterView>,
 }
 
-pub type Board = tokio::sync::watch::Receiver<Arc<Snapshot>>;
+pub type StatusWatch = tokio::sync::watch::Receiver<Arc<Snapshot>>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

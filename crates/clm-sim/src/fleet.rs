@@ -12,7 +12,7 @@ use clm_core::registry::Listing;
 use clm_core::roll::machines::{Inventory, PluginCall};
 use clm_engine::controller::{Config, ControlChannel, Controller, Handle, Parts};
 use clm_engine::ports::*;
-use clm_engine::status::{Board, ClusterView, Observer, Snapshot, Standing};
+use clm_engine::status::{ClusterView, Observer, Snapshot, Standing, StatusWatch};
 use clm_engine::update::{Options, Provisioner};
 use clm_engine::{Clock, Fence, Records, Sources, StateCell, lock};
 use tokio_util::sync::CancellationToken;
@@ -136,12 +136,12 @@ impl Fleet {
 }
 
 impl Daemon {
-    pub fn board(&self) -> Board {
-        self.handle.board.clone()
+    pub fn status(&self) -> StatusWatch {
+        self.handle.status.clone()
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
-        self.handle.board.borrow().clone()
+        self.handle.status.borrow().clone()
     }
 
     pub fn cluster(&self, id: &str) -> Option<ClusterView> {

@@ -146,7 +146,7 @@ pub async fn webhook(State(web): State<Web>, headers: HeaderMap, body: Bytes) ->
     if let Err((status, why)) = checked {
         return refuse(status, why);
     }
-    if web.controller.board.borrow().standby {
+    if web.controller.status.borrow().standby {
         return refuse(StatusCode::SERVICE_UNAVAILABLE, "this replica is not the leader");
     }
     web.controller.trigger.pull();

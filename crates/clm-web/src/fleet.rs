@@ -72,6 +72,6 @@ fn row(cluster: &ClusterView) -> Row<'_> {
 }
 
 pub async fn rows(State(web): State<Web>) -> Response {
-    let snapshot = web.controller.board.borrow().clone();
+    let snapshot = web.controller.status.borrow().clone();
     Json(Fleet { now: web.clock.now(), clusters: snapshot.clusters.iter().map(row).collect() }).into_response()
 }

@@ -7,7 +7,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use clm_engine::status::Board;
+use clm_engine::status::StatusWatch;
 
 use crate::LARGEST_PUSH;
 use crate::status::refuse;
@@ -18,21 +18,25 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Forwarder {
-    board: Board,
+    status: StatusWatch,
     client: reqwest::Client,
 }
 
 impl Forwarder {
     /// It speaks plain HTTP, and so needs no certificates to be installed.
-    pub fn new(board: Board) -> reqwest::Result<Self> {
+    pub fn new(status: StatusWatch) -> reqwest::Result<Self> {
         let client =
             reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
-        Ok(Self { board, client: client.connect_timeout(Duration::from_secs(3)).timeout(TIMEOUT).build()? })
+        Ok(Self { status, client: client.connect_timeout(Duration::from_secs(3)).timeout(TIMEOUT).build()? })
     }
 }
 
-pub async fn to_leader(State(Forwarder { board, client }): State<Forwarder>, request: Request, next: Next) -> Response {
-    let leader = board.borrow().leader.clone().filter(|_| !request.headers().contains_key(FORWARDED));
+pub async fn to_leader(
+    State(Forwarder { status, client }): State<Forwarder>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let leader = status.borrow().leader.clone().filter(|_| !request.headers().contains_key(FORWARDED));
     let Some(leader) = leader else { return next.run(request).await };
     let (mut parts, body) = request.into_parts();
     let Ok(body) = axum::body::to_bytes(body, LARGEST_PUSH).await else {

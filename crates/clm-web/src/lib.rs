@@ -36,7 +36,7 @@ pub struct Web {
 impl Web {
     /// Serves until the future is dropped.
     pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {
-        let forwarder = forward::Forwarder::new(self.controller.board.clone()).map_err(std::io::Error::other)?;
+        let forwarder = forward::Forwarder::new(self.controller.status.clone()).map_err(std::io::Error::other)?;
         let routes = Router::new()
             .route("/api/v1/status", get(status::controller))
             .route("/api/v1/fleet", get(fleet::rows))

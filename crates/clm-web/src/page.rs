@@ -39,7 +39,7 @@ fn summary(snapshot: &Snapshot) -> String {
 
 /// The page holds a line for each cluster, for whoever runs no script. `Accept: text/plain` gives those alone.
 pub async fn index(State(web): State<Web>, headers: HeaderMap) -> Response {
-    let snapshot = web.controller.board.borrow().clone();
+    let snapshot = web.controller.status.borrow().clone();
     let text = summary(&snapshot);
     if headers.get("accept").is_some_and(|accept| accept.as_bytes().starts_with(b"text/plain")) {
         return serve("summary.txt", text);

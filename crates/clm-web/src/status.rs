@@ -30,7 +30,7 @@ fn shown(cluster: &ClusterView) -> Shown {
 }
 
 pub async fn ready(State(web): State<Web>) -> Response {
-    let snapshot = web.controller.board.borrow().clone();
+    let snapshot = web.controller.status.borrow().clone();
     let why = snapshot.problems.values().next().map_or("the first poll has not finished", String::as_str);
     if snapshot.ready {
         "ok\n".into_response()
@@ -48,17 +48,17 @@ pub struct Overview {
 }
 
 pub async fn controller(State(web): State<Web>) -> Json<Overview> {
-    let snapshot = web.controller.board.borrow().clone();
+    let snapshot = web.controller.status.borrow().clone();
     Json(Overview { now: web.clock.now(), version: env!("CARGO_PKG_VERSION"), snapshot })
 }
 
 pub async fn clusters(State(web): State<Web>) -> Json<Vec<Shown>> {
-    let snapshot = web.controller.board.borrow().clone();
+    let snapshot = web.controller.status.borrow().clone();
     Json(snapshot.clusters.iter().map(shown).collect())
 }
 
 pub async fn cluster(State(web): State<Web>, Path(id): Path<String>) -> Response {
-    let snapshot = web.controller.board.borrow().clone();
+    let snapshot = web.controller.status.borrow().clone();
     let by_id = snapshot.clusters.iter().find(|cluster| cluster.id.as_str() == id);
     match by_id.or_else(|| snapshot.clusters.iter().find(|cluster| cluster.alias == id)) {
         Some(cluster) => Json(shown(cluster)).into_response(),

@@ -8,10 +8,10 @@ mod lineage;
 mod milestones;
 mod orders;
 mod pass;
-mod proof;
 mod report;
 mod request;
 mod stage_state;
+mod verification;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -90,7 +90,7 @@ pub struct Failure {
 
 /// A lane's checks are due.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Probe {
+pub struct GateRun {
     pub track: String,
     pub stage: String,
     pub revision: Revision,
@@ -100,8 +100,8 @@ pub struct Probe {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Verdict {
-    pub probe: Probe,
+pub struct GateResult {
+    pub run: GateRun,
     pub started: Timestamp,
     pub finished: Timestamp,
     pub fault: Option<String>,
@@ -135,7 +135,7 @@ pub struct FleetInput<'a> {
     pub orders: &'a Orders,
     pub lineage: &'a Lineage<'a>,
     /// The last of each lane.
-    pub verdicts: &'a [Verdict],
+    pub gate_results: &'a [GateResult],
     pub limits: Limits,
 }
 
@@ -182,7 +182,7 @@ pub struct FleetDecision {
     pub orders: Vec<Order>,
     /// In the order in which clusters are served.
     pub decisions: Vec<Decision>,
-    pub probes: Vec<Probe>,
+    pub gate_runs: Vec<GateRun>,
     pub notices: Vec<Notice>,
     pub reports: Vec<StageReport>,
     pub wake_at: Option<Timestamp>,

@@ -127,7 +127,7 @@ impl<'a> StagePass<'a> {
         let before = self.lane.target.clone();
         self.admit(upstream, plan, alarm);
         if self.lane.target != before {
-            plan.probes.retain(|probe| probe.track != self.track || probe.stage != self.stage.name);
+            plan.gate_runs.retain(|run| run.track != self.track || run.stage != self.stage.name);
             self.prove(plan, alarm);
         }
         true

@@ -70,14 +70,12 @@ impl StageReport {
 impl StagePass<'_> {
     pub fn report(&self) -> StageReport {
         let (mut report, id) = (StageReport::of(self.stage), |revision: &Revision| revision.id.clone());
-        let verdict = self.view.verdicts.iter().find(|verdict| {
-            let probe = &verdict.probe;
-            probe.track == self.track
-                && probe.stage == self.stage.name
-                && Some(&probe.revision) == self.lane.target.as_ref()
+        let result = self.view.gate_results.iter().find(|result| {
+            let run = &result.run;
+            run.track == self.track && run.stage == self.stage.name && Some(&run.revision) == self.lane.target.as_ref()
         });
         report.soak.since = self.lane.trial.soak_since;
-        (report.gates.state, report.gates.detail) = match verdict.map(|verdict| verdict.fault.clone()) {
+        (report.gates.state, report.gates.detail) = match result.map(|result| result.fault.clone()) {
             _ if !self.stage.has_checks() => (GateState::None, None),
             _ if self.lane.is_proved() => (GateState::Passing, None),
             Some(None) => (GateState::Passing, None),

@@ -23,11 +23,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use monitor::{Findings, Monitor, PoolNodes, Verdict};
+pub use monitor::{Assessment, Findings, Monitor, PoolNodes};
 pub use observation::{Observation, Scale, Wanted};
 pub use proof::Proof;
 pub use recovery::Recovery;
-pub use schedule::{ClusterState, Next, PoolRoll, next_step, plan_pools};
+pub use schedule::{ClusterState, Next, PoolRoll, final_hold, next_step, plan_pools, provisional_hold};
 
 use crate::drain::Report;
 use crate::marks;
@@ -124,7 +124,7 @@ pub struct PoolContext<'a> {
     pub settings: &'a RollSettings,
     pub drain: &'a DrainSettings,
     pub cluster: &'a ClusterState<'a>,
-    pub verdict: &'a Verdict,
+    pub verdict: &'a Assessment,
     pub spares: Spares,
     /// Other pools have nodes left to replace.
     pub others_busy: bool,

@@ -25,7 +25,7 @@ const STARTING: Duration = Duration::from_secs(5 * 60);
 
 /// What the monitor says of one pool. The default holds nothing back.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Verdict {
+pub struct Assessment {
     pub proof: Proof,
     /// By name, the new Ready nodes whose DaemonSet pods are not Ready yet.
     pub starting: BTreeMap<String, Wait>,
@@ -47,7 +47,7 @@ pub struct Verdict {
     overdue: BTreeSet<String>,
 }
 
-impl Verdict {
+impl Assessment {
     /// The shrink takes other nodes than an earlier attempt may have cordoned, and their pods may need those back.
     pub(super) fn reorders_shrink(&self) -> bool {
         self.has_only_unproved_nodes || !self.idle_nodes.is_empty()
@@ -333,8 +333,8 @@ impl PoolMonitor {
         drains: &[Report],
         recovery: &Recovery,
         seen: &mut Observation,
-    ) -> Option<Result<Verdict, ProofFailure>> {
-        let mut verdict = Verdict::default();
+    ) -> Option<Result<Assessment, ProofFailure>> {
+        let mut verdict = Assessment::default();
         if pool.goal == Goal::Shrink {
             // The stack update that follows may make any of them old.
             let all = [&nodes.old[..], &nodes.new].concat();

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Counts, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner, Verdict};
+use super::{Assessment, Counts, Goal, HeldBack, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
 use crate::drain::Report;
 use crate::marks;
 use crate::settings::{DrainSettings, RollSettings};
-use crate::waiting::Wait;
+use crate::waiting::{Reason, Wait};
 
 /// How long the drain of a bad node may take. The update has failed by then, and should say so.
 const REVERT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -35,7 +35,7 @@ pub struct PoolRoll {
     pub goal: Goal,
     pub settings: RollSettings,
     pub drain: DrainSettings,
-    pub verdict: Verdict,
+    pub verdict: Assessment,
     /// It has machines left to replace, besides this process's own.
     busy: bool,
     wants_allowance: bool,
@@ -49,7 +49,7 @@ impl PoolRoll {
             goal,
             settings,
             drain,
-            verdict: Verdict::default(),
+            verdict: Assessment::default(),
             busy: true,
             wants_allowance: false,
             is_emptying: false,
@@ -60,7 +60,7 @@ impl PoolRoll {
     pub(super) fn turn_back(&mut self, goal: Goal, bad_nodes: BTreeSet<String>) {
         self.goal = goal;
         self.is_emptying = !bad_nodes.is_empty();
-        self.verdict = Verdict::default();
+        self.verdict = Assessment::default();
         self.verdict.bad_nodes = bad_nodes;
         self.drain.timeout = self.drain.timeout.min(REVERT_TIMEOUT);
     }
@@ -103,6 +103,23 @@ pub fn plan_pools(
         decisions.insert(at, decision);
     }
     decisions.into_values().collect()
+}
+
+/// What keeps everything from beginning, until the cluster has been checked.
+pub fn provisional_hold(is_winding_down: bool) -> Wait {
+    if is_winding_down {
+        Wait::new(Reason::Window, "the window has closed, and drains are finishing")
+    } else {
+        Wait::new(Reason::Health, "the cluster is being checked")
+    }
+}
+
+/// What does so after the check. A stalled workload holds only drains, since a new machine may be what it needs.
+pub fn final_hold(decisions: &[PoolDecision], stalled_workload: Option<Wait>, illness: Option<Wait>) -> Option<Wait> {
+    if decisions.iter().any(|decision| decision.held_back == HeldBack::Drain) {
+        return stalled_workload.or(illness);
+    }
+    illness
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -6,7 +6,7 @@ use clm_core::marks::{self, Role};
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::roll::machines::VERSION_LABEL;
 use clm_core::roll::{
-    ClusterState, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Proof, Verdict,
+    Assessment, ClusterState, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Proof,
 };
 use clm_core::settings::{Amount, DrainSettings, RollSettings};
 use clm_core::waiting::{Reason, Wait};
@@ -134,7 +134,7 @@ impl Surroundings<'_> {
         let is_new_and_ready =
             |member: &PoolMember| !member.is_old && cluster.nodes.of(&member.id).is_some_and(Node::is_ready);
         let members = planner.members(cluster.nodes);
-        let mut verdict = Verdict::default();
+        let mut verdict = Assessment::default();
         if self.goal.replaces() && members.iter().any(|member| member.is_old) && !members.iter().any(is_new_and_ready) {
             verdict.proof = Proof::NoNewNode;
         }

@@ -145,7 +145,7 @@ fn run(input: &Fleet) -> Vec<String> {
             lanes,
             orders,
             lineage: &fleet::Lineage::new(orders, &answers),
-            verdicts: &[],
+            gate_results: &[],
             limits,
         };
         fleet::plan(&view, time)

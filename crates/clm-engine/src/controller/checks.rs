@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::fleet::{Notice, Order, Probe, Verb, Verdict};
+use clm_core::fleet::{GateResult, GateRun, Notice, Order, Verb};
 use clm_core::policy::{Check, Stage};
 use clm_core::version::Version;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -35,61 +35,60 @@ async fn lasting_health(parts: &Parts, stage: &Stage, request: &Request) -> Resu
     health(parts, request).await
 }
 
-async fn examine(parts: &Parts, stage: &Stage, probe: &Probe, requests: &[Request]) -> Result<(), String> {
+async fn examine(parts: &Parts, stage: &Stage, run: &GateRun, requests: &[Request]) -> Result<(), String> {
     let checks: Vec<_> =
         requests.iter().filter(|_| stage.checks_health).map(|request| lasting_health(parts, stage, request)).collect();
     stream::iter(checks).buffered(CLUSTERS_AT_ONCE).try_collect::<()>().await?;
     let clusters: Vec<_> = requests.iter().map(|request| request.cluster.clone()).collect();
-    for gate in stage.gates.iter().filter(|gate| probe.last || !matches!(gate, Check::Command { .. })) {
-        parts.gates.check(gate, &clusters, &probe.revision.id).await.map_err(|error| error.message)?;
+    for gate in stage.gates.iter().filter(|gate| run.last || !matches!(gate, Check::Command { .. })) {
+        parts.gates.check(gate, &clusters, &run.revision.id).await.map_err(|error| error.message)?;
     }
     Ok(())
 }
 
 impl Controller {
     /// Starts the checks that are due, and ends those whose revision or clusters are no longer the lane's.
-    pub(super) fn start_checks(&mut self, probes: Vec<Probe>) {
-        self.probing.retain(|(running, handle)| {
-            probes.iter().any(|probe| Probe { last: running.last, ..probe.clone() } == *running) || {
+    pub(super) fn start_checks(&mut self, gate_runs: Vec<GateRun>) {
+        self.running_gates.retain(|(running, handle)| {
+            gate_runs.iter().any(|run| GateRun { last: running.last, ..run.clone() } == *running) || {
                 handle.abort();
                 false
             }
         });
-        for probe in probes.into_iter().filter(|_| !self.parts.config.dry_run).collect::<Vec<_>>() {
+        for run in gate_runs.into_iter().filter(|_| !self.parts.config.dry_run).collect::<Vec<_>>() {
             let is_running = self
-                .probing
+                .running_gates
                 .iter()
-                .any(|(running, _)| (&running.track, &running.stage) == (&probe.track, &probe.stage));
-            let Some(stage) = self.policy.stages.iter().find(|stage| stage.name == probe.stage && !is_running).cloned()
+                .any(|(running, _)| (&running.track, &running.stage) == (&run.track, &run.stage));
+            let Some(stage) = self.policy.stages.iter().find(|stage| stage.name == run.stage && !is_running).cloned()
             else {
                 continue;
             };
-            let version = Version { revision: probe.revision.id.clone(), ..Version::default() };
+            let version = Version { revision: run.revision.id.clone(), ..Version::default() };
             let requests: Vec<Request> =
-                probe.clusters.iter().filter_map(|id| self.fleet.request(&self.parts, id, &version)).collect();
-            let (parts, asked) = (self.parts.clone(), probe.clone());
+                run.clusters.iter().filter_map(|id| self.fleet.request(&self.parts, id, &version)).collect();
+            let (parts, asked) = (self.parts.clone(), run.clone());
             let handle = self.checks.spawn(async move {
-                let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &probe, &requests).await.err());
-                Verdict { probe, started, finished: parts.clock.now(), fault }
+                let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &run, &requests).await.err());
+                GateResult { run, started, finished: parts.clock.now(), fault }
             });
-            self.probing.push((asked, handle));
+            self.running_gates.push((asked, handle));
         }
     }
 
-    pub(super) fn accept(&mut self, verdict: Verdict) {
-        let is_same_lane = |probe: &Probe| (&probe.track, &probe.stage) == (&verdict.probe.track, &verdict.probe.stage);
-        self.probing.retain(|(probe, _)| !is_same_lane(probe));
-        let before = self.verdicts.extract_if(.., |earlier| is_same_lane(&earlier.probe)).last();
-        if let Some(fault) =
-            verdict.fault.as_ref().filter(|_| before.is_none_or(|before| before.fault != verdict.fault))
+    pub(super) fn accept(&mut self, result: GateResult) {
+        let is_same_lane = |run: &GateRun| (&run.track, &run.stage) == (&result.run.track, &result.run.stage);
+        self.running_gates.retain(|(run, _)| !is_same_lane(run));
+        let before = self.gate_results.extract_if(.., |earlier| is_same_lane(&earlier.run)).last();
+        if let Some(fault) = result.fault.as_ref().filter(|_| before.is_none_or(|before| before.fault != result.fault))
         {
             tracing::warn!(
-                stage = verdict.probe.stage,
+                stage = result.run.stage,
                 "a check of {} fails, so its soak starts afresh: {fault}",
-                verdict.probe.revision
+                result.run.revision
             );
         }
-        self.verdicts.push(verdict);
+        self.gate_results.push(result);
     }
 
     /// Gives it back as it was told.

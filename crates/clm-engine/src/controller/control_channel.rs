@@ -6,7 +6,7 @@ use clm_core::fleet::{Command, Order, Request};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
 use super::Trigger;
-use crate::status::{Board, Snapshot};
+use crate::status::{Snapshot, StatusWatch};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Refusal {
@@ -25,7 +25,7 @@ pub struct CommandRequest {
 
 #[derive(Clone)]
 pub struct ControlChannel {
-    pub(super) board: watch::Sender<Arc<Snapshot>>,
+    pub(super) status: watch::Sender<Arc<Snapshot>>,
     pub(super) commands: Arc<Mutex<mpsc::Receiver<CommandRequest>>>,
     handle: Handle,
 }
@@ -33,17 +33,17 @@ pub struct ControlChannel {
 /// A controller, from outside.
 #[derive(Clone)]
 pub struct Handle {
-    pub board: Board,
+    pub status: StatusWatch,
     pub trigger: Trigger,
     commands: mpsc::Sender<CommandRequest>,
 }
 
 impl Default for ControlChannel {
     fn default() -> Self {
-        let (board, (sender, receiver)) = (watch::Sender::default(), mpsc::channel(16));
+        let (status, (sender, receiver)) = (watch::Sender::default(), mpsc::channel(16));
         Self {
-            handle: Handle { board: board.subscribe(), trigger: Trigger::default(), commands: sender },
-            board,
+            handle: Handle { status: status.subscribe(), trigger: Trigger::default(), commands: sender },
+            status,
             commands: Arc::new(Mutex::new(receiver)),
         }
     }
@@ -62,13 +62,13 @@ impl ControlChannel {
     /// Shows that this process has yet to reach the Lease, so that it cannot pass for one that could take over.
     pub fn await_lease(&self, problem: Option<String>) {
         let problems = problem.map(|problem| ("lease", problem)).into_iter().collect();
-        self.board.send_replace(Arc::new(Snapshot { standby: true, problems, ..Snapshot::default() }));
+        self.status.send_replace(Arc::new(Snapshot { standby: true, problems, ..Snapshot::default() }));
     }
 
     /// [`Self::stand_by`], with the address of the leader.
     pub async fn stand_by_for(&self, leader: Option<String>, problem: Option<String>) {
         let problems = problem.map(|problem| ("lease", problem)).into_iter().collect();
-        self.board.send_replace(Arc::new(Snapshot {
+        self.status.send_replace(Arc::new(Snapshot {
             ready: true,
             standby: true,
             leader,
@@ -84,7 +84,7 @@ impl Handle {
     pub async fn order(&self, command: Command, request: Request) -> Result<Order, Refusal> {
         let not_leader =
             || Refusal::Unavailable("this replica is not the leader; ask the one that holds the Lease".to_owned());
-        if self.board.borrow().standby {
+        if self.status.borrow().standby {
             return Err(not_leader());
         }
         let (reply, answer) = oneshot::channel();

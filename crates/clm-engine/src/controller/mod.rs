@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::fleet::{
-    self as planner, Decision, FleetDecision, FleetInput, Limits, Lineage, Order, Orders, Peer, Probe, Question,
-    StageStates, Step, Verdict,
+    self as planner, Decision, FleetDecision, FleetInput, GateResult, GateRun, Limits, Lineage, Order, Orders, Peer,
+    Question, StageStates, Step,
 };
 use clm_core::policy::Policy;
 use clm_core::state::State;
@@ -52,9 +52,9 @@ pub struct Controller {
     fleet: Fleet,
     jobs: BTreeMap<ClusterId, Job>,
     running: JoinSet<Done>,
-    probing: Vec<(Probe, AbortHandle)>,
-    checks: JoinSet<Verdict>,
-    verdicts: Vec<Verdict>,
+    running_gates: Vec<(GateRun, AbortHandle)>,
+    checks: JoinSet<GateResult>,
+    gate_results: Vec<GateResult>,
     lookups: history::Lookups,
     notices: JoinSet<()>,
     problems: BTreeMap<&'static str, String>,
@@ -71,7 +71,8 @@ impl Controller {
             Some(source) => source.policy().await?,
             None => Policy::default(),
         };
-        let (fleet, jobs, running, probing, checks, verdicts, notices, problems, last_polls) = Default::default();
+        let (fleet, jobs, running, running_gates, checks, gate_results, notices, problems, last_polls) =
+            Default::default();
         Ok(Self {
             parts: Arc::new(parts),
             control,
@@ -79,9 +80,9 @@ impl Controller {
             fleet,
             jobs,
             running,
-            probing,
+            running_gates,
             checks,
-            verdicts,
+            gate_results,
             lookups: history::Lookups::default(),
             notices,
             problems,
@@ -104,7 +105,7 @@ impl Controller {
                 () = shutdown.cancelled() => break,
                 Some(command_request) = commands.recv() => self.hear(command_request).await,
                 Some(Ok(done)) = self.running.join_next() => self.finish(done),
-                Some(verdict) = self.checks.join_next() => verdict.into_iter().for_each(|verdict| self.accept(verdict)),
+                Some(result) = self.checks.join_next() => result.into_iter().for_each(|result| self.accept(result)),
                 Some(Ok(found)) = self.lookups.running.join_next() => self.finish_lookup(found),
                 Some(news) = news.recv() => self.learn(news),
                 () = self.parts.clock.sleep_until(wake_at) => {}
@@ -130,7 +131,7 @@ impl Controller {
         let now = parts.clock.now();
         let plan = self.with_history(now, |view| planner::plan(view, now)).await?;
         self.publish(&plan.decisions, plan.reports);
-        Ok(self.control.board.borrow().clone())
+        Ok(self.control.status.borrow().clone())
     }
 
     fn set_problem(&mut self, part: &'static str, problem: Option<String>) {
@@ -232,7 +233,7 @@ impl Controller {
             lanes: &state.lanes,
             orders: &orders,
             lineage: &Lineage::new(&orders, &self.lookups.answers),
-            verdicts: &self.verdicts,
+            gate_results: &self.gate_results,
             limits: Limits {
                 workers: config.workers,
                 stuck_after: config.stuck_after,
@@ -300,7 +301,7 @@ impl Controller {
         if is_saved {
             plan.orders.into_iter().for_each(|order| _ = self.tell_of(order));
             plan.notices.into_iter().for_each(|notice| self.tell(notice));
-            self.start_checks(plan.probes);
+            self.start_checks(plan.gate_runs);
         }
         // A plan that halts a revision was made without that halt, so the next one decides what starts.
         let members: Vec<_> = self.fleet.clusters.values().map(|known| known.cluster.clone()).collect();

@@ -40,7 +40,7 @@ impl Controller {
             problems,
             clusters,
         };
-        self.control.board.send_replace(Arc::new(snapshot));
+        self.control.status.send_replace(Arc::new(snapshot));
     }
 }
 

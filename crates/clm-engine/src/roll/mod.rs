@@ -217,11 +217,7 @@ impl Roll<'_> {
             return Ok((roll::plan_pools(&mut self.pools, &mut planners, &cluster), None));
         }
         // It plans first as if nothing might begin. Only if something wants to is the cluster checked, which takes requests.
-        let hold = if task.wind_down.is_cancelled() {
-            Wait::new(Reason::Window, "the window has closed, and drains are finishing")
-        } else {
-            Wait::new(Reason::Health, "the cluster is being checked")
-        };
+        let hold = roll::provisional_hold(task.wind_down.is_cancelled());
         let mut decisions =
             roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: Some(&hold), ..cluster });
         if hold.reason == Reason::Window {
@@ -230,10 +226,8 @@ impl Roll<'_> {
         self.checks.zones(task, &self.machines, &decisions).await?;
         let wave = roll::health::Wave::new(&self.pools, &decisions, &nodes);
         let illness = self.checks.health(task, self.api.as_ref(), memory, &wave).await?;
-        if let Some(wanted) =
-            decisions.iter().map(|decision| decision.held_back).max().filter(|it| *it != HeldBack::Nothing)
-        {
-            let hold = findings.hold.filter(|_| wanted == HeldBack::Drain).or(illness);
+        if decisions.iter().any(|decision| decision.held_back != HeldBack::Nothing) {
+            let hold = roll::final_hold(&decisions, findings.hold, illness);
             let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
             decisions =
                 roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: hold.as_ref(), ..cluster });

@@ -13,7 +13,7 @@ use crate::{TaskError, evictor, roll};
 
 /// The pools that are applied, and then rolled, at one point of an update.
 #[derive(Clone, Copy, PartialEq)]
-enum Wave {
+enum PoolTier {
     ControlPlane,
     /// They come before the manifests, since webhooks need nodes to run on.
     Workers,
@@ -33,23 +33,23 @@ pub async fn run(mut update: UpdateContext<'_>, mut rendering: Rendering) -> Res
     let replaces = !update.options.apply_only;
     let rolls_at_once = replaces && !update.is_new();
 
-    for wave in [Wave::ControlPlane, Wave::Workers, Wave::AfterManifests] {
-        if wave == Wave::AfterManifests {
+    for tier in [PoolTier::ControlPlane, PoolTier::Workers, PoolTier::AfterManifests] {
+        if tier == PoolTier::AfterManifests {
             update.apply_manifests(&rendering).await?;
         }
-        pipeline.apply(wave).await?;
-        if wave == Wave::ControlPlane {
+        pipeline.apply(tier).await?;
+        if tier == PoolTier::ControlPlane {
             update.ready_api().await?;
         }
         if rolls_at_once {
-            pipeline.roll(wave, Goal::Replace).await?;
+            pipeline.roll(tier, Goal::Replace).await?;
         }
     }
     // A new cluster's nodes become Ready only once the network add-on is in.
     if replaces && update.is_new() {
         update.task.enter(Phase::Workers);
-        pipeline.roll(Wave::ControlPlane, Goal::Boot).await?;
-        pipeline.roll(Wave::Workers, Goal::Boot).await?;
+        pipeline.roll(PoolTier::ControlPlane, Goal::Boot).await?;
+        pipeline.roll(PoolTier::Workers, Goal::Boot).await?;
     }
     let kept_pools = pipeline.remove_unlisted().await?;
     if replaces {
@@ -81,20 +81,24 @@ pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
 }
 
 impl<'a> Pipeline<'a> {
-    fn specs_in(&self, wave: Wave, pools: &Pools) -> Vec<&'a PoolSpec> {
+    fn specs_in(&self, tier: PoolTier, pools: &Pools) -> Vec<&'a PoolSpec> {
         let mut specs = pools.specs(self.specs);
-        specs.retain(|spec| match wave {
-            Wave::AfterManifests => pools.backend.follows_manifests(),
-            _ => !pools.backend.follows_manifests() && spec.pool.is_master() == (wave == Wave::ControlPlane),
+        specs.retain(|spec| match tier {
+            PoolTier::AfterManifests => pools.backend.follows_manifests(),
+            _ => !pools.backend.follows_manifests() && spec.pool.is_master() == (tier == PoolTier::ControlPlane),
         });
         specs
     }
 
-    async fn apply(&self, wave: Wave) -> Result<(), TaskError> {
+    async fn apply(&self, tier: PoolTier) -> Result<(), TaskError> {
         for pools in &self.backends {
-            let specs = self.specs_in(wave, pools);
+            let specs = self.specs_in(tier, pools);
             if !specs.is_empty() {
-                self.update.task.enter(if wave == Wave::ControlPlane { Phase::ControlPlane } else { Phase::Workers });
+                self.update.task.enter(if tier == PoolTier::ControlPlane {
+                    Phase::ControlPlane
+                } else {
+                    Phase::Workers
+                });
                 pools.backend.apply(&specs).await?;
             }
         }
@@ -102,12 +106,12 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Control-plane pools go one after another.
-    async fn roll(&self, wave: Wave, goal: Goal) -> Result<(), TaskError> {
+    async fn roll(&self, tier: PoolTier, goal: Goal) -> Result<(), TaskError> {
         let mut open: Vec<OpenPool> = Vec::new();
         for pools in &self.backends {
-            for spec in self.specs_in(wave, pools) {
+            for spec in self.specs_in(tier, pools) {
                 open.extend(pools.backend.open(&spec.pool.name, Some(spec), goal).await?);
-                if wave == Wave::ControlPlane {
+                if tier == PoolTier::ControlPlane {
                     roll::run(self.update, std::mem::take(&mut open)).await?;
                 }
             }

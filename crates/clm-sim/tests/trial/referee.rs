@@ -1,6 +1,6 @@
 //! Holds a run to the promises of `docs/architecture.md`.
 //!
-//! It calls no planner. It goes by what was done to the machines, by the stored state as plain JSON, and by the board.
+//! It calls no planner. It goes by what was done to the machines, by the stored state as plain JSON, and by the status.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -161,7 +161,7 @@ impl Referee {
         });
     }
 
-    pub fn watch_board(&mut self, snapshot: &Snapshot, now: Timestamp, scenario: &Scenario) {
+    pub fn watch_status(&mut self, snapshot: &Snapshot, now: Timestamp, scenario: &Scenario) {
         for cluster in &snapshot.clusters {
             let (wait, progress) = (cluster.wait(), cluster.update.as_ref().map(|update| update.get()));
             let is_explained = match (&wait, &progress) {

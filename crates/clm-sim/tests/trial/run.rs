@@ -246,7 +246,7 @@ impl Trial {
             let pause = Duration::from_millis(self.random.u64(..2000));
             self.replace_daemon(lands, pause).await;
         }
-        self.referee.watch_board(&self.daemon.snapshot(), self.fleet.clock.now(), &self.scenario);
+        self.referee.watch_status(&self.daemon.snapshot(), self.fleet.clock.now(), &self.scenario);
     }
 
     fn end_faults(&mut self, by: Instant) {

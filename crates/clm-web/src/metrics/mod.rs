@@ -139,7 +139,7 @@ impl Web {
     /// What a scrape gives.
     pub fn exposition(&self) -> Result<String> {
         let (snapshot, gauges) =
-            (self.controller.board.borrow().clone(), Gauges { registry: Registry::new(), now: self.clock.now() });
+            (self.controller.status.borrow().clone(), Gauges { registry: Registry::new(), now: self.clock.now() });
         gauges.fleet(&snapshot)?;
         gauges.stages(&snapshot.stages)?;
         gauges.updates(&snapshot.clusters)?;

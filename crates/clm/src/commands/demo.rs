@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use clm_core::waiting::Reason;
 use clm_engine::Clock;
-use clm_engine::status::{Board, Standing};
+use clm_engine::status::{Standing, StatusWatch};
 use clm_sim::demo::Demo;
 use clm_web::Web;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -41,7 +42,7 @@ pub async fn run(args: Args) -> Result<()> {
     output::print(format_args!("Status: http://{address}/  Metrics: http://{address}/metrics"));
     tokio::select! {
         played = demo.play(|line| output::print(format_args!("\n== {line}"))) => played.map_err(|fault| anyhow!(fault))?,
-        shown = show(demo.daemon.board()) => shown?,
+        shown = show(demo.daemon.status()) => shown?,
         () = stop.cancelled() => return Ok(()),
     }
     if !args.exit_when_done {
@@ -52,10 +53,10 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// On a terminal, a live table. Otherwise a line whenever a cluster's state, target or lasting obstacle changes.
-async fn show(board: Board) -> Result<()> {
+async fn show(status: StatusWatch) -> Result<()> {
     let (style, mut rows, mut told) = (ProgressStyle::with_template("{wide_msg}")?, BTreeMap::new(), BTreeMap::new());
     loop {
-        let snapshot = board.borrow().clone();
+        let snapshot = status.borrow().clone();
         for cluster in snapshot.clusters.iter().filter(|_| snapshot.ready) {
             if !BARS.is_hidden() {
                 rows.entry(cluster.id.clone())
@@ -65,7 +66,8 @@ async fn show(board: Board) -> Result<()> {
             }
             let progress = cluster.update.as_ref().map(|update| update.get()).unwrap_or_default();
             let is_stuck = progress.drains.iter().any(|drain| drain.is_stuck());
-            let is_canary = cluster.wait().is_some_and(|wait| wait.detail.contains("has not joined"));
+            let is_canary = cluster.wait().is_some_and(|wait| wait.reason == Reason::Replacement)
+                && progress.pools.values().any(|pool| pool.new == 0 && pool.booting > 0);
             let target = cluster
                 .desired_version
                 .clone()

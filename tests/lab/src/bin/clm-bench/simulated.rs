@@ -91,7 +91,7 @@ pub async fn crowd() -> Result<()> {
         fence: Fence::default(),
     };
     let (control, first) = (ControlChannel::default(), fleet.repository.set(&[]));
-    let board = control.handle().board;
+    let status = control.handle().status;
     let _controller = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(
         Controller::new(parts, control).await?.run(Default::default()),
     ));
@@ -99,7 +99,7 @@ pub async fn crowd() -> Result<()> {
         let (mut most, start) = (0, Instant::now());
         loop {
             sleep(Duration::from_millis(200)).await;
-            let clusters = &board.borrow().clone().clusters;
+            let clusters = &status.borrow().clone().clusters;
             most = most.max(clusters.iter().filter(|cluster| cluster.state == Standing::Updating).count());
             if clusters
                 .iter()

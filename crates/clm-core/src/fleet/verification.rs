@@ -3,7 +3,7 @@
 use super::pass::StagePass;
 use super::request::{NoFallback, fallback};
 use super::stage_state::{Verification, remember};
-use super::{Clearance, FleetDecision, Member, Order, Origin, Probe, Verb, Verdict};
+use super::{Clearance, FleetDecision, GateResult, GateRun, Member, Order, Origin, Verb};
 use crate::list_briefly;
 use crate::time::{self, Alarm};
 use crate::version::{Revision, Version};
@@ -49,9 +49,9 @@ impl StagePass<'_> {
             None if self.lagging.is_empty() => Some(Wait::new(Reason::Stage, "no cluster has run the revision")),
             None => Some(awaited()),
             Some(clusters) => {
-                let (editing, probe) = (
+                let (editing, run) = (
                     Some(awaited()).filter(|_| !self.lagging.is_empty()),
-                    Probe {
+                    GateRun {
                         track: self.track.to_owned(),
                         stage: self.stage.name.clone(),
                         revision: target.clone(),
@@ -59,7 +59,7 @@ impl StagePass<'_> {
                         last: false,
                     },
                 );
-                self.proving = self.soak(probe, plan, alarm).or(editing);
+                self.proving = self.soak(run, plan, alarm).or(editing);
                 if self.proving.is_none() {
                     self.lane.add_proof(target.clone());
                     let is_last = self.view.policy.stages.last().is_some_and(|last| last.name == self.stage.name);
@@ -117,42 +117,41 @@ impl StagePass<'_> {
     }
 
     /// What is still to be waited for. The soak begins with a check that passes, and a failed one starts it again.
-    fn soak(&mut self, probe: Probe, plan: &mut FleetDecision, alarm: &mut Alarm) -> Option<Wait> {
+    fn soak(&mut self, run: GateRun, plan: &mut FleetDecision, alarm: &mut Alarm) -> Option<Wait> {
         let (stage, trial) = (self.stage, &mut self.lane.trial);
-        let is_ours = |verdict: &&Verdict| {
-            Probe { last: false, clusters: probe.clusters.clone(), ..verdict.probe.clone() } == probe
-        };
+        let is_ours =
+            |result: &&GateResult| GateRun { last: false, clusters: run.clusters.clone(), ..result.run.clone() } == run;
         // One from long ago is about an earlier time that the clusters had this revision.
-        let verdict = self
+        let result = self
             .view
-            .verdicts
+            .gate_results
             .iter()
             .find(is_ours)
-            .filter(|verdict| time::between(verdict.finished, alarm.now) < stage.gate_interval * 2);
-        match verdict {
+            .filter(|result| time::between(result.finished, alarm.now) < stage.gate_interval * 2);
+        match result {
             _ if !stage.has_checks() => _ = trial.soak_since.get_or_insert(alarm.now),
-            Some(Verdict { fault: Some(_), started, .. }) => {
+            Some(GateResult { fault: Some(_), started, .. }) => {
                 trial.setbacks += u32::from(trial.soak_since.take().is_some());
                 trial.ill_since.get_or_insert(*started);
             }
-            Some(Verdict { finished, .. }) => {
+            Some(GateResult { finished, .. }) => {
                 (trial.ill_since, trial.soak_since) = (None, trial.soak_since.or(Some(*finished)))
             }
             None => {}
         }
         let end = trial.soak_since.map(|since| time::after(since, stage.soak));
         let last = end.is_some_and(|end| alarm.reached(end));
-        let has_passed = verdict.is_some_and(|verdict| {
-            verdict.probe.last && verdict.fault.is_none() && end.is_some_and(|end| verdict.started >= end)
+        let has_passed = result.is_some_and(|result| {
+            result.run.last && result.fault.is_none() && end.is_some_and(|end| result.started >= end)
         });
         if last && (has_passed || !stage.has_checks()) {
             return None;
         }
-        let next = verdict.filter(|_| !last).map(|verdict| time::after(verdict.finished, stage.gate_interval));
+        let next = result.filter(|_| !last).map(|result| time::after(result.finished, stage.gate_interval));
         if stage.has_checks() && next.is_none_or(|next| alarm.reached(next)) {
-            plan.probes.push(Probe { last, ..probe });
+            plan.gate_runs.push(GateRun { last, ..run });
         }
-        Some(match (verdict.and_then(|verdict| verdict.fault.as_ref()), end) {
+        Some(match (result.and_then(|result| result.fault.as_ref()), end) {
             (Some(fault), _) => Wait { until: next, ..Wait::new(Reason::Gate, format!("a check fails: {fault}")) },
             (None, Some(end)) if !last => {
                 let setbacks = Some(format!(", and failed checks have restarted that {} times", trial.setbacks))
