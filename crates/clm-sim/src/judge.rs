@@ -15,6 +15,8 @@ pub(crate) type Launch = (String, String);
 pub(crate) struct Boots {
     count: usize,
     defect: Option<Defect>,
+    /// With no pod to move, nothing can show some defects.
+    has_seemed_to_work: bool,
 }
 
 impl Boots {
@@ -52,7 +54,7 @@ impl State {
         }
         let of_pool = || self.kube.nodes.values().filter(|node| node.labels.get("pool") == Some(&wanted.0));
         let is_in_pool = |name: &String| of_pool().any(|node| node.name == *name && node.is_ready());
-        let has_pods_to_move = || {
+        let has_pods_to_move = {
             self.kube
                 .pods
                 .iter()
@@ -61,13 +63,17 @@ impl State {
         let seems_to_work = |boots: &Boots| match boots.defect {
             None => true,
             Some(Defect::NoPods) => false,
-            Some(Defect::NoApps | Defect::Tainted) => !has_pods_to_move(),
+            Some(Defect::NoApps | Defect::Tainted) => !has_pods_to_move,
         };
         let is_proved = self.booted.get(&wanted).is_some_and(seems_to_work);
-        let working = self.booted.iter().filter(|((pool, _), boots)| *pool == wanted.0 && seems_to_work(boots));
-        let boots = working.map(|(_, boots)| boots.count).sum();
+        let left = of_pool().count().saturating_sub(1);
+        let mut boots = 0;
+        for (_, launch) in self.booted.iter_mut().filter(|((pool, _), _)| *pool == wanted.0) {
+            launch.has_seemed_to_work |= seems_to_work(launch);
+            boots += if launch.has_seemed_to_work { launch.count } else { 0 };
+        }
         let has_joined = self.booted.contains_key(&wanted);
-        let gamble = Gamble { pool: wanted.0.clone(), left: of_pool().count().saturating_sub(1), boots, has_joined };
+        let gamble = Gamble { pool: wanted.0.clone(), left, boots, has_joined };
         if !is_proved {
             tracing::info!("GAMBLE with {node}: {gamble:?}");
         }

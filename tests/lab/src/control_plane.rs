@@ -142,12 +142,16 @@ impl ControlPlane {
 
     /// For `clm`, with a context of each name.
     pub fn joint_kubeconfig(planes: &[(&str, &Self)]) -> String {
+        Self::joint_kubeconfig_of("clm", planes)
+    }
+
+    pub fn joint_kubeconfig_of(user: &str, planes: &[(&str, &Self)]) -> String {
         kubeconfig(
             &planes
                 .iter()
                 .map(|(name, plane)| (*name, plane.server.as_str(), plane.authority.as_str()))
                 .collect::<Vec<_>>(),
-            "clm",
+            user,
         )
         .to_string()
     }

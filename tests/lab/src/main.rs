@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Parser;
 use clm_lab::real::{self, RealNodes, services};
-use clm_lab::{Lab, NodeRunner, aws, lock, workloads};
+use clm_lab::{ControlPlane, Lab, NodeRunner, aws, lock, workloads};
 use tokio::signal::unix::{SignalKind, signal};
 
 const CLUSTERS: [&str; 2] = ["test-1", "prod-1"];
@@ -75,14 +75,12 @@ async fn with_real_nodes() -> Result<()> {
 fn explain(lab: &Lab<impl NodeRunner>, first: &str) -> Result<()> {
     let exports: String =
         aws::environment(&lab.aws.url).iter().map(|(key, value)| format!("export {key}={value}\n")).collect();
+    let planes: Vec<_> = lab.sites.iter().map(|site| (site.name.as_str(), &site.cluster.plane)).collect();
+    std::fs::write(lab.path("admin"), ControlPlane::joint_kubeconfig_of("lab", &planes))?;
     let programs = clm_lab::programs::path("")?;
     std::fs::write(
         lab.path("env"),
-        format!(
-            "{exports}export KUBECONFIG='{}' PATH=\"{}:$PATH\"\n",
-            lab.path("kubeconfig").display(),
-            programs.display()
-        ),
+        format!("{exports}export KUBECONFIG='{}' PATH=\"{}:$PATH\"\n", lab.path("admin").display(), programs.display()),
     )?;
     let (folder, clm) = (lab.folder.path().display(), std::env::current_exe()?.with_file_name("clm"));
     println!("\nThe lab is up. In another terminal, after `cargo build`:\n\n{first}  cd {folder} && . ./env");

@@ -34,10 +34,15 @@ pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
     Ok(Api::<Pod>::all(client.clone()).list(&on_it).await?.items)
 }
 
-/// The names of the pods that a drain would have moved.
+/// The names of the pods that a drain would have moved. One that was evicted before it ever started is not among them:
+/// on a node with no network plugin, the kubelet cannot remove it.
 pub fn workload_pods(pods: Vec<Pod>) -> Vec<String> {
     let stays = |pod: &Pod| pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
-    pods.iter().filter(|pod| !stays(pod)).map(Pod::name_any).collect()
+    let is_void = |pod: &Pod| {
+        pod.metadata.deletion_timestamp.is_some()
+            && pod.status.as_ref().and_then(|it| it.phase.as_deref()) == Some("Pending")
+    };
+    pods.iter().filter(|pod| !stays(pod) && !is_void(pod)).map(Pod::name_any).collect()
 }
 
 pub async fn label(client: &Client, node: &str, key: &str, value: &str) -> Result<()> {

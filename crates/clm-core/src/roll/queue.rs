@@ -76,7 +76,7 @@ impl Entry<'_> {
     pub fn view(&self) -> NodeView {
         let state = if self.is_draining() {
             NodeState::Draining
-        } else if self.to_remove {
+        } else if self.to_remove || !self.is_current {
             NodeState::Old
         } else if self.is_ready {
             NodeState::New
@@ -296,9 +296,11 @@ impl<'a> DrainQueue<'a> {
         if marks::is_draining(node) {
             self.memory.probed.insert(id.to_owned());
             self.keep_draining(id, node);
-        } else if !self.is_window_closed() {
-            self.cordoned.insert(id);
+        } else if self.is_window_closed() {
+            return;
         }
+        self.cordoned.insert(id);
+        self.waits.push(Wait::new(Reason::Health, format!("a pod that is stuck on node {} is being moved", node.name)));
     }
 
     fn is_window_closed(&self) -> bool {

@@ -260,8 +260,11 @@ impl Roll<'_> {
     }
 
     /// Until there is something new to plan with.
-    async fn wait(&mut self, wait: Wait, decisions: &[PoolDecision]) {
+    async fn wait(&mut self, mut wait: Wait, decisions: &[PoolDecision]) {
         let task = self.task;
+        if self.monitor.failure.is_some() {
+            wait.detail.insert_str(0, "the roll is turning back: ");
+        }
         task.waiting(wait);
         let mut alarms =
             vec![self.checks.next_look(), self.pods.wake_at, self.agent.as_ref().and_then(AgentDrains::wake_at)];

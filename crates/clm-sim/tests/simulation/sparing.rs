@@ -85,6 +85,22 @@ async fn with_surge_every_replica_stays_ready_and_max_surge_go_at_a_time() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_autoscaler_may_change_the_replicas_during_a_surge() {
+    for replicas in [3, 12] {
+        let mut scene = Scene::new(&["a"], |cluster| _ = add(cluster, "web", "Deployment", 8, None)).await;
+        scene.settings.surge = true;
+        let scale = async {
+            scene.world.until(|state| detached(state) > 0).await;
+            scene.world.edit(|state| state.kube.apps.get_mut("web").unwrap().replicas = replicas);
+        };
+        let (seconds, ()) = tokio::join!(drain_keeping(&scene, &["a"], replicas.min(8)), scale);
+        pass(1).await;
+        assert!(seconds < 120, "{seconds} s for {replicas}");
+        assert_eq!(scene.world.look(|state| (ready(state, "web"), state.kube.pods.len())), (replicas, replicas));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_workload_that_cannot_surge_is_evicted_as_usual_with_the_reason() {
     let mut scene = Scene::new(&["a"], |cluster| {
         add(cluster, "web", "Deployment", 2, None).template.claims = vec!["data".into()];

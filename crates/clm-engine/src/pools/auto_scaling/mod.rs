@@ -247,7 +247,7 @@ fn preview_roll(name: &str, groups: &[Group], preview: StackPreview, plan: &mut 
     let at_most = if relaunches.is_empty() { !displaces.is_empty() } else { old > 0 };
     let is_whole = !relaunches.is_empty() || !displaces.is_empty();
     let nodes = if is_whole { size } else { old }.min(size - excess);
-    let earlier = (old > 0).then(|| format!("{old} were launched from an earlier configuration"));
+    let earlier = (old > 0).then(|| format!("an earlier configuration launched {old} of them"));
     let roll =
         PoolPlan::new(name, Verb::Roll, nodes, size).because(relaunches.into_iter().chain(displaces).chain(earlier));
     plan.roll(PoolPlan { at_most, ..roll }, ids(!is_whole));
