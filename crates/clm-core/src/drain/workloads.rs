@@ -294,6 +294,9 @@ impl Question<'_, '_> {
 
     fn pace(&mut self, spec: Option<&Workload>) -> Admission {
         let ready = self.ready();
+        // What it has made up since is spared again.
+        let size = spec.map_or(self.state.size, |spec| spec.replicas);
+        self.state.lacked = self.state.lacked.min(size.saturating_sub(ready));
         let required = self.expected(spec).saturating_sub(spec.map_or(1, |spec| spec.max_unavailable.max(1)));
         if ready > required || self.state.is_passed_by {
             return Admission::Granted;
@@ -307,7 +310,7 @@ impl Question<'_, '_> {
         }
         // If the drain has taken none of its pods, it was short before. What it has is then spared as the whole was.
         self.state.is_passed_by = self.state.has_lost_pod;
-        self.state.lacked = spec.map_or(self.state.size, |spec| spec.replicas).saturating_sub(ready);
+        self.state.lacked = size.saturating_sub(ready);
         let (name, waited) = (self.name, time::show(self.pass.order.settings.ready_timeout));
         let message = || format!("{name} has had no new Ready pod for {waited}, and the drain goes on without waiting");
         self.pass.warn(&format!("{name} has stalled"), message);

@@ -225,10 +225,11 @@ impl<'a> DrainQueue<'a> {
     /// The choice holds from one pass to the next, since a cordon changes the order of the entries.
     fn choose_idle_node(&mut self) {
         let can_go = self.entries.iter().filter(|entry| !self.is_parked(entry.id) && !self.is_given_up(entry.id));
-        let mut idle: Vec<&String> = can_go.filter_map(|entry| Some(&entry.node?.name)).collect();
-        idle.retain(|name| self.context.verdict.idle_nodes.contains(*name));
-        let kept = self.memory.idle_node.as_ref().filter(|name| idle.contains(name));
-        self.memory.idle_node = kept.or(idle.first().copied()).cloned();
+        let nodes: Vec<&Node> = can_go.filter_map(|entry| entry.node).collect();
+        let is_idle = |node: &&&Node| self.context.verdict.idle_nodes.contains(&node.name);
+        let chosen = nodes.iter().find(|node| self.memory.idle_node.as_ref() == Some(&node.name));
+        let kept = chosen.filter(|node| is_idle(node) || marks::is_draining(node));
+        self.memory.idle_node = kept.or(nodes.iter().find(is_idle)).map(|node| node.name.clone());
     }
 
     /// Lets a drain go on, without judging it.
