@@ -8,7 +8,7 @@ use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanne
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod, WorkloadName};
 use clm_core::{marks, time};
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use futures::stream::FuturesUnordered;
 use jiff::Timestamp;
 use tokio::sync::watch;
@@ -83,6 +83,10 @@ pub async fn run(
             Some((action, answer)) = requests.next() => evictor.record(&action, answer),
             () = watches => {}
             () = task.clock.sleep_until(plan.wake_at.into_iter().chain(reminder).min()) => {}
+        }
+        // One plan does for all the answers that have come.
+        while let Some(Some((action, answer))) = requests.next().now_or_never() {
+            evictor.record(&action, answer);
         }
     }
     while let Some((action, answer)) = requests.next().await {

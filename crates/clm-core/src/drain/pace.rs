@@ -9,8 +9,8 @@ use super::Answer;
 use crate::time::{self, Alarm};
 use crate::workload::Budget;
 
-/// More at once only queue up in the API server, and finish later.
-const MOST_IN_FLIGHT: usize = 8;
+/// A full node's pods. Evictions that come later have to compete with the work that the first ones have set off.
+const MOST_IN_FLIGHT: usize = 110;
 
 #[derive(Debug, Default)]
 pub struct Pace {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clm_lab::real::{self, RealNodes, Tally, services};
-use clm_lab::{Cluster, Machine, NodeRunner, workloads};
+use clm_lab::{Cluster, Machine, NodeRunner, eventually, workloads};
 use futures::future::{join_all, try_join_all};
 use tokio::process::Command;
 
@@ -31,7 +31,8 @@ pub async fn compare(bench: &Bench) -> Result<()> {
     cluster.plane.apply(&objects).await?;
     await_whole().await?;
     boot("b").await?;
-    cluster.plane.kubectl("wait --for create --for condition=Ready node/b --timeout 2m").await?;
+    let is_ready = async || cluster.plane.kubectl("wait --for condition=Ready node/b").await.map(|_| true);
+    eventually("the second node", is_ready).await?;
     let clients = try_join_all(SERVICES.map(|(name, _)| cluster.send_requests(name))).await?;
 
     let mut totals = [[Tally::default(); SERVICES.len()]; TOOLS.len()];
