@@ -80,7 +80,7 @@ async fn a_rollback_holds_through_other_commits_and_provision_until_the_fix_or_a
     assert!(fail(&mut lab.clm(CLM, "provision")).await?.contains("a controller is using the state directory"));
     assert!(controller.end(Signal::TERM).await?.success());
     let complaint = fail(&mut lab.clm(CLM, "provision")).await?;
-    assert!(complaint.contains("has a halted change") && complaint.contains("2 clusters failed"), "{complaint}");
+    assert!(complaint.contains("has a halted change") && complaint.contains("production: skipped"), "{complaint}");
     await_releases(lab, "bad v1").await?;
 
     let controller = Controller::start(&mut lab.clm(CLM, CONTROLLER)).await?;

@@ -8,8 +8,8 @@ use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanne
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod, WorkloadName};
 use clm_core::{marks, time};
-use futures::{FutureExt, StreamExt};
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
