@@ -50,8 +50,9 @@ async fn a_bare_metal_pool_is_installed_and_rolled_in_place_over_ipmi() -> Resul
     lab.records[0]["config_items"]["node_join_timeout"] = json!("6s");
     lab.save_registry()?;
     lab.repository.commit(&[("ssh_authorized_key", "broken")]).await?;
-    assert!(fail(&mut clm(&lab, "provision")).await?.contains("machine node-1 has not joined"));
-    assert_eq!(events(), ["node-1 off"]);
+    // The machine that came back last has no pods yet, so it is the one to risk.
+    assert!(fail(&mut clm(&lab, "provision")).await?.contains("machine node-3 has not joined"));
+    assert_eq!(events(), ["node-3 off"]);
     lab.records[0]["config_items"]["node_join_timeout"] = json!("5m");
     lab.save_registry()?;
     lab.repository.commit(&[("ssh_authorized_key", "''")]).await?;
@@ -59,7 +60,7 @@ async fn a_bare_metal_pool_is_installed_and_rolled_in_place_over_ipmi() -> Resul
     let cluster = &lab.sites[0].cluster;
     assert_eq!(
         (events(), cluster.watchdog.fewest_ready("web")),
-        (vec!["node-1 off".to_owned(), "node-1 on".to_owned()], 6)
+        (vec!["node-3 off".to_owned(), "node-3 on".to_owned()], 6)
     );
     assert!(cluster.marks().await?.iter().all(|key| key == "clm/node-version" || key.ends_with("/not-ready")));
 

@@ -60,7 +60,8 @@ fn by_surge_a_bad_image_costs_only_its_own_machine() -> Result<()> {
 #[test]
 fn in_place_a_bad_image_costs_one_machine() -> Result<()> {
     real::test(async || {
-        assert_eq!(roll_a_bad_image_and_its_fix(Replacement::InPlace).await?, ["metal-1 off"]);
+        // All the pods begin on the other machine.
+        assert_eq!(roll_a_bad_image_and_its_fix(Replacement::InPlace).await?, ["metal-2 off"]);
         Ok(())
     })
 }
