@@ -1,6 +1,6 @@
 //! What a release has stored opens whole in every later one. The fixture never changes.
 
-use clm_core::state::State;
+use clm_core::state::{FORMAT, State};
 use serde_json::Value;
 
 fn is_within(old: &Value, new: &Value) -> bool {
@@ -23,7 +23,7 @@ fn format_1_loses_nothing_on_its_way_through() {
 
 #[test]
 fn a_format_that_no_release_has_written_is_refused() {
-    for (format, words) in [(0, "it is damaged"), (2, "run a newer clm")] {
+    for (format, words) in [(0, "it is damaged"), (FORMAT + 1, "run a newer clm")] {
         assert!(State::decode(format!("{{\"format\": {format}}}").as_bytes()).unwrap_err().contains(words));
     }
 }
