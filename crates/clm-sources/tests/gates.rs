@@ -24,7 +24,10 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
     let scrape = format!(
         "{{job_name: own, scrape_interval: 1s, static_configs: [{{targets: ['{address}'], labels: {{cluster: 'aws:1'}}}}]}}"
     );
-    std::fs::write(folder.path().join("prometheus.yml"), format!("scrape_configs: [{scrape}]")).unwrap();
+    let dead_store =
+        format!("{{url: 'http://127.0.0.1:{}', read_recent: true, required_matchers: {{store: far}}}}", free_port());
+    let config = format!("scrape_configs: [{scrape}]\nremote_read: [{dead_store}]");
+    std::fs::write(folder.path().join("prometheus.yml"), config).unwrap();
     let query =
         |query: &str, min, max| Check::Prometheus { url: format!("http://{address}"), query: query.into(), min, max };
     let up = || query("up{cluster=\"${cluster}\"}", None, None);
@@ -40,8 +43,7 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
         (query("up < bool 1", None, None), Some("it gives 0")),
         (query("up < 1", None, None), Some("no data")),
         (query("scalar(absent_metric)", None, Some(1.0)), Some("NaN")),
-        // The series has no label `le`, which Prometheus warns of.
-        (query("up or histogram_quantile(0.9, up)", None, None), Some("Prometheus warns")),
+        (query("up or up{store='far'}", None, None), Some("Prometheus warns")),
         (query("up{", None, None), Some("400")),
         (query("up[1m]", None, None), Some("matrix")),
         (Check::Http { url: format!("http://{address}/-/ready") }, None),
