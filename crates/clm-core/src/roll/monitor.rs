@@ -153,6 +153,7 @@ struct PoolMonitor {
     daemon_sets: DaemonSets,
     prover: Prover,
     rescues: Rescues,
+    idle_nodes: BTreeSet<String>,
     has_had_old_nodes: bool,
 }
 
@@ -340,7 +341,11 @@ impl PoolMonitor {
             let all = [&nodes.old[..], &nodes.new].concat();
             verdict.rescues = self.rescues.assess(pool, &all, drains, recovery, seen);
             if !nodes.old.is_empty() {
-                verdict.idle_nodes = nodes.idle_nodes(&all, &verdict.rescues, seen)?;
+                // One that the shrink has begun to drain keeps its place.
+                let found = nodes.idle_nodes(&all, &verdict.rescues, seen)?;
+                self.idle_nodes.retain(|name| nodes.draining.iter().any(|node| node.name == *name));
+                self.idle_nodes.extend(found);
+                verdict.idle_nodes.clone_from(&self.idle_nodes);
             }
         }
         if pool.goal.replaces() {

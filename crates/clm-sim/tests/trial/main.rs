@@ -15,7 +15,7 @@ use run::Outcome;
 
 const QUICK: std::ops::Range<u64> = 0..40;
 /// Each of these once failed.
-const ONCE_FAILED: &[u64] = &[143, 319, 477, 510, 519, 713, 869, 1083, 1499, 1790, 2395, 2642, 3316];
+const ONCE_FAILED: &[u64] = &[143, 319, 477, 510, 519, 713, 869, 1083, 1499, 1790, 2395, 2642, 2856, 3316];
 /// So did these, which do not draw the faults of `faults::LATEST`.
 const MIDDLE_SEEDS: &[u64] = &[391, 685, 2162, 2494, 4010, 5584, 7370];
 /// So did these, which do not draw those of `faults::LATER` either.
