@@ -11,47 +11,95 @@
  */
 
 const PAUSE_MS = 1000;
+/** After this long the page says that the controller is silent, but goes on waiting until the timeout. */
+const LATE_MS = 2500;
 const TIMEOUT_MS = 15_000;
 
-/**
- * @param {string} path
- * @param {boolean} mayBeMissing
- */
-async function get(path, mayBeMissing = false) {
-  const response = await fetch(`api/v1/${path}`, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (mayBeMissing && response.status === 404) return null;
-  if (response.ok) return response.json();
-  const why = await response.json().then((body) => body?.error, () => null);
-  throw new Error(`The answer is ${response.status}${why ? `: ${why}` : ""}`);
+/** A request that failed, in words for the reader. A browser's own words differ, and explain nothing. */
+export class Fault extends Error {
+  /**
+   * @param {string} headline
+   * @param {string} message
+   * @param {number} [status] Of the answer, if there was one.
+   */
+  constructor(headline, message, status) {
+    super(message);
+    this.headline = headline;
+    this.status = status;
+  }
+}
+
+function silence() {
+  return new Fault("The controller does not answer.", "It may be stuck or overloaded, or the network may be slow.");
+}
+
+/** @param {string} path */
+export async function get(path) {
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  let response, text;
+  try {
+    response = await fetch(`api/v1/${path}`, { cache: "no-store", signal });
+    text = await response.text();
+  } catch {
+    if (signal.aborted) throw silence();
+    throw new Fault("The controller cannot be reached.", "It may be restarting, or the network may be down.");
+  }
+  const body = parse(text);
+  if (response.ok && body) return body;
+  if (response.ok) {
+    throw new Fault("The answer is not the controller's.", "If a proxy wants you to sign in, reload the page.");
+  }
+  const why = typeof body?.error === "string" ? `: ${body.error}` : "";
+  throw new Fault("The controller cannot be read.", `The answer is HTTP ${response.status}${why}.`, response.status);
+}
+
+/** @param {string} text */
+function parse(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
+}
+
+/** @param {Fault} fault */
+export function unlessMissing(fault) {
+  if (fault.status === 404) return null;
+  throw fault;
 }
 
 /**
  * @param {string} asked
+ * @param {() => void} onLate
  * @returns {Promise<Reading>}
  */
-async function read(asked) {
+async function read(asked, onLate) {
+  // The status is small, so it shows that the controller lives. A large fleet's rows may just take long to arrive.
+  const statusTimer = setTimeout(onLate, LATE_MS);
+  const wholeTimer = setTimeout(onLate, 3 * LATE_MS);
   const [status, fleet, cluster] = await Promise.all([
-    get("status"),
+    get("status").finally(() => clearTimeout(statusTimer)),
     get("fleet"),
-    asked ? get(`clusters/${encodeURIComponent(asked)}`, true) : null,
-  ]);
+    asked ? get(`clusters/${encodeURIComponent(asked)}`).catch(unlessMissing) : null,
+  ]).finally(() => [statusTimer, wholeTimer].forEach(clearTimeout));
   return { status, rows: fleet.clusters, asked, cluster };
 }
 
 /**
  * Polls while the page is visible. Polls never overlap, so a slow controller is asked less often.
  * @param {() => string} wanted Gives the cluster to read in full.
- * @param {(result: Reading | Error) => void} deliver
+ * @param {(result: Reading | Fault) => void} deliver
  * @returns {() => void} Cuts the pause short.
  */
 export function poll(wanted, deliver) {
-  let [isBusy, timer] = [false, 0];
+  let isBusy = false;
+  let timer = 0;
   const turn = async () => {
     if (isBusy) return;
     clearTimeout(timer);
     isBusy = true;
     const asked = wanted();
-    const result = await read(asked).catch((/** @type {Error} */ error) => error);
+    const result = await read(asked, () => deliver(silence())).catch((/** @type {Fault} */ fault) => fault);
     isBusy = false;
     if (!document.hidden) timer = setTimeout(turn, asked === wanted() ? PAUSE_MS : 0);
     deliver(result);

@@ -2,12 +2,12 @@
 
 import { h } from "./dom.js";
 import { blockers, drainList } from "./drains.js";
-import { duration, moment, revisionOf, words } from "./format.js";
+import { count, duration, moment, revisionOf, words } from "./format.js";
 import { pools } from "./nodes.js";
 import { nameOf } from "./query.js";
 import { link } from "./route.js";
 import { needsPerson, reasonLabel, stateLook } from "./vocabulary.js";
-import { age, badge, fact, icon, journey, notice, prose, relative, revision } from "./widgets.js";
+import { age, badge, fact, icon, journey, notice, prose, relative, revisionLink } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
 /** @import {Cluster, Ending, Outcome, Progress} from "./types.js" */
@@ -23,6 +23,12 @@ const OUTCOMES = {
   stopped: { label: "Stopped", tone: "warn", icon: "pause" },
   paused: { label: "Paused", tone: "idle", icon: "pause" },
   deferred: { label: "Deferred", tone: "idle", icon: "clock" },
+};
+
+const PLACES = {
+  held: "",
+  left: "While it waits it takes no worker, so that other clusters can go ahead.",
+  wanted: "It gave up its worker while it waited, and goes on once one is free.",
 };
 
 /**
@@ -57,12 +63,15 @@ export function clusterView(cluster, now) {
   const drains = (update || ending?.outcome === "failed" ? progress?.drains : null) ?? [];
   const then = ending?.at ?? now;
   const pods = blockers(drains, then);
+  const isHalted = cluster.waiting?.reason === "halt";
   return [
     heading(nameOf(cluster), badge(stateLook(cluster))),
     h("dl", { class: "facts" },
       nameOf(cluster) !== cluster.id && fact("Id", cluster.id),
       fact("Revision", h("span", { class: "journey" },
-        journey(revisionOf(status.current_version), revisionOf(cluster.desired_version)))),
+        journey(revisionOf(status.current_version), isHalted ? null : revisionOf(cluster.desired_version)))),
+      hasEdits(cluster) && fact("Release", h("span", { class: "journey" },
+        journey(cluster.release, isHalted ? null : cluster.desired_release))),
       fact("Stage", cluster.stage || "none"),
       cluster.environment && cluster.environment !== cluster.stage && fact("Environment", cluster.environment),
       cluster.track && fact("Channel", cluster.track),
@@ -71,7 +80,10 @@ export function clusterView(cluster, now) {
     !(cluster.waiting?.reason === "drain" && pods.length) && wait(cluster, now),
     section("Problems", messages(
       status.problems.map(({ title, detail }) => (detail ? `${title}: ${detail}` : title)).reverse(), "bad")),
-    progress && section(update ? "Update" : "Last update", [stepper(progress, cluster.action, ending)],
+    progress && section(update ? "Update" : "Last update", [
+      stepper(progress, cluster.action, ending),
+      update && PLACES[update.place] && h("p", { class: "place faint" }, PLACES[update.place]),
+    ],
       update ? ["running for ", age(update.started, now), " · last step ", relative(update.last_step, now)]
         : ending && [`${ending.outcome} `, relative(ending.at, now)]),
     section(update ? "Blocking pods" : "Pods that were blocking", pods),
@@ -80,6 +92,14 @@ export function clusterView(cluster, now) {
     section("Warnings", messages(progress?.warnings ?? [], "warn")),
     section("History", [history(cluster.history, now)]),
   ];
+}
+
+/**
+ * Whether it runs or wants a release that is a registry edit, and so has an id other than its commit's.
+ * @param {Cluster} cluster
+ */
+function hasEdits({ release, status, desired_release: desired, desired_version: version }) {
+  return (release && release !== revisionOf(status.current_version)) || (desired && desired !== revisionOf(version));
 }
 
 /**
@@ -142,12 +162,14 @@ function messages(texts, tone) {
  * @param {string} now
  */
 function history(endings, now) {
-  if (endings.length === 0) return h("p", { class: "faint" }, "No update has ended since the controller started.");
+  if (endings.length === 0) return h("p", { class: "faint" }, "No update has ended yet.");
   return h("ol", { class: "history" }, endings.toReversed().map((ending) =>
     h("li", { key: ending.at },
       badge(OUTCOMES[ending.outcome], "mark"),
-      h("span", {}, `${ending.action} `, revision(ending.revision),
-        h("span", { class: "faint" }, ` took ${duration(ending.seconds)}`)),
+      h("span", {}, `${ending.action} `, ending.release && revisionLink(ending.release),
+        h("span", { class: "faint" },
+          ` took ${duration(ending.seconds)}`, ending.attempts > 1 && `, ${count(ending.attempts, "attempt")}`)),
       relative(ending.at, now),
-      ending.detail && h("small", {}, prose(ending.detail)))));
+      ending.detail && ending.detail !== ending.error && h("small", {}, prose(ending.detail)),
+      ending.error && h("small", { class: "error" }, prose(ending.error)))));
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { between, count, moment } from "./format.js";
-import { age, bar, icon, relative } from "./widgets.js";
+import { age, bar, folded, icon, relative } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
 /** @import {Blocker, Drain} from "./types.js" */
@@ -93,11 +93,7 @@ export function blockers(drains, now) {
           h("span", {}, "for ", age(blocker.since, now))),
         h("p", {}, cause(blocker), outlook(blocker, now)),
         h("small", {}, "on ", node)));
-  const rest = items.slice(OPEN_BLOCKERS);
-  return items.length === 0 ? [] : [
-    h("ul", {}, items.slice(0, OPEN_BLOCKERS)),
-    rest.length > 0 && h("details", {}, h("summary", {}, count(rest.length, "more pod")), h("ul", {}, rest)),
-  ];
+  return items.length === 0 ? [] : folded(items, OPEN_BLOCKERS, "more pod");
 }
 
 /**

@@ -2,18 +2,36 @@
 
 import { byId, h, render } from "./dom.js";
 import { count, number } from "./format.js";
+import { looksLikeCommit, queryOf } from "./query.js";
 import { go, link, NO_FILTERS } from "./route.js";
 import { reasonLabel, STATES } from "./vocabulary.js";
 import { icon } from "./widgets.js";
 
+/** @import {Search} from "./releases.js" */
 /** @import {Route} from "./route.js" */
 /** @import {Row} from "./types.js" */
+
+/**
+ * @typedef {object} Rows
+ * @property {Row[]} all
+ * @property {Row[]} found By the search.
+ * @property {Row[]} narrowed By every filter but the state.
+ * @property {Row[]} shown By all of them.
+ * @property {Row[]} drawn What the table has, which lags while it is pointed at.
+ */
 
 const search = /** @type {HTMLInputElement} */ (byId("search"));
 const select = (/** @type {string} */ id) => /** @type {HTMLSelectElement} */ (byId(id));
 
 export function listen() {
-  search.addEventListener("input", () => go({ q: search.value }, "replaceState"));
+  // One search is one step in the browser's history, however many keys it takes.
+  let typed = "";
+  search.addEventListener("blur", () => (typed = ""));
+  search.addEventListener("input", () => {
+    const isCovered = byId("main").offsetParent === null;
+    go({ q: search.value, ...(isCovered && { cluster: "" }) }, typed === location.href ? "replaceState" : "pushState");
+    typed = location.href;
+  });
   for (const key of ["track", "stage", "reason"]) {
     select(key).addEventListener("change", () => go({ [key]: select(key).value }));
   }
@@ -21,20 +39,24 @@ export function listen() {
 
 /**
  * @param {Route} route
- * @param {{all: Row[], narrowed: Row[], shown: Row[]}} rows
+ * @param {Rows} rows
  * @param {string[]} stages
+ * @param {Search | undefined} answer To the search, once it has come.
  */
-export function drawFilters(route, { all, narrowed, shown }, stages) {
+export function drawFilters(route, rows, stages, answer) {
+  const { all, narrowed, shown, drawn } = rows;
   if (search.value !== route.q) search.value = route.q;
 
   /** @param {string} state @param {string} label @param {number} size */
   const chip = (state, label, size, look = Object.entries(STATES).find(([name]) => name === state)?.[1]) =>
     h("a", { href: link({ state }), class: size ? look?.tone : "is-empty", "aria-current": route.state === state },
       look && icon(look.icon), label, " ", h("b", {}, number(size)));
-  render(byId("states"),
+  const chips = [
     chip("", "All", narrowed.length),
-    Object.entries(STATES).map(([state, { label }]) =>
-      chip(state, label, narrowed.filter((row) => row.state === state).length)));
+    ...Object.entries(STATES).map(([state, { label }]) =>
+      chip(state, label, narrowed.filter((row) => row.state === state).length)),
+  ];
+  for (const id of ["states", "counts"]) render(byId(id), chips);
 
   const tracks = [...new Set(all.map((row) => row.track))].sort();
   select("track").hidden = tracks.length < 2 && !route.track;
@@ -44,20 +66,31 @@ export function drawFilters(route, { all, narrowed, shown }, stages) {
 
   const isFiltered = Object.entries(route).some(([key, value]) => value && key in NO_FILTERS);
   render(byId("tally"),
-    shown.length === 0 && h("p", { key: "empty", class: "empty" }, emptiness(all, route)),
+    drawn.length === 0 && h("p", { key: "empty", class: "empty" }, emptiness(rows, route, answer)),
+    drawn.some((row, at) => row.id !== shown.at(at)?.id) &&
+      h("p", { key: "held" }, "The rows keep their places until the pointer leaves them."),
     isFiltered && h("p", {},
       `${number(shown.length)} of ${count(all.length, "cluster")} · `,
       h("a", { href: link(NO_FILTERS) }, "Clear filters")));
 }
 
 /**
- * @param {Row[]} all
+ * @param {Rows} rows
  * @param {Route} route
+ * @param {Search | undefined} answer
  */
-function emptiness(all, route) {
-  if (all.length === 0) return "There are no clusters to show.";
-  if (!/^[0-9a-f]{7,}$/i.test(route.q.trim())) return "No cluster matches.";
-  return "No cluster here runs this commit or is heading for it. A later commit may include it.";
+function emptiness({ all, found }, route, answer) {
+  const query = queryOf(route);
+  if (all.length === 0) return ["There are no clusters to show."];
+  if (query && found.length > 0) {
+    return [
+      `The filters hide the ${count(found.length, "cluster")} that the search found. `,
+      h("a", { href: link({ ...NO_FILTERS, q: route.q }) }, "Search without filters"),
+    ];
+  }
+  if (answer?.found.length) return ["No cluster has this release, and none failed on it."];
+  if (!looksLikeCommit(query) || answer?.fault) return ["No cluster matches."];
+  return [answer ? "No cluster matches, and no release in the controller's history does." : "Searching…"];
 }
 
 /**

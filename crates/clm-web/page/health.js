@@ -4,20 +4,20 @@ import { h } from "./dom.js";
 import { moment, words } from "./format.js";
 import { badge, notice, prose, relative } from "./widgets.js";
 
-/** @import {Reading} from "./api.js" */
+/** @import {Fault, Reading} from "./api.js" */
 /** @import {Status} from "./types.js" */
 /** @import {Look} from "./vocabulary.js" */
 
 /**
  * Nothing in a banner ticks, since a screen reader announces each change.
  * @param {Status | undefined} status
- * @param {Error | undefined} fault
+ * @param {Fault | undefined} fault
  */
 export function banners(status, fault) {
   if (fault) {
     const shown = status ? ` What you see is from ${moment(status.now)}.` : "";
-    return [notice({ label: "The controller cannot be reached.", tone: "bad", icon: "cross" },
-      `${fault.message}. This page keeps trying.${shown}`)];
+    return [notice({ label: fault.headline, tone: "bad", icon: "cross" },
+      `${fault.message} This page keeps trying.${shown}`)];
   }
   if (!status) return [];
   return [
@@ -32,7 +32,7 @@ export function banners(status, fault) {
 
 /**
  * @param {Reading | undefined} reading
- * @param {Error | undefined} fault
+ * @param {Fault | undefined} fault
  */
 export function vitals(reading, fault) {
   /** @type {Look} */
@@ -40,13 +40,13 @@ export function vitals(reading, fault) {
     ? { label: "Offline", tone: "bad", icon: "cross" }
     : { label: "Live", tone: "good", icon: "check" };
   if (!reading) return [badge(fault ? contact : { label: "Connecting", tone: "idle", icon: "clock" })];
-  const { status, rows } = reading;
-  const busy = rows.filter((row) => row.state === "updating").length;
+  const { status } = reading;
   return [
     ...Object.entries(status.last_polls).map(([source, at]) =>
       h("span", { key: source, class: "vital poll" }, `${words(source)} read `, relative(at, status.now))),
     !status.standby &&
-      h("span", { key: "workers", class: "vital" }, "Workers ", h("b", {}, `${busy} of ${status.workers}`)),
+      h("span", { key: "workers", class: "vital" }, "Workers ",
+        h("b", {}, `${status.busy_workers} of ${status.workers}`)),
     badge(contact),
   ];
 }

@@ -1,11 +1,24 @@
 // What a stage on a track is doing, worked out from its report and its clusters.
 
-/** @import {Lane, Row} from "./types.js" */
+/** @import {Lane, Order, Row} from "./types.js" */
 /** @import {Look} from "./vocabulary.js" */
 
 /**
  * @typedef {Lane & {members: Row[]}} Stage
  */
+
+/** The stage's own report explains these, or they are just the queue. */
+const PLAIN_WAITS = new Set(["stage", "approval", "candidate", "concurrency", "worker"]);
+
+/** @type {Look} */
+const WAITING = { label: "Waiting", tone: "idle", icon: "clock" };
+
+/** @type {Map<string, Look>} */
+const HOLDS = new Map([
+  ["freeze", { label: "Frozen", tone: "idle", icon: "pause" }],
+  ["window", { label: "Window closed", tone: "idle", icon: "clock" }],
+  ["blocked", { label: "Blocked", tone: "idle", icon: "pause" }],
+]);
 
 /**
  * @param {Lane[]} lanes
@@ -32,11 +45,44 @@ export function tracksOf(lanes, rows) {
  */
 export function progressOf({ members, target }) {
   const progress = { done: 0, updating: 0, failed: 0, waiting: 0 };
-  for (const { state, revision } of members) {
+  for (const { state, release } of members) {
     if (state === "updating" || state === "failed") progress[state] += 1;
-    else progress[revision === target ? "done" : "waiting"] += 1;
+    else progress[release === target ? "done" : "waiting"] += 1;
   }
   return progress;
+}
+
+/**
+ * The clusters that something keeps from the stage's target, by reason.
+ * @param {Stage} stage
+ */
+export function holdsOf({ members, target, proving, admitting }) {
+  /** @type {Map<string, Row[]>} */
+  const holds = new Map();
+  const add = (/** @type {string} */ reason, /** @type {Row} */ row) =>
+    holds.set(reason, holds.get(reason) ?? []).get(reason)?.push(row);
+  for (const row of members) {
+    if (row.blocked_pods > 0) add("drain", row);
+    if (row.state !== "waiting" || row.release === target || !row.reason || PLAIN_WAITS.has(row.reason)) continue;
+    if (row.detail !== proving?.detail && row.detail !== admitting?.detail) add(row.reason, row);
+  }
+  return holds;
+}
+
+/** @param {Stage} stage */
+function holdLook(stage) {
+  const holds = holdsOf(stage);
+  return [...HOLDS].find(([reason]) => holds.has(reason))?.[1];
+}
+
+/**
+ * The order that pins the stage, if one does.
+ * @param {Lane} stage
+ * @param {Order[]} orders Oldest first.
+ */
+export function rollbackOf({ stage, track, pinned }, orders) {
+  if (!pinned) return undefined;
+  return orders.findLast((it) => it.order === "rollback" && it.stage === stage && it.tracks.includes(track));
 }
 
 /**
@@ -47,7 +93,10 @@ export function progressOf({ members, target }) {
 export function targetLook(stage) {
   const { failed, updating, waiting } = progressOf(stage);
   const reason = stage.proving?.reason;
-  if (stage.pinned) return { label: "Rolled back", tone: "bad", icon: "pause" };
+  if (stage.pinned) {
+    const isDone = stage.members.every((row) => row.release === stage.target);
+    return { label: isDone ? "Rolled back" : "Rolling back", tone: "bad", icon: "turn" };
+  }
   if (reason === "halt") return { label: "Halted", tone: "bad", icon: "pause" };
   if (stage.gates.state === "failing") return { label: "Gate failing", tone: "bad", icon: "cross" };
   if (updating) return { label: "Rolling out", tone: "busy", icon: "turn" };
@@ -55,7 +104,7 @@ export function targetLook(stage) {
   if (reason === "gate") return { label: "Checking", tone: "busy", icon: "turn" };
   if (failed) return { label: "Failing", tone: "bad", icon: "cross" };
   if (!stage.clusters) return { label: "No clusters", tone: "idle", icon: "dash" };
-  if (stage.proving || waiting || !stage.target) return { label: "Waiting", tone: "idle", icon: "clock" };
+  if (stage.proving || waiting || !stage.target) return holdLook(stage) ?? WAITING;
   return { label: "Done", tone: "good", icon: "check" };
 }
 
@@ -68,5 +117,5 @@ export function stageLook(stage) {
   const look = targetLook(stage);
   if (!stage.admitting || look.tone === "bad" || look.tone === "busy") return look;
   if (stage.admitting.reason === "approval") return { label: "Needs approval", tone: "warn", icon: "alert" };
-  return { label: "Waiting", tone: "idle", icon: "clock" };
+  return holdLook(stage) ?? WAITING;
 }

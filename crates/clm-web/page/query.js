@@ -4,7 +4,17 @@ import { commits } from "./format.js";
 import { needsPerson, STATES } from "./vocabulary.js";
 
 /** @import {Route} from "./route.js" */
-/** @import {Row} from "./types.js" */
+/** @import {Release, Row} from "./types.js" */
+
+/**
+ * How a cluster fared with the release that is searched for.
+ * @typedef {{release: string, error: string | null, gotAt: string | null}} Match
+ */
+
+/**
+ * A row `isLeaving` if it no longer belongs in the list.
+ * @typedef {Row & {match?: Match, isLeaving?: boolean}} ListedRow
+ */
 
 /** A shorter text is the start of too many commits by chance. */
 const SHORTEST_COMMIT = 4;
@@ -31,34 +41,73 @@ export function nameOf({ id, alias }) {
   return alias || id;
 }
 
+/** @param {string} query In lower case. */
+export function looksLikeCommit(query) {
+  return query.length >= SHORTEST_COMMIT && /^[0-9a-f]+$/.test(query);
+}
+
+/**
+ * @param {Row} row
+ * @param {string} query In lower case.
+ */
+export function isNamed(row, query) {
+  return [row.id, row.alias].some((text) => text.toLowerCase().includes(query));
+}
+
+/**
+ * @param {Row} row
+ * @param {string} query In lower case.
+ */
+export function runsCommit(row, query) {
+  return isCommit(row.revision, query) || isCommit(row.release, query);
+}
+
+/**
+ * The clusters that have the query in their name, and those that have one of the releases, are getting it, or failed on
+ * it. A commit that the history lacks is still found where it runs.
+ * @param {Row[]} rows
+ * @param {string} query In lower case.
+ * @param {Release[]} releases What the query names.
+ * @returns {ListedRow[]}
+ */
+export function searched(rows, query, releases) {
+  if (!query) return rows;
+  /** @type {Map<string, Match>} */
+  const touched = new Map();
+  for (const { id: release, clusters } of releases) {
+    for (const { id, has, error, is_updating: isUpdating, got_at: gotAt } of clusters) {
+      const isTouched = error || isUpdating || has !== "lacks";
+      if (isTouched && !touched.get(id)?.error) touched.set(id, { release, error, gotAt });
+    }
+  }
+  return rows
+    .filter((row) => isNamed(row, query) || (releases.length > 0 ? touched.has(row.id) : runsCommit(row, query)))
+    .map((row) => ({ ...row, match: touched.get(row.id) }));
+}
+
 /**
  * Applies every filter but the state, whose counts are taken from the result.
- * @param {Row[]} rows
+ * @param {ListedRow[]} rows
  * @param {Route} route
  */
 export function narrow(rows, route) {
-  const query = queryOf(route);
-  const isFound = (/** @type {Row} */ row) =>
-    [row.id, row.alias].some((text) => text.toLowerCase().includes(query)) ||
-    isCommit(row.revision, query) ||
-    isCommit(row.target, query);
   const keys = /** @type {const} */ (["track", "stage", "reason"]).filter((key) => route[key]);
-  return rows.filter((row) => keys.every((key) => row[key] === route[key]) && (!query || isFound(row)));
+  return rows.filter((row) => keys.every((key) => row[key] === route[key]));
 }
 
 /**
  * The lower, the sooner it needs a look.
- * @param {Row} row
+ * @param {ListedRow} row
  */
 function urgency(row) {
-  if (row.state === "failed") return 0;
+  if (row.state === "failed" || row.match?.error) return 0;
   if (row.blocked_pods) return 1;
   if (needsPerson(row.reason)) return 2;
   return 2 + STATE_ORDER.indexOf(row.state);
 }
 
 /**
- * @param {Row[]} rows
+ * @param {ListedRow[]} rows
  * @param {string} sort A column, after a `-` to reverse it. By default, what needs attention comes first.
  * @param {string[]} stages In the policy's order.
  */

@@ -12,6 +12,14 @@ export function current() {
 }
 
 /**
+ * The same for all routes that list the same rows in the same order.
+ * @param {Route} route
+ */
+export function listing(route) {
+  return JSON.stringify({ ...route, cluster: "" });
+}
+
+/**
  * The link to the present view with some changes.
  * @param {Partial<Route>} changes
  */

@@ -1,13 +1,14 @@
 // The columns of the fleet table, and one cluster's cells.
 
 import { h } from "./dom.js";
-import { count, words } from "./format.js";
+import { count, short, words } from "./format.js";
 import { nameOf } from "./query.js";
 import { link } from "./route.js";
 import { needsPerson, reasonLabel, stateLook } from "./vocabulary.js";
 import { age, badge, bar, icon, journey, relative } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
+/** @import {ListedRow} from "./query.js" */
 /** @import {Row} from "./types.js" */
 
 const COLUMNS = Object.entries({
@@ -33,7 +34,7 @@ export function headings(sort) {
 }
 
 /**
- * @param {Row} row
+ * @param {ListedRow} row
  * @param {string} now
  * @param {boolean} isTabStop
  */
@@ -42,15 +43,41 @@ export function cells(row, now, isTabStop) {
   const content = {
     name: [
       h("a", { href: link({ cluster: row.id }), title: row.id, tabindex: isTabStop ? 0 : -1 }, nameOf(row)),
-      nameOf(row) !== row.id && h("small", {}, row.id),
+      nameOf(row) !== row.id && h("small", {}, h("bdi", {}, row.id)),
     ],
     stage: [h("span", {}, row.stage)],
     state: [badge(stateLook(row), "mark")],
-    revision: [h("span", { class: "journey" }, journey(row.revision, row.target))],
-    attention: [headline(row, now), row.detail && h("small", { title: row.detail }, row.detail)],
+    revision: [h("span", { class: "journey" }, change(row))],
+    attention: attention(row, now),
     outdated: [row.outdated_since && age(row.outdated_since, now)],
   };
   return COLUMNS.map(([column]) => h("div", { role: "cell", class: `of-${column}` }, content[column]));
+}
+
+/** @param {Row} row */
+function change({ revision, target, release, desired_release: desired, reason }) {
+  // It is not heading for what is halted.
+  if (reason === "halt") return journey(revision, null);
+  const isEdit = revision === target && release && desired && desired !== release;
+  if (!isEdit) return journey(revision, target);
+  return [...journey(revision, target), icon("arrow"), h("span", { title: `Registry edit ${short(desired)}` }, "edit")];
+}
+
+/**
+ * @param {ListedRow} row
+ * @param {string} now
+ */
+function attention(row, now) {
+  const small = (/** @type {string | null} */ text) => text && h("small", { title: text }, text);
+  const { match } = row;
+  if (match?.error) {
+    const label = `Failed on ${short(match.release)}`;
+    return [h("span", { class: "headline" }, badge({ label, tone: "bad", icon: "alert" }, "mark")), small(match.error)];
+  }
+  if (match?.gotAt && row.state === "up_to_date") {
+    return [h("span", { class: "faint" }, `Got ${short(match.release)} `, relative(match.gotAt, now))];
+  }
+  return [headline(row, now), small(row.detail)];
 }
 
 /**

@@ -6,7 +6,7 @@
 /** @typedef {{reason: string, detail: string, until: string | null}} Wait */
 
 /**
- * One stage on one track.
+ * One stage on one track. The ids are those of releases.
  * @typedef {object} Lane
  * @property {string} stage
  * @property {string} track
@@ -14,6 +14,7 @@
  * @property {string | null} head
  * @property {string | null} target
  * @property {string | null} proven
+ * @property {string | null} awaiting_approval
  * @property {boolean} pinned
  * @property {Wait | null} proving
  * @property {Wait | null} admitting
@@ -21,15 +22,19 @@
  * @property {{count: number, state: "none" | "pending" | "passing" | "failing", detail: string | null}} gates
  */
 
+/** @typedef {{id: string, name?: string}} Revision */
+
 /**
  * @typedef {object} Order
  * @property {"approve" | "halt" | "resume" | "fix" | "rollback" | "override"} order
- * @property {{id: string}} [fixed_by]
- * @property {{id: string}} revision
- * @property {{id: string}} [to]
+ * @property {Revision} [fixed_by]
+ * @property {boolean} [is_revert]
+ * @property {Revision} revision
+ * @property {Revision} [to]
  * @property {string} [until]
  * @property {boolean} [unproven]
  * @property {string} [stage]
+ * @property {string[]} tracks
  * @property {string} by
  * @property {string} reason
  * @property {string} at
@@ -42,6 +47,7 @@
  * @property {boolean} ready
  * @property {boolean} standby
  * @property {number} workers
+ * @property {number} busy_workers
  * @property {Lane[]} stages
  * @property {Order[]} orders
  * @property {Record<string, string>} last_polls
@@ -58,6 +64,8 @@
  * @property {string} action
  * @property {string} revision
  * @property {string | null} target
+ * @property {string} release
+ * @property {string | null} desired_release
  * @property {string | null} phase
  * @property {string | null} reason
  * @property {string | null} detail
@@ -101,6 +109,7 @@
  * @property {string} phase
  * @property {string} started
  * @property {string} last_step
+ * @property {"held" | "left" | "wanted"} place
  * @property {Record<string, Record<NodeState, number>>} pools
  * @property {Record<string, Machine[]>} nodes
  * @property {Drain[]} drains
@@ -113,6 +122,9 @@
  * @property {Outcome} outcome
  * @property {string} action
  * @property {string} revision
+ * @property {string} release
+ * @property {string | null} error
+ * @property {number} attempts
  * @property {number} seconds
  * @property {string | null} detail
  */
@@ -127,12 +139,53 @@
  * @property {State} state
  * @property {string} action
  * @property {string | null} desired_version
+ * @property {string} release
+ * @property {string | null} desired_release
  * @property {string | null} outdated_since
  * @property {Wait | null} waiting
  * @property {{current_version?: string, problems: {title: string, detail?: string}[]}} status
  * @property {Progress | null} update
  * @property {Progress | null} last_update
  * @property {Ending[]} history
+ */
+
+/** @typedef {{total: number, having: number, failed: number}} Counts */
+
+/**
+ * @typedef {object} ReleaseSummary
+ * @property {string} id
+ * @property {string} commit
+ * @property {string[]} tracks
+ * @property {string | null} seen_at
+ * @property {string} author
+ * @property {string} subject
+ * @property {boolean} is_edit
+ * @property {Order | null} halt
+ * @property {Counts} clusters
+ */
+
+/**
+ * @typedef {object} ReleaseCluster
+ * @property {string} id
+ * @property {string} alias
+ * @property {string} stage
+ * @property {string} track
+ * @property {"runs" | "includes" | "lacks"} has
+ * @property {boolean} is_updating
+ * @property {string | null} at
+ * @property {string | null} error
+ * @property {string | null} got_at
+ */
+
+/**
+ * @typedef {Omit<ReleaseSummary, "clusters"> & {
+ *   counts: Counts,
+ *   commits: {id: string, author: string, subject: string}[],
+ *   edits: string[],
+ *   orders: Order[],
+ *   stages: {stage: string, track: string, target: "is" | "includes" | "lacks"}[],
+ *   clusters: ReleaseCluster[],
+ * }} Release
  */
 
 export {};

@@ -1,7 +1,7 @@
 // The small parts that several views share.
 
 import { h } from "./dom.js";
-import { between, commits, duration, moment, short } from "./format.js";
+import { between, commits, count, duration, moment, short } from "./format.js";
 import { link, NO_FILTERS } from "./route.js";
 
 /** @import {Child} from "./dom.js" */
@@ -47,7 +47,8 @@ export function revision(id) {
  * @param {string} id
  */
 export function revisionLink(id) {
-  return h("a", { class: "revision", href: link({ ...NO_FILTERS, q: commits(id)[0].slice(0, 12) }) }, revision(id));
+  const q = commits(id).length > 1 ? id : commits(id)[0].slice(0, 12);
+  return h("a", { class: "revision", href: link({ ...NO_FILTERS, q, cluster: "" }) }, revision(id));
 }
 
 /**
@@ -105,6 +106,20 @@ export function notice(look, ...body) {
   return h("div", { key: `notice ${look.label}`, class: `notice ${look.tone}` },
     icon(look.icon),
     h("div", {}, h("strong", {}, look.label), " ", ...body));
+}
+
+/**
+ * A list whose later items are folded away.
+ * @param {Child[]} items
+ * @param {number} open
+ * @param {string} noun For one of the later items.
+ */
+export function folded(items, open, noun) {
+  const rest = items.slice(open);
+  return [
+    h("ul", {}, items.slice(0, open)),
+    rest.length > 0 && h("details", {}, h("summary", {}, count(rest.length, noun)), h("ul", {}, rest)),
+  ];
 }
 
 /**
