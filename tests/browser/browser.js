@@ -1,14 +1,17 @@
 // Opens the page in Chromium, and notes whatever it must not do.
 
+import assert from "node:assert/strict";
 import { existsSync } from "node:fs";
 import { delimiter, join } from "node:path";
 import { fileURLToPath } from "node:url";
 
 import { chromium } from "playwright-core";
 
-import { PATIENCE_MS } from "./clm.js";
+import { PATIENCE_MS, until } from "./clm.js";
 
 const FOLDER = fileURLToPath(new URL("../../crates/clm-web/page/", import.meta.url));
+
+export const PHONE = { viewport: { width: 390, height: 844 } };
 
 export function launch() {
   const onPath = process.env.PATH.split(delimiter)
@@ -56,4 +59,26 @@ export function rows(page) {
 export async function redrawn(page) {
   await page.waitForRequest(/api\/v1\/fleet$/);
   await page.waitForRequest(/api\/v1\/fleet$/);
+}
+
+/** Waits until the element's visible text matches. */
+export async function assertText(locator, pattern) {
+  let text = "";
+  const matches = async () => pattern.test((text = (await locator.allInnerTexts()).join("\n")));
+  await until(pattern, matches).catch(() => assert.match(text, pattern));
+}
+
+/** Whether any of the element's text is clipped, or off the screen. */
+export function isCutOff(locator) {
+  return locator.evaluate((element) => {
+    const range = document.createRange();
+    range.selectNodeContents(element);
+    const text = range.getBoundingClientRect();
+    const frames = [new DOMRect(0, 0, innerWidth, innerHeight)];
+    for (let outer = element; outer; outer = outer.parentElement) {
+      if (getComputedStyle(outer).overflow !== "visible") frames.push(outer.getBoundingClientRect());
+    }
+    return text.width === 0 || frames.some(({ left, right, top, bottom }) =>
+      text.left < left - 1 || text.right > right + 1 || text.top < top - 1 || text.bottom > bottom + 1);
+  });
 }

@@ -8,8 +8,8 @@ import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 
-/** Only so that a broken test ends. */
-export const PATIENCE_MS = 120_000;
+/** Only so that a broken test ends. The demo needs most of it. */
+export const PATIENCE_MS = Number(process.env.CLM_PATIENCE_MS ?? 120_000);
 
 /** No test may find real credentials, or reach AWS. */
 const NO_AWS = {
@@ -37,7 +37,7 @@ export async function until(what, look) {
   throw new Error(`waited in vain for ${what}`);
 }
 
-/** Starts `clm` in a new directory, which `prepare` fills, and waits until it answers. */
+/** Starts `clm` in a new directory, which `prepare` fills and `args` may depend on, and waits until it answers. */
 export async function startClm(args, prepare = async () => {}) {
   if (!process.env.CLM_BINARY) throw new Error("CLM_BINARY is not set; run scripts/test-page PATH_TO_CLM");
   const directory = await mkdtemp(join(tmpdir(), "clm-page-"));
@@ -48,7 +48,8 @@ export async function startClm(args, prepare = async () => {}) {
 
   async function start() {
     let log = "";
-    child = spawn(resolve(process.env.CLM_BINARY), [...args, "--listen", address], {
+    const given = typeof args === "function" ? args(directory) : args;
+    child = spawn(resolve(process.env.CLM_BINARY), [...given, "--listen", address], {
       cwd: directory,
       env: { PATH: process.env.PATH, HOME: directory, TMPDIR: directory, ...NO_AWS },
       stdio: ["ignore", "ignore", "pipe"],
@@ -76,5 +77,5 @@ export async function startClm(args, prepare = async () => {}) {
     await remove();
     throw error;
   });
-  return { url, directory, start, kill, remove };
+  return { url, directory, start, kill, remove, signal: (name) => child.kill(name) };
 }

@@ -19,7 +19,7 @@ export async function checkedClient(base) {
     const answer = await fetch(base + path, request);
     const [text, what] = [await answer.text(), `${method} /${path} with ${answer.status}`];
     const template = Object.keys(description.paths)
-      .find((name) => new RegExp(`^${name.replace(/{\w+}/, "[^/]+")}$`).test(`/${path}`));
+      .find((name) => new RegExp(`^${name.replace(/{\w+}/, "[^/]+")}$`).test(`/${path.split("?")[0]}`));
     const described = description.paths[template]?.[method]?.responses[answer.status];
     assert.ok(described, `${what} is not described: ${text.slice(0, 200)}`);
     if (!described.content) {

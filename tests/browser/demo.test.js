@@ -5,7 +5,7 @@ import { once } from "node:events";
 import { createServer, request } from "node:http";
 import { after, before, describe, test } from "node:test";
 
-import { launch, open, rows } from "./browser.js";
+import { assertText, isCutOff, launch, open, PHONE, rows } from "./browser.js";
 import { startClm, until } from "./clm.js";
 import { checkedClient } from "./contract.js";
 
@@ -14,7 +14,7 @@ describe("the demo", () => {
 
   /** Validates the API's answers until the story is over, and gives the last commit. */
   async function follow() {
-    const paths = ["status", "fleet", "clusters", "clusters/prod-billing"];
+    const paths = ["status", "fleet", "clusters", "clusters/prod-billing", "revisions"];
     const read = async (path) => (await api.call(`api/v1/${path}`)).body;
     let hasSeenBlocker = false;
     await until("the first poll", async () => (await read("fleet")).clusters.length);
@@ -60,6 +60,8 @@ describe("the demo", () => {
       .filter({ has: page.locator(".blocker", { hasText: /ledger-0for \d+s.*Budget \S*ledger .*can never allow/ }) })
       .filter({ has: page.getByRole("img", { name: "draining, held by a pod" }) })
       .filter({ has: page.locator("[aria-current=step]", { hasText: "Workers" }) })
+      .filter({ has: page.locator(".stage .hold", { hasText: "1 cluster: pods block a drain" }) })
+      .filter({ has: page.getByRole("region", { name: "Warnings" }).getByText("ledger-0") })
       .waitFor();
   });
 
@@ -69,14 +71,44 @@ describe("the demo", () => {
     const commit = (await story).slice(0, 7);
     await page.getByRole("link", { name: "Up to date 12" }).waitFor();
     await page.locator(".history li").first().filter({ hasText: `Succeededupdate ${commit}` }).waitFor();
-    assert.equal(await page.locator(".blocker").count(), 0);
+    await assertText(page.locator("#vitals"), /Workers 0 of/);
     assert.equal(await page.evaluate(() => getSelection().toString()), "prod-billing");
+  });
+
+  test("a blocker that has cleared is no longer warned about", async () => {
+    assert.doesNotMatch(await page.locator("#app").innerText(), /ledger-0|block a drain/);
   });
 
   test("a search says where a commit is", async () => {
     const commit = (await story).slice(0, 7);
     await page.getByRole("searchbox").fill(commit);
     await page.getByRole("heading", { name: `Commit ${commit} runs on 12 of 12 clusters` }).waitFor();
+  });
+
+  test("a filter that hides the commit's clusters does not deny them", async () => {
+    await page.getByRole("link", { name: "Failed 0" }).click();
+    await assertText(page.locator("#tally"), /^The filters hide the 12 clusters that the search found/);
+    await page.goBack();
+  });
+
+  test("the timeline leads to the commit before, which every stage now includes", async () => {
+    const { id, subject } = (await api.call("api/v1/revisions")).body.revisions[1];
+    await page.locator(".timeline li").nth(1).filter({ hasText: subject }).getByRole("link").click();
+    await page.getByRole("heading", { name: `${id.slice(0, 7)} is on 12 of 12 clusters, through a later` }).waitFor();
+    assert.deepEqual(await page.locator(".standings .mark").allTextContents(), Array(3).fill("Included"));
+    await rows(page).nth(11).waitFor({ state: "attached" });
+  });
+
+  test("on a phone the counts are on the first screen, and a search shows its results and can be undone", async () => {
+    const phone = (await open(browser, clm.url, "", PHONE)).page;
+    assert.equal(await isCutOff(phone.getByRole("link", { name: "Up to date 12" })), false);
+    await rows(phone).first().click();
+    await phone.getByRole("region", { name: "History" }).waitFor();
+    await phone.getByRole("searchbox").pressSequentially("billing");
+    assert.equal(await isCutOff(rows(phone).getByRole("link", { name: "prod-billing" })), false);
+    await phone.goBack();
+    await phone.getByRole("region", { name: "History" }).waitFor();
+    await phone.close();
   });
 
   test("the routes that the page does not use are as described", async () => {
@@ -108,4 +140,9 @@ describe("the demo", () => {
   });
 
   test("nothing left the origin, and nothing went wrong", () => assert.deepEqual(faults, []));
+
+  test("a hung demo stops looking live within seconds", async () => {
+    clm.signal("SIGSTOP");
+    await page.getByRole("alert").getByText("The controller does not answer.").waitFor({ timeout: 8000 });
+  });
 });
