@@ -54,7 +54,7 @@ async fn a_401_brings_one_fresh_token_and_a_missing_context_is_an_error() -> Res
     config["users"][0]["user"] = json!({
         "exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script, scratch.path().join("runs")]},
     });
-    connector.kubeconfig = Some(scratch.path().join("kubeconfig"));
+    connector.kubeconfig = Some(clm_kube::KubeconfigFile::new(scratch.path().join("kubeconfig")));
     std::fs::write(scratch.path().join("kubeconfig"), config.to_string())?;
     let api = connector.connect(&cluster, None).await?;
     for _ in 0..3 {

@@ -122,19 +122,23 @@ async fn a_full_disk_loses_nothing_and_the_roll_finishes_once_there_is_room() ->
             std::io::ErrorKind::StorageFull
         )
     };
-    let stored = || clm_core::state::State::decode(&std::fs::read(state.join("state.json")).unwrap()).unwrap();
+    let stored = async || {
+        let stored =
+            clm_engine::StateCell::open(std::sync::Arc::new(clm_sources::StateFile::for_reading(&state))).await?;
+        anyhow::Ok((stored.state(), stored.cluster(&"test".into()).record.clone().unwrap().status))
+    };
     controller.until("test", |cluster| cluster["lifecycle_status"] == "ready").await?;
     controller.until_at("test", &first).await?;
     populate(&lab).await?;
 
     // Nothing begins that cannot be recorded.
-    let (before, changes) = (stored(), lock(&lab.aws.control).changes().len());
+    let (before, changes) = (stored().await?, lock(&lab.aws.control).changes().len());
     fill();
     let commit = lab.repository.commit(&[("node_image", "ami-v2")]).await?;
     controller
         .until("test", |cluster| cluster["waiting"]["detail"].as_str().is_some_and(|why| why.contains("No space left")))
         .await?;
-    assert_eq!((stored(), lock(&lab.aws.control).changes().len()), (before, changes));
+    assert_eq!((stored().await?, lock(&lab.aws.control).changes().len()), (before, changes));
     std::fs::remove_file(state.join("filler"))?;
 
     // What has begun goes on, and its end is recorded later.
@@ -145,7 +149,7 @@ async fn a_full_disk_loses_nothing_and_the_roll_finishes_once_there_is_room() ->
             cluster["waiting"]["detail"].as_str().is_some_and(|why| why.contains("record the end"))
         })
         .await?;
-    assert!(stored().clusters[&"test".into()].status.next_version.starts_with(&commit));
+    assert!(stored().await?.1.next_version.starts_with(&commit));
     std::fs::remove_file(state.join("filler"))?;
     controller.until_at("test", &commit).await?;
     assert_whole(&lab, "ami-v2", 2).await

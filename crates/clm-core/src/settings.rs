@@ -227,6 +227,24 @@ impl RollSettings {
     }
 }
 
+/// Whether a config item says how nodes are drained and replaced, and not what they run.
+pub fn is_setting(key: &str) -> bool {
+    const OF_ROLLS: [&str; 9] = [
+        "update_strategy",
+        "max_surge",
+        "max_unavailable",
+        "max_parallel_drains",
+        "node_join_timeout",
+        "drain_stall_timeout",
+        "deregistration_timeout",
+        "health_timeout",
+        "decommission_node_no_schedule_taint",
+    ];
+    let mut drain = DrainSettings::default();
+    let (durations, switches) = drain.fields();
+    OF_ROLLS.contains(&key) || durations.iter().any(|it| it.0 == key) || switches.iter().any(|it| it.0 == key)
+}
+
 pub fn parse_switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" => Ok(true),

@@ -3,14 +3,15 @@
 use std::fmt;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha1::{Digest, Sha1};
 
 use crate::Strings;
 use crate::cluster::Cluster;
 
-/// A point in the history of the config sources.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// A point in the history of the config sources. Together with the registry's edits, it is a release.
+#[derive(Debug, Clone, Default, Eq, Serialize, Deserialize)]
 pub struct Revision {
     /// A commit id or a content hash. With several sources, `name=id` of each, joined by `;`.
     pub id: String,
@@ -19,20 +20,55 @@ pub struct Revision {
     /// What `cluster/channel.yaml` names as the milestone.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub milestone: String,
+    /// The release has the registry edits that were first seen up to then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub edited: Option<Timestamp>,
+    /// The id of a release that is a registry edit on an unchanged revision.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+/// The controllers of a split fleet may have different names for one release, for a moment.
+impl PartialEq for Revision {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && self.has_content_of(other)
+    }
 }
 
 impl Revision {
+    /// What the status shows, and what orders take.
+    pub fn release_id(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.id)
+    }
+
+    /// The same files and the same registry edits.
+    pub fn has_content_of(&self, other: &Self) -> bool {
+        self.tree == other.tree && self.edited == other.edited
+    }
+
+    /// The same revision, with the registry edits of another release.
+    pub fn with_edits(&self, edited: Option<Timestamp>) -> Self {
+        Self { edited, name: self.name.clone().filter(|_| edited == self.edited), ..self.clone() }
+    }
+
     /// As a shell takes it.
     pub fn argument(&self) -> String {
-        if self.id.contains(';') { format!("'{}'", self.id.replace('\'', r"'\''")) } else { self.to_string() }
+        let id = self.release_id();
+        if id.contains(';') { format!("'{}'", id.replace('\'', r"'\''")) } else { self.to_string() }
     }
 }
 
 /// Short enough to read, and long enough to type into an order.
 impl fmt::Display for Revision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.id.contains(';') { &self.id } else { &self.id[..self.id.floor_char_boundary(12)] })
+        let id = self.release_id();
+        f.write_str(if id.contains(';') { id } else { &id[..id.floor_char_boundary(12)] })
     }
+}
+
+/// 40 hex digits that stand for a text, where the text itself is too long or has the wrong characters.
+pub fn digest(text: &str) -> String {
+    format!("{:x}", Sha1::digest(text))
 }
 
 /// `<revision>#<cluster hash>`, exactly as the Go CLM writes it.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, Report, Stage, must_leave};
+use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, Report, Scope, Stage, must_leave};
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod, WorkloadName};
 use clm_core::{marks, time};
@@ -19,6 +19,8 @@ use crate::task::{FIRST_REMINDER, RAREST_REMINDER};
 use crate::watch_cache::{self, WatchCache};
 use crate::{Task, TaskError};
 
+const FORCE_VALIDITY: std::time::Duration = std::time::Duration::from_secs(60);
+
 struct Evictor<'a> {
     api: &'a Arc<dyn ClusterApi>,
     task: &'a Task,
@@ -28,6 +30,10 @@ struct Evictor<'a> {
     /// All the pods of the namespaces in which a workload is counted.
     namespaces: BTreeMap<String, WatchCache<Pod>>,
     reminders: BTreeMap<String, Timestamp>,
+    /// Each with the pod that it is about, and whether it is on show.
+    blocker_warnings: Vec<(String, String, bool)>,
+    /// What waits for the update to have its place back, and since when.
+    postponed: Vec<(Action, Timestamp)>,
 }
 
 /// Drains the nodes that `orders` names at any moment. It ends, once its requests are answered, when the sender of
@@ -38,8 +44,8 @@ pub async fn run(
     mut orders: watch::Receiver<Vec<DrainOrder>>,
     reports: watch::Sender<Vec<Report>>,
 ) {
-    let (pods, budgets, namespaces, reminders) = Default::default();
-    let mut evictor = Evictor { api, task, planner: DrainPlanner::default(), pods, budgets, namespaces, reminders };
+    let (planner, pods, budgets, namespaces, reminders, blocker_warnings, postponed) = Default::default();
+    let mut evictor = Evictor { api, task, planner, pods, budgets, namespaces, reminders, blocker_warnings, postponed };
     let mut requests = FuturesUnordered::new();
     while task.check().is_ok() && orders.has_changed().is_ok() {
         let current = orders.borrow_and_update().clone();
@@ -60,7 +66,8 @@ pub async fn run(
                 .or_insert_with(|| WatchCache::new(move || api.watch_namespace(&name)));
         }
         plan.warnings.iter().for_each(|warning| task.warn(warning));
-        for action in plan.actions {
+        evictor.warn_of_blockers(plan.blocker_warnings, &plan.reports);
+        for action in evictor.due(plan.actions, &current) {
             let node = current
                 .iter()
                 .map(|order| &order.node)
@@ -82,6 +89,7 @@ pub async fn run(
             _ = orders.changed() => {}
             Some((action, answer)) = requests.next() => evictor.record(&action, answer),
             () = watches => {}
+            () = task.place_is_held(), if !evictor.postponed.is_empty() => {}
             () = task.clock.sleep_until(plan.wake_at.into_iter().chain(reminder).min()) => {}
         }
         // One plan does for all the answers that have come.
@@ -126,6 +134,40 @@ impl Evictor<'_> {
             .filter_map(|pods| pods.error.as_ref())
             .chain(self.budgets.values().filter_map(|b| b.error.as_ref()));
         broken.for_each(|error| self.task.warn(format_args!("a watch broke, and is started again: {error}")));
+    }
+
+    /// An update that has left its place takes no pod until it has that back.
+    fn due(&mut self, mut actions: Vec<Action>, orders: &[DrainOrder]) -> Vec<Action> {
+        let now = self.task.clock.now();
+        self.postponed.extend(actions.extract_if(.., |action| action.victim().is_some()).map(|action| (action, now)));
+        if self.postponed.is_empty() || !self.task.claim_place() {
+            return actions;
+        }
+        for (action, since) in std::mem::take(&mut self.postponed) {
+            let is_ordered = |pod: &Pod| orders.iter().any(|it| it.node.name == pod.node && it.scope != Scope::Nothing);
+            // The API server judges an eviction when it arrives, but nothing judges a forced deletion again.
+            let is_stale = matches!(action, Action::Force { .. }) && time::between(since, now) > FORCE_VALIDITY;
+            if since < now && (is_stale || !action.victim().is_some_and(is_ordered)) {
+                self.planner.record(&action, Answer::Failed("it had to wait for a worker".to_owned()), now);
+            } else {
+                actions.push(action);
+            }
+        }
+        actions
+    }
+
+    /// A warning goes once its pod is no longer held.
+    fn warn_of_blockers(&mut self, new: Vec<(String, String)>, reports: &[Report]) {
+        self.blocker_warnings.extend(new.into_iter().map(|(pod, message)| (pod, message, false)));
+        for (pod, message, is_shown) in &mut self.blocker_warnings {
+            let mut blockers = reports.iter().flat_map(|report| &report.blockers);
+            let blocks = blockers.any(|blocker| blocker.pod == *pod && blocker.cause.is_lasting());
+            match (std::mem::replace(is_shown, blocks), blocks) {
+                (false, true) => self.task.warn(message),
+                (true, false) => self.task.withdraw_warning(message),
+                _ => {}
+            }
+        }
     }
 
     fn record(&mut self, action: &Action, answer: Answer) {

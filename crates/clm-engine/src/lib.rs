@@ -8,6 +8,7 @@ mod fence;
 mod go_clm;
 mod lineage;
 pub mod manual_drain;
+mod place;
 mod pools;
 pub mod ports;
 mod process;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use clm_core::edits::EditLog;
 use clm_core::fleet::{Answers, Clearance, Kinship, Lineage, Orders, Question};
 use clm_core::version::Revision;
 use clm_render::{Entry, Tree};
@@ -26,7 +27,7 @@ async fn load(source: &dyn ConfigSource, revision: &str) -> Result<Option<std::s
 }
 
 impl Sources {
-    async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
+    pub(crate) async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
         // It is from a time when there were other sources.
         let Ok(ancestors) = self.split(ancestor) else { return Ok(false) };
         for (((_, source), revision), ancestor) in self.0.iter().zip(self.split(revision)?).zip(ancestors) {
@@ -82,7 +83,7 @@ impl Sources {
         let changed = self.change_of(halted, before).await?;
         let has = |is_so| if is_so { Kinship::Has } else { Kinship::Lacks };
         if changed.is_empty() {
-            return self.descends_from(revision, halted).await.map(has);
+            return Ok(if self.descends_from(revision, halted).await? { Kinship::Follows } else { Kinship::Lacks });
         }
         let channel = self.load(revision).await?;
         let present = |file: &ChangedFile| channel.0[file.source].1.0.get(&file.path);
@@ -117,11 +118,17 @@ impl Sources {
     }
 
     /// Why a halt keeps a revision from a cluster, for a command that acts without the controller.
-    pub async fn halt_of(&self, orders: &Orders, revision: &Revision, is_first_stage: bool) -> Result<Option<String>> {
+    pub async fn halt_of(
+        &self,
+        orders: &Orders,
+        edit_logs: &[&EditLog],
+        revision: &Revision,
+        is_first_stage: bool,
+    ) -> Result<Option<String>> {
         let mut answers = Answers::new();
         loop {
             let questions = {
-                let lineage = Lineage::new(orders, &answers);
+                let lineage = Lineage::new(orders, &answers, edit_logs);
                 match lineage.clearance_for(is_first_stage, revision) {
                     Clearance::Unknown => lineage.open_questions(),
                     known => return Ok(lineage.wait(known, revision, Some(revision)).map(|wait| wait.detail)),

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::registry::Listing;
-use clm_core::state::Record;
+use clm_core::state::{ClusterState, Record};
 
 use crate::ports::{Registry, Result};
 use crate::{StateCell, lock};
@@ -40,7 +40,7 @@ impl Records {
     /// What has been written that a listing does not show.
     pub fn newer(&self, id: &ClusterId, listed: Moment) -> Option<Record> {
         match self.registry.writer() {
-            None => self.state_cell.state().clusters.get(id).cloned(),
+            None => self.state_cell.cluster(id).record.clone(),
             Some(_) => lock(&self.written)
                 .last
                 .get(id)
@@ -55,23 +55,26 @@ impl Records {
         }
     }
 
-    /// Without a transition, an earlier one goes on holding.
-    pub async fn write(&self, id: &ClusterId, record: &Record) -> Result<()> {
+    /// Without a transition, an earlier one goes on holding. `also` changes the rest of the cluster's state.
+    pub async fn write(&self, id: &ClusterId, record: &Record, also: impl Fn(&mut ClusterState)) -> Result<()> {
         let merged = |before: Option<&Record>| Record {
             lifecycle: record.lifecycle.clone().or_else(|| before?.lifecycle.clone()),
             status: record.status.clone(),
         };
         let Some(writer) = self.registry.writer() else {
-            return self
-                .state_cell
-                .change(|state| drop(state.clusters.insert(id.clone(), merged(state.clusters.get(id)))))
-                .await;
+            let edit = |stored: &mut ClusterState| {
+                stored.record = Some(merged(stored.record.as_ref()));
+                also(stored);
+            };
+            return self.state_cell.change_cluster(id, edit).await;
         };
         writer.write_status(id, record).await?;
-        let mut written = lock(&self.written);
-        written.count += 1;
-        let entry = (written.count, merged(written.last.get(id).map(|(_, record)| record)));
-        written.last.insert(id.clone(), entry);
-        Ok(())
+        {
+            let mut written = lock(&self.written);
+            written.count += 1;
+            let entry = (written.count, merged(written.last.get(id).map(|(_, record)| record)));
+            written.last.insert(id.clone(), entry);
+        }
+        self.state_cell.change_cluster(id, also).await
     }
 }

@@ -1,9 +1,11 @@
 //! All the config sources, taken as one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use clm_core::cluster::Cluster;
 use clm_core::fleet::Head;
+use clm_core::history::Commit;
 use clm_core::version::Revision;
 use clm_render::Channel;
 use futures::future::{join_all, try_join_all};
@@ -37,8 +39,12 @@ impl Sources {
 
     /// The channel that a cluster follows in each source, spelt like a revision.
     pub fn track(&self, cluster: &Cluster) -> std::result::Result<String, String> {
-        let mut channels = vec![cluster.channel.clone(); self.0.len()];
-        let overrides = cluster.item("override_channel").filter(|_| self.0.len() > 1).unwrap_or_default();
+        self.track_of(&cluster.channel, cluster.item("override_channel"))
+    }
+
+    pub(crate) fn track_of(&self, channel: &str, overrides: Option<&str>) -> std::result::Result<String, String> {
+        let mut channels = vec![channel.to_owned(); self.0.len()];
+        let overrides = overrides.filter(|_| self.0.len() > 1).unwrap_or_default();
         for entry in overrides.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (source, channel) = entry
                 .split_once('=')
@@ -84,7 +90,7 @@ impl Sources {
     fn unite(&self, parts: Vec<Revision>) -> Revision {
         let milestone = parts.first().map(|first| first.milestone.clone()).unwrap_or_default();
         let (ids, trees): (Vec<_>, Vec<_>) = parts.into_iter().map(|Revision { id, tree, .. }| (id, tree)).unzip();
-        Revision { id: self.join(ids), tree: self.join(trees), milestone }
+        Revision { id: self.join(ids), tree: self.join(trees), milestone, ..Revision::default() }
     }
 
     /// A stop on the way has the other sources as they are at the head.
@@ -92,13 +98,31 @@ impl Sources {
         let revision = self.resolve(track).await?;
         let parts = self.split(&revision.id)?.into_iter().zip(self.split(&revision.tree)?);
         let parts: Vec<Revision> = parts
-            .map(|(id, tree)| Revision { id: id.to_owned(), tree: tree.to_owned(), milestone: String::new() })
+            .map(|(id, tree)| Revision { id: id.to_owned(), tree: tree.to_owned(), ..Revision::default() })
             .collect();
         let Some(((_, source), (first, others))) = self.0.first().zip(parts.split_first()) else {
             return Err(Error::permanent("there is no config source"));
         };
         let stops = source.milestones(&first.id).await?.into_iter().map(|stop| self.unite([&[stop], others].concat()));
         Ok(Head { milestones: stops.collect(), revision })
+    }
+
+    /// The commits that lead to a revision and not to `since`. Without `since`, it is each source's newest.
+    pub async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
+        let (mut commits, since) = (Vec::new(), since.and_then(|since| self.split(since).ok()));
+        for (at, ((_, source), id)) in self.0.iter().zip(self.split(revision)?).enumerate() {
+            let since = since.as_ref().map(|ids| ids[at]);
+            commits.extend(source.log(id, since, if since.is_some() { most } else { 1 }).await?);
+        }
+        commits.truncate(most);
+        Ok(commits)
+    }
+
+    /// Directory sources share one archive, so each is told of all the ids.
+    pub async fn keep_only<'a>(&self, needed: impl Iterator<Item = &'a str>) -> Result<()> {
+        let parts = needed.flat_map(|revision| revision.split(';')).filter_map(|part| part.rsplit('=').next());
+        let ids: BTreeSet<String> = parts.map(str::to_owned).collect();
+        try_join_all(self.0.iter().map(|(_, source)| source.keep_only(&ids))).await.map(drop)
     }
 
     pub async fn load(&self, revision: &str) -> Result<Channel> {

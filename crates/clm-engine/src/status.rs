@@ -7,8 +7,11 @@ use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::drain::Report;
-use clm_core::fleet::{Action, Order, StageReport};
+use clm_core::fleet::{Action, Order, Place, StageReport};
+pub use clm_core::history::Ending;
+use clm_core::history::{Releases, UpdateRecord};
 use clm_core::roll::{Counts, NodeView};
+use clm_core::state::ClusterState;
 use clm_core::status::Status;
 use clm_core::version::Version;
 use clm_core::waiting::{Reason, Wait};
@@ -42,6 +45,24 @@ pub struct Progress {
     pub nodes: BTreeMap<String, Vec<NodeView>>,
     pub drains: Vec<Report>,
     pub warnings: Vec<String>,
+    pub place: Place,
+    /// It has made a change to the cluster.
+    #[serde(skip)]
+    pub has_changed: bool,
+    /// When it last got its place.
+    #[serde(skip)]
+    pub place_since: Timestamp,
+    /// Since when it has waited only for drains that someone else holds up.
+    #[serde(skip)]
+    pub blocked_since: Option<Timestamp>,
+    /// What it is going to fail with, once it has turned back.
+    #[serde(skip)]
+    pub failure: Option<String>,
+    /// Why the controller has cancelled it.
+    #[serde(skip)]
+    pub stopped_for: Option<String>,
+    #[serde(skip)]
+    pub is_preempted: bool,
 }
 
 impl Progress {
@@ -54,17 +75,6 @@ impl Progress {
     pub fn old_and_new(&self) -> (u32, u32) {
         self.pools.values().fold((0, 0), |(old, new), pool| (old + pool.old + pool.draining, new + pool.new))
     }
-}
-
-/// An update that has ended.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct UpdateRecord {
-    pub at: Timestamp,
-    pub outcome: Ending,
-    pub action: Action,
-    pub revision: String,
-    pub seconds: u64,
-    pub detail: Option<String>,
 }
 
 /// A [`Progress`] that its update keeps current.
@@ -114,8 +124,34 @@ pub struct ClusterView {
     pub track: String,
     /// How far the last update that ended had come.
     pub last_update: Option<Live>,
-    /// Oldest first. It is not stored.
-    pub history: Arc<[UpdateRecord]>,
+    pub history: History,
+    /// The ids of the release that it runs, and of the one that it goes to.
+    pub release: String,
+    pub desired_release: Option<String>,
+}
+
+/// A cluster's updates, oldest first.
+#[derive(Clone)]
+pub struct History(pub Arc<ClusterState>);
+
+impl std::ops::Deref for History {
+    type Target = [UpdateRecord];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0.history
+    }
+}
+
+impl fmt::Debug for History {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.history.fmt(f)
+    }
+}
+
+impl Serialize for History {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.0.history.serialize(out)
+    }
 }
 
 impl ClusterView {
@@ -129,7 +165,10 @@ impl ClusterView {
 
     /// Why its last update failed, if that is what it is held for.
     pub fn failure(&self) -> Option<&str> {
-        let is_held = self.waiting.as_ref().is_some_and(|wait| matches!(wait.reason, Reason::Backoff | Reason::Halt));
+        let is_held = self
+            .waiting
+            .as_ref()
+            .is_some_and(|wait| matches!(wait.reason, Reason::Backoff | Reason::Halt | Reason::Gate));
         let problem = self.status.problems.last().filter(|_| is_held && self.state == Standing::Failed);
         problem.map(|problem| problem.title.as_str())
     }
@@ -138,7 +177,7 @@ impl ClusterView {
 /// One line: the cluster, its revision, and what it is doing.
 impl fmt::Display for ClusterView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let revision = Version::parse(&self.status.current_version).revision;
+        let revision = &self.release;
         write!(f, "{:<14} {:<10} {revision:<12.12} {:<10}", self.id, self.stage, label(self.state).replace('_', " "))?;
         if let Some(progress) = self.update.as_ref().map(Live::get) {
             write!(f, " {}", label(progress.phase).replace('_', " "))?;
@@ -165,6 +204,7 @@ pub struct Snapshot {
     #[serde(skip)]
     pub leader: Option<String>,
     pub workers: usize,
+    pub busy_workers: usize,
     /// What it took to make this snapshot, from the first decision on.
     #[serde(skip)]
     pub planning: Duration,
@@ -175,25 +215,14 @@ pub struct Snapshot {
     pub last_polls: BTreeMap<&'static str, Timestamp>,
     /// What is wrong with the controller itself, by part.
     pub problems: BTreeMap<&'static str, String>,
+    #[serde(skip)]
+    pub releases: Arc<Releases>,
     /// In the order in which they are served.
     #[serde(skip)]
     pub clusters: Vec<ClusterView>,
 }
 
 pub type StatusWatch = tokio::sync::watch::Receiver<Arc<Snapshot>>;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Ending {
-    Succeeded,
-    Failed,
-    Preempted,
-    Stopped,
-    /// Its window closed.
-    Paused,
-    /// All is done but the removal of a pool.
-    Deferred,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

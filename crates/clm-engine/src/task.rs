@@ -12,6 +12,7 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
+use crate::place::PlaceSignals;
 use crate::ports::{self, Kind};
 use crate::status::{Ending, Live, MetricEvent, Observer, Phase};
 use crate::{Clock, Fence, lock};
@@ -55,6 +56,7 @@ pub struct Task {
     pub fence: Fence,
     /// Its warnings are not logged, since the update has given them already.
     pub is_quiet: bool,
+    pub(crate) place_signals: PlaceSignals,
     redactor: Mutex<Redactor>,
     phase_began: Mutex<Timestamp>,
     reminded: Mutex<Timestamp>,
@@ -80,6 +82,7 @@ impl Task {
             span: tracing::Span::none(),
             fence: Fence::default(),
             is_quiet: false,
+            place_signals: PlaceSignals::default(),
             redactor: Mutex::default(),
             phase_began: Mutex::new(now),
             reminded: Mutex::new(now),
@@ -100,7 +103,10 @@ impl Task {
     }
 
     /// A point before a change that need not be made now.
-    pub fn checkpoint(&self) -> Result<(), TaskError> {
+    pub async fn checkpoint(&self) -> Result<(), TaskError> {
+        if !self.wind_down.is_cancelled() {
+            self.wind_down.run_until_cancelled(self.take_place()).await.transpose()?;
+        }
         if self.wind_down.is_cancelled() { Err(TaskError::Cancelled) } else { self.check() }
     }
 
@@ -126,6 +132,7 @@ impl Task {
 
     pub fn did(&self, what: impl Display) {
         tracing::info!("{}", self.mask(&what.to_string()));
+        self.progress.with(|progress| progress.has_changed = true);
         self.stepped();
     }
 
@@ -139,11 +146,17 @@ impl Task {
         });
     }
 
+    /// What it warned of is over.
+    pub(crate) fn withdraw_warning(&self, message: &str) {
+        let message = self.mask(message);
+        self.progress.with(|progress| progress.warnings.retain(|warning| *warning != message));
+    }
+
     pub(crate) fn show_drains(&self, reports: &[Report]) {
         let pods_gone = |reports: &[Report]| reports.iter().map(|report| report.pods_gone).sum::<usize>();
         self.progress.with(|progress| {
             if pods_gone(reports) > pods_gone(&progress.drains) {
-                progress.last_step = self.clock.now();
+                (progress.last_step, progress.blocked_since) = (self.clock.now(), None);
             }
             progress.drains = reports.to_vec();
         });
@@ -219,11 +232,15 @@ impl Task {
         let mut retry = Retry::default();
         loop {
             self.check()?;
-            match call().await {
+            match self.await_answer(call()).await {
                 Err(error) if error.kind != Kind::Permanent => {
                     retry.pause_after(self, error.during(format!("cannot {what}"))).await?
                 }
-                result => return Ok(result),
+                result => {
+                    let is_ours = |wait: &mut Wait| retry.0.is_some() && wait.reason == Reason::Retry;
+                    self.progress.with(|progress| progress.waiting.take_if(is_ours));
+                    return Ok(result);
+                }
             }
         }
     }
@@ -266,17 +283,19 @@ pub struct Retry(Option<(Timestamp, Box<dyn Iterator<Item = Duration> + Send + S
 impl Retry {
     /// Pauses before the next try, or gives up.
     pub async fn pause_after(&mut self, task: &Task, error: ports::Error) -> Result<(), TaskError> {
-        let (deadline, pauses) = self.0.get_or_insert_with(|| {
+        let (since, pauses) = self.0.get_or_insert_with(|| {
             if !matches!(error.kind, Kind::Conflict | Kind::Permanent) {
                 tracing::info!("trying again: {}", task.mask(&error.message));
             }
-            (task.clock.after(PATIENCE), Box::new(pauses(Duration::from_secs(20))))
+            (task.clock.now(), Box::new(pauses(Duration::from_secs(20))))
         });
-        if error.kind == Kind::Permanent || task.clock.now() >= *deadline {
+        let deadline = time::after(*since, PATIENCE);
+        if error.kind == Kind::Permanent || task.clock.now() >= deadline {
             // No caller is to try it all over again.
             return Err(ports::Error { kind: Kind::Permanent, ..error }.into());
         }
-        task.waiting(Wait::new(Reason::Retry, error.message).until(*deadline));
+        task.leave_place_if_failing(*since, &error);
+        task.waiting(Wait::new(Reason::Retry, error.message).until(deadline));
         task.sleep(pauses.next().unwrap_or(PATIENCE)).await
     }
 

@@ -1,6 +1,6 @@
 //! Finds the way into a cluster: a kubeconfig context, what the cloud has said, or the registry's address and a token.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -13,19 +13,19 @@ use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::json;
 
+use crate::KubeconfigFile;
 use crate::exec::Plugin;
 use crate::session::{Credentials, Session};
 
 pub struct KubeConnector {
-    /// It is read again for each update.
-    pub kubeconfig: Option<PathBuf>,
+    pub kubeconfig: Option<KubeconfigFile>,
     /// For a cluster's `api_server_url`.
     pub tokens: Arc<dyn Tokens>,
     pub processes: Processes,
 }
 
 /// Only the first line: a parser's complaint goes on to quote the file, which holds keys.
-fn unusable(error: impl std::error::Error) -> Error {
+pub(crate) fn unusable(error: impl std::error::Error) -> Error {
     Error::permanent(Error::chain(Kind::Permanent, &error).message.lines().next().unwrap_or_default())
 }
 
@@ -72,9 +72,9 @@ impl Connector for KubeConnector {
     async fn connect(&self, cluster: &Cluster, access: Option<Access>) -> Result<Arc<dyn ClusterApi>> {
         let named = cluster.item("kubeconfig_context").filter(|name| !name.is_empty());
         let session = match (&self.kubeconfig, access) {
-            (Some(path), _) => {
+            (Some(file), _) => {
                 let context = named.unwrap_or(cluster.id.as_str());
-                let mut config = load(Kubeconfig::read_from(path).map_err(unusable)?, Some(context)).await?;
+                let mut config = load(file.only(context)?, Some(context)).await?;
                 let plugin = |config| {
                     Box::new(Plugin { config, processes: self.processes.clone(), last: Default::default() })
                         as Box<dyn Credentials>

@@ -2,8 +2,10 @@
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use clm_core::cluster::ClusterId;
 use clm_core::manifest::{Deletion, Manifest, Propagation};
-use clm_engine::ports::{Difference, Error, Kind, Object, Objects, Result, Served};
+use clm_core::state::Stamp;
+use clm_engine::ports::{Deadline, Difference, Error, Kind, Lack, Object, Objects, Result, Served};
 use kube::api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions, PropagationPolicy};
 use kube::core::Request;
 use serde_json::{Value, json};
@@ -86,6 +88,21 @@ fn rollout_lack(object: &Value) -> Option<String> {
     (!done).then(|| format!("has {updated} updated and {available} available pods of {wanted}"))
 }
 
+/// Until its controller has seen the new spec, the condition is about the rollout before.
+fn deadline(object: &Value) -> Deadline {
+    let (status, limit) = (&object["status"], object["spec"]["progressDeadlineSeconds"].as_i64());
+    let mut conditions = status["conditions"].as_array().into_iter().flatten();
+    let reason = conditions.find(|condition| condition["type"] == "Progressing").map(|condition| &condition["reason"]);
+    match reason.and_then(Value::as_str) {
+        _ if limit.is_none_or(|seconds| seconds == i64::from(i32::MAX)) => Deadline::None,
+        _ if status["observedGeneration"] != object["metadata"]["generation"] => Deadline::Ahead,
+        Some("ProgressDeadlineExceeded") => Deadline::Passed,
+        // Kubernetes takes it for finished, also if its pods crash once they have been Ready for a moment.
+        Some("NewReplicaSetAvailable") => Deadline::None,
+        _ => Deadline::Ahead,
+    }
+}
+
 impl Session {
     async fn live(&self, manifest: &Manifest) -> Result<(Resource, Option<Value>)> {
         let resource = self.required(manifest.api_version(), manifest.kind()).await?;
@@ -162,8 +179,24 @@ impl Objects for Session {
         Ok(self.send_apply(manifest, &resource, false).await?.warnings)
     }
 
-    async fn lack(&self, manifest: &Manifest) -> Result<Option<String>> {
-        Ok(self.live(manifest).await?.1.map_or(Some("does not exist".to_owned()), |live| rollout_lack(&live)))
+    async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>> {
+        let (_, Some(live)) = self.live(manifest).await? else {
+            return Ok(Some(Lack { detail: "does not exist".to_owned(), deadline: Deadline::Ahead }));
+        };
+        Ok(rollout_lack(&live).map(|detail| match deadline(&live) {
+            Deadline::Passed => {
+                Lack { detail: format!("{detail}, and is past its progress deadline"), deadline: Deadline::Passed }
+            }
+            deadline => Lack { detail, deadline },
+        }))
+    }
+
+    async fn read_stamp(&self, cluster: &ClusterId) -> Result<Option<Stamp>> {
+        crate::stamp::read(self, cluster).await
+    }
+
+    async fn write_stamp(&self, stamp: &Stamp) -> Result<()> {
+        crate::stamp::write(self, stamp).await
     }
 
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>> {

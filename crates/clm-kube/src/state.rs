@@ -1,12 +1,15 @@
-//! The controller's state in a ConfigMap beside its Lease.
+//! The controller's state in ConfigMaps beside its Lease: one for the fleet, and one for each document.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::sync::Mutex;
 
 use async_trait::async_trait;
+use clm_core::version::digest;
 use clm_engine::lock;
-use clm_engine::ports::{Error, Kind, PeerState, Result, StateStore};
+use clm_engine::ports::{Document, Error, Kind, PeerState, Result, StateStore};
 use flate2::Compression;
+use futures::future::join_all;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::core::Request;
@@ -16,6 +19,11 @@ use crate::session::{Session, labelled, within};
 
 /// Controllers whose states have the same value here are of one fleet.
 const FLEET_LABEL: &str = "clm/fleet";
+/// On a document, it has the name of the state that the document belongs to.
+const STATE_LABEL: &str = "clm/state";
+/// The key with a document's name.
+const NAME_KEY: &str = "name";
+const WRITES_AT_ONCE: usize = 16;
 /// A ConfigMap holds 1 MiB, and a state shrinks to about a tenth.
 const KEY: &str = "state.json.gz";
 const MOST_PACKED: usize = 1_000_000;
@@ -26,7 +34,8 @@ pub struct ConfigMapStore {
     namespace: String,
     name: String,
     fleet: String,
-    known: Mutex<Known>,
+    /// By the ConfigMap's name.
+    known: Mutex<BTreeMap<String, Known>>,
 }
 
 #[derive(Default)]
@@ -36,15 +45,22 @@ struct Known {
     written: Vec<Vec<u8>>,
 }
 
+impl Known {
+    fn of(map: &ConfigMap) -> Self {
+        Self {
+            version: map.metadata.resource_version.clone(),
+            written: packed(map).map(<[u8]>::to_vec).into_iter().collect(),
+        }
+    }
+}
+
 fn packed(map: &ConfigMap) -> Option<&[u8]> {
     Some(&map.binary_data.as_ref()?.get(KEY)?.0)
 }
 
 /// It refuses what [`unpack`] would, so that no state is stored that could not be read again.
 fn pack(bytes: &[u8]) -> Result<Vec<u8>> {
-    let outgrown = |limit: String| {
-        Error::permanent(format!("it has outgrown {limit}; split the fleet among controllers, or use a REST registry"))
-    };
+    let outgrown = |limit: String| Error::permanent(format!("it has outgrown {limit}"));
     if bytes.len() as u64 > MOST_UNPACKED {
         return Err(outgrown(format!("{} MiB", MOST_UNPACKED >> 20)));
     }
@@ -82,31 +98,54 @@ impl ConfigMapStore {
         within::<ConfigMap>(&self.namespace)
     }
 
-    async fn read(&self) -> Result<Option<ConfigMap>> {
-        self.session.lookup(&self.collection(), &self.name).await
+    async fn read(&self, name: &str) -> Result<Option<ConfigMap>> {
+        self.session.lookup(&self.collection(), name).await
     }
 
-    async fn write(&self, packed: &[u8]) -> Result<()> {
-        let version = lock(&self.known).version.clone();
+    /// `document` is `None` for the state itself.
+    async fn write(&self, name: &str, document: Option<&str>, packed: &[u8]) -> Result<()> {
+        let version = lock(&self.known).get(name).and_then(|known| known.version.clone());
+        let labels =
+            if document.is_some() { json!({STATE_LABEL: self.name}) } else { json!({FLEET_LABEL: self.fleet}) };
         let body = json!({
-            "metadata": {"name": self.name, "resourceVersion": version, "labels": {FLEET_LABEL: self.fleet}},
+            "metadata": {"name": name, "resourceVersion": version, "labels": labels},
+            "data": document.map(|document| json!({NAME_KEY: document})),
             "binaryData": {KEY: ByteString(packed.to_vec())},
         });
-        let reply = self.session.store(&self.collection(), &self.name, &body).await;
+        let reply = self.session.store(&self.collection(), name, &body).await;
         let saved = reply.and_then(|reply| {
             reply.found::<ConfigMap>()?.ok_or(Error::new(Kind::Conflict, "it is gone, or its namespace is"))
         });
         let mut known = lock(&self.known);
+        let known = known.entry(name.to_owned()).or_default();
         match &saved {
-            Ok(map) => {
-                *known = Known { version: map.metadata.resource_version.clone(), written: vec![packed.to_vec()] }
-            }
+            Ok(map) => *known = Known::of(map),
             Err(error) if error.kind == Kind::Unknown && known.written.iter().all(|other| other != packed) => {
                 known.written.push(packed.to_vec())
             }
             Err(_) => {}
         }
         saved.map(drop)
+    }
+
+    /// A conflict with what we wrote ourselves, or with a label that someone added, is none. Nor is a deletion.
+    async fn put(&self, name: &str, document: Option<&str>, bytes: &[u8]) -> Result<()> {
+        let ours = pack(bytes)?;
+        match self.write(name, document, &ours).await {
+            Err(conflict) if conflict.kind == Kind::Conflict => {}
+            result => return result,
+        }
+        let found = self.read(name).await?;
+        {
+            let mut known = lock(&self.known);
+            let known = known.entry(name.to_owned()).or_default();
+            if found.as_ref().is_some_and(|map| known.written.iter().all(|ours| Some(&ours[..]) != packed(map))) {
+                let advice = "someone else has changed it; restart the controller to go on from their version";
+                return Err(Error::new(Kind::Conflict, advice));
+            }
+            known.version = found.and_then(|map| map.metadata.resource_version);
+        }
+        self.write(name, document, &ours).await
     }
 }
 
@@ -117,35 +156,36 @@ impl StateStore for ConfigMapStore {
     }
 
     async fn load(&self) -> Result<Option<Vec<u8>>> {
-        let map = self.read().await?;
-        let (version, written) = (
-            map.as_ref().and_then(|map| map.metadata.resource_version.clone()),
-            map.iter().filter_map(packed).map(<[u8]>::to_vec).collect(),
-        );
-        *lock(&self.known) = Known { version, written };
+        let map = self.read(&self.name).await?;
+        lock(&self.known).insert(self.name.clone(), map.as_ref().map(Known::of).unwrap_or_default());
         map.as_ref().map(unpack).transpose()
     }
 
-    /// A conflict with what we wrote ourselves, or with a label that someone added, is none. Nor is a deletion.
     async fn save(&self, bytes: &[u8]) -> Result<()> {
-        let ours = pack(bytes)?;
-        match self.write(&ours).await {
-            Err(conflict) if conflict.kind == Kind::Conflict => {
-                let found = self.read().await?;
-                if found
-                    .as_ref()
-                    .is_some_and(|map| lock(&self.known).written.iter().all(|ours| Some(&ours[..]) != packed(map)))
-                {
-                    return Err(Error::new(
-                        Kind::Conflict,
-                        "someone else has changed it; restart the controller to go on from their version",
-                    ));
-                }
-                lock(&self.known).version = found.and_then(|map| map.metadata.resource_version);
-                self.write(&ours).await
-            }
-            result => result,
+        self.put(&self.name, None, bytes).await
+    }
+
+    async fn load_documents(&self) -> Result<Vec<Document>> {
+        let maps: Vec<ConfigMap> =
+            self.session.pages(&self.collection(), labelled(&format!("{STATE_LABEL}={}", self.name))).await?;
+        let document = |map: &ConfigMap| {
+            lock(&self.known).insert(map.metadata.name.clone().unwrap_or_default(), Known::of(map));
+            let name = map.data.as_ref().and_then(|data| data.get(NAME_KEY)).cloned().unwrap_or_default();
+            Ok(Document { name, bytes: unpack(map)? })
+        };
+        maps.iter().map(document).collect()
+    }
+
+    async fn save_documents(&self, documents: Vec<Document>) -> Result<()> {
+        let save = async |Document { name, bytes }| {
+            let map = format!("{}-{:.16}", self.name, digest(&name));
+            self.put(&map, Some(&name), &bytes).await.map_err(|error| error.during(format_args!("its part {name}")))
+        };
+        for batch in documents.chunks(WRITES_AT_ONCE) {
+            // None is dropped halfway, since it could then land without being known as ours.
+            join_all(batch.iter().cloned().map(&save)).await.into_iter().collect::<Result<()>>()?;
         }
+        Ok(())
     }
 
     async fn peers(&self) -> Result<Vec<PeerState>> {

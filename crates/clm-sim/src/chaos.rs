@@ -24,6 +24,8 @@ pub struct Chaos {
     pub lands_after: Option<Duration>,
     pub crashed: CancellationToken,
     pub api_down: bool,
+    /// While it is down, a ping is not refused, and times out.
+    pub api_hangs: bool,
     /// Every call to the account fails.
     pub credentials_expired: bool,
     /// For this long after a change, half the reads of groups show them as they were before it.

@@ -1,9 +1,11 @@
 //! The simulated cluster behind the engine's Kubernetes ports.
 
 use async_trait::async_trait;
+use clm_core::cluster::ClusterId;
 use clm_core::drain::Answer;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_core::node::{Node, NodePatch};
+use clm_core::state::Stamp;
 use clm_core::workload::{Budget, Pod, Workload, WorkloadName};
 use clm_engine::ports::*;
 use futures::StreamExt;
@@ -14,6 +16,8 @@ use crate::kube::Cluster;
 use crate::world::State;
 
 const WATCH_LATENCY: std::time::Duration = std::time::Duration::from_millis(10);
+
+const REQUEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(40);
 
 fn reachable(state: &State) -> Result<()> {
     if state.chaos.api_down { Err(Error::new(Kind::Unknown, "connection refused")) } else { Ok(()) }
@@ -71,6 +75,9 @@ impl World {
 #[async_trait]
 impl Nodes for World {
     async fn ping(&self) -> Result<()> {
+        if self.look(|state| state.chaos.api_down && state.chaos.api_hangs) {
+            tokio::time::sleep(REQUEST_TIMEOUT).await;
+        }
         self.get(|_| ()).await
     }
 
@@ -199,7 +206,8 @@ impl Workloads for World {
     }
 }
 
-/// An object with `rejected: true` is refused, and one with `unhealthy: true` never rolls out.
+/// An object with `rejected: true` is refused, and one with `unhealthy: true` never rolls out. With `overdue: true`
+/// too, it is past its progress deadline.
 #[async_trait]
 impl Objects for World {
     async fn serves(&self, _api_version: &str, _kind: &str) -> Result<Served> {
@@ -236,13 +244,25 @@ impl Objects for World {
         .await
     }
 
-    async fn lack(&self, manifest: &Manifest) -> Result<Option<String>> {
-        self.get(|cluster| {
-            cluster
-                .objects
-                .get(&key(manifest))
-                .is_none_or(|live| live["unhealthy"] == true)
-                .then(|| "has no available pods".to_owned())
+    async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>> {
+        let live = self.get(|cluster| cluster.objects.get(&key(manifest)).cloned().unwrap_or_default()).await?;
+        let deadline = match manifest.kind() {
+            _ if live["overdue"] == true => Deadline::Passed,
+            "Deployment" => Deadline::Ahead,
+            _ => Deadline::None,
+        };
+        Ok((live.is_null() || live["unhealthy"] == true)
+            .then(|| Lack { detail: "has no available pods".to_owned(), deadline }))
+    }
+
+    async fn read_stamp(&self, _cluster: &ClusterId) -> Result<Option<Stamp>> {
+        self.get(|cluster| cluster.stamp.clone()).await
+    }
+
+    async fn write_stamp(&self, stamp: &Stamp) -> Result<()> {
+        self.put(format!("stamp {}", stamp.version), |cluster| {
+            cluster.stamp = Some(stamp.clone());
+            Ok(())
         })
         .await
     }

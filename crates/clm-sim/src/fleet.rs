@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Repository, State, World, aws, kube};
 
-pub type Witness = Box<dyn FnMut(&[u8]) + Send>;
+pub type Witness = Box<dyn FnMut(&Document) + Send>;
 
 pub struct Fleet {
     pub clock: Clock,
@@ -29,13 +29,15 @@ pub struct Fleet {
     pub registry_down: AtomicBool,
     /// Each controller's state, by its `--include`.
     pub stored: Mutex<BTreeMap<String, Vec<u8>>>,
+    /// The documents beside each, by the same name and then their own.
+    pub documents: Mutex<BTreeMap<String, BTreeMap<String, Vec<u8>>>>,
     /// The text of the policy file. It counts for controllers that start while there is one.
     pub policy: Mutex<Option<String>>,
     /// The gates other than a cluster's own health.
     pub gates_fail: AtomicBool,
     pub notices: Mutex<Vec<Notice>>,
     pub store_down: AtomicBool,
-    /// It is shown each state that is saved.
+    /// It is shown each document that is saved.
     pub on_save: Mutex<Option<Witness>>,
     /// The process is to die just before its next save, or with `true` just after it, and cancels the token then.
     pub crash_at_save: Mutex<Option<(bool, CancellationToken)>>,
@@ -65,6 +67,7 @@ impl Fleet {
             gates_fail,
             notices,
             store_down,
+            documents: Mutex::default(),
             on_save: Mutex::default(),
             crash_at_save: Mutex::default(),
             worlds,
@@ -84,6 +87,12 @@ impl Fleet {
 
     pub fn edit(&self, id: &str, edit: impl FnOnce(&mut Cluster)) {
         lock(&self.clusters).iter_mut().find(|cluster| cluster.id.as_str() == id).map(edit);
+    }
+
+    /// Deletes all that the controllers have stored.
+    pub fn lose_state(&self) {
+        lock(&self.stored).clear();
+        lock(&self.documents).clear();
     }
 
     pub fn worlds(&self) -> BTreeMap<ClusterId, World> {
@@ -189,6 +198,23 @@ struct Store {
     name: String,
 }
 
+impl Store {
+    async fn write(&self, save: impl FnOnce()) -> Result<()> {
+        if self.fleet.store_down.load(Ordering::Relaxed) {
+            return Err(Error::transient("no space left on device"));
+        }
+        let crash = lock(&self.fleet.crash_at_save).take();
+        if crash.as_ref().is_none_or(|(after, _)| *after) {
+            save();
+        }
+        if let Some((_, crashed)) = crash {
+            crashed.cancel();
+            std::future::pending::<()>().await;
+        }
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl StateStore for Store {
     fn place(&self) -> String {
@@ -200,17 +226,22 @@ impl StateStore for Store {
     }
 
     async fn save(&self, bytes: &[u8]) -> Result<()> {
-        if self.fleet.store_down.load(Ordering::Relaxed) {
-            return Err(Error::transient("no space left on device"));
-        }
-        let crash = lock(&self.fleet.crash_at_save).take();
-        if crash.as_ref().is_none_or(|(after, _)| *after) {
-            lock(&self.fleet.on_save).iter_mut().for_each(|witness| witness(bytes));
-            lock(&self.fleet.stored).insert(self.name.clone(), bytes.to_vec());
-        }
-        if let Some((_, crashed)) = crash {
-            crashed.cancel();
-            std::future::pending::<()>().await;
+        self.write(|| _ = lock(&self.fleet.stored).insert(self.name.clone(), bytes.to_vec())).await
+    }
+
+    async fn load_documents(&self) -> Result<Vec<Document>> {
+        let documents = lock(&self.fleet.documents).get(&self.name).cloned().unwrap_or_default();
+        Ok(documents.into_iter().map(|(name, bytes)| Document { name, bytes }).collect())
+    }
+
+    /// One at a time, so that a crash can come between two.
+    async fn save_documents(&self, documents: Vec<Document>) -> Result<()> {
+        for document in documents {
+            let save = || {
+                lock(&self.fleet.on_save).iter_mut().for_each(|witness| witness(&document));
+                lock(&self.fleet.documents).entry(self.name.clone()).or_default().insert(document.name, document.bytes);
+            };
+            self.write(save).await?;
         }
         Ok(())
     }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
+use clm_core::history::Commit;
 use clm_core::version::Revision;
 use clm_engine::lock;
 use clm_engine::ports::{ConfigSource, Error, Result};
@@ -22,6 +23,9 @@ pub struct Repository {
     parents: Mutex<BTreeMap<String, String>>,
     /// On the way to each commit.
     milestones: Mutex<BTreeMap<String, Vec<Revision>>>,
+    subjects: Mutex<BTreeMap<String, String>>,
+    /// How often a revision's files have been read.
+    pub loads: AtomicUsize,
     pub down: AtomicBool,
 }
 
@@ -57,12 +61,17 @@ impl Repository {
             id: id.to_owned(),
             milestone: files.get(Rules::PATH).map(|text| Rules::milestone(text.as_bytes())).unwrap_or_default(),
             tree: digest(files),
+            ..Revision::default()
         }
     }
 
     /// Commits new values for some defaults to `main`.
     pub fn set(&self, defaults: &[(&str, &str)]) -> String {
-        self.commit("main", |files| defaults.iter().for_each(|(key, value)| sample::set_default(files, key, value)))
+        let id = self
+            .commit("main", |files| defaults.iter().for_each(|(key, value)| sample::set_default(files, key, value)));
+        let changes: Vec<String> = defaults.iter().map(|(key, value)| format!("{key} to {value}")).collect();
+        lock(&self.subjects).extend((!changes.is_empty()).then(|| (id.clone(), format!("Set {}", changes.join(", ")))));
+        id
     }
 
     /// As a forced push does.
@@ -72,8 +81,11 @@ impl Repository {
 
     /// The commit and its ancestors, newest first.
     pub fn history(&self, commit: &str) -> Vec<String> {
-        let parents = lock(&self.parents);
-        std::iter::successors(Some(commit.to_owned()), |id| parents.get(id).cloned()).collect()
+        self.ancestry(commit).collect()
+    }
+
+    fn ancestry(&self, commit: &str) -> impl Iterator<Item = String> {
+        std::iter::successors(Some(commit.to_owned()), |id| lock(&self.parents).get(id).cloned())
     }
 
     pub fn files(&self, commit: &str) -> Files {
@@ -106,14 +118,21 @@ impl ConfigSource for Repository {
     }
 
     async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
-        Ok(self.history(revision).iter().any(|id| id == ancestor))
+        Ok(self.ancestry(revision).any(|id| id == ancestor))
     }
 
     async fn parent(&self, revision: &str) -> Result<Option<String>> {
         Ok(lock(&self.parents).get(revision).cloned())
     }
 
+    async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
+        let subject = |id: &str| lock(&self.subjects).get(id).cloned().unwrap_or("Change the channel".to_owned());
+        let ids = self.ancestry(revision).take_while(|id| Some(id.as_str()) != since).take(most);
+        Ok(ids.map(|id| Commit::new(&id, "simulation", &subject(&id))).collect())
+    }
+
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {
+        self.loads.fetch_add(1, Ordering::Relaxed);
         let files = lock(&self.commits)
             .get(revision)
             .cloned()

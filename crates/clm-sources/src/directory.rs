@@ -1,12 +1,13 @@
 //! A config channel in a directory. Its revision is a hash of its content.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use clm_core::history::Commit;
 use clm_core::version::Revision;
 use clm_engine::lock;
 use clm_engine::ports::{ConfigSource, Error, Result};
@@ -19,6 +20,8 @@ use crate::{blocking, private_folder, replace_file};
 const SETTLING: Duration = Duration::from_millis(200);
 /// In the archive. It has the ids of the revisions, one on each line, in the order in which they were first seen.
 const SEQUENCE: &str = "sequence";
+/// The newest revisions are always kept, since the controller may not have heard of them yet.
+const NEWEST_KEPT: usize = 10;
 /// Files and directories. Links to directories multiply them, however few there are on the disk.
 const MOST_ENTRIES: usize = 20_000;
 /// Each is checked against every directory above it, for a loop.
@@ -201,7 +204,7 @@ impl ConfigSource for Directory {
             .map(|(id, _)| id.clone())
             .ok_or(Error::transient("the directory has not been read"))?;
         let id = if self.load(channel).await.is_ok() { channel.to_owned() } else { current };
-        Ok(Revision { tree: id.clone(), id, milestone: String::new() })
+        Ok(Revision { tree: id.clone(), id, ..Revision::default() })
     }
 
     /// A directory has no history to stop in.
@@ -219,6 +222,50 @@ impl ConfigSource for Directory {
 
     async fn parent(&self, revision: &str) -> Result<Option<String>> {
         Ok(self.sequence().await?.windows(2).find(|pair| pair[1] == revision).map(|pair| pair[0].clone()))
+    }
+
+    /// A revision has no author, and its subject names the files that it changed.
+    async fn log(&self, revision: &str, since: Option<&str>, _most: usize) -> Result<Vec<Commit>> {
+        if since == Some(revision) {
+            return Ok(Vec::new());
+        }
+        let before = match since.map(str::to_owned).or(self.parent(revision).await?) {
+            Some(id) => self.load(&id).await.ok(),
+            None => None,
+        };
+        let subject = match (before, self.load(revision).await) {
+            (Some(before), Ok(after)) => {
+                let paths: BTreeSet<&String> = before.0.keys().chain(after.0.keys()).collect();
+                let changed = paths.into_iter().filter(|path| before.0.get(*path) != after.0.get(*path));
+                format!("Changed {}", clm_core::list_briefly(changed))
+            }
+            _ => format!("The directory {}", self.root.display()),
+        };
+        Ok(vec![Commit::new(revision, "", &subject)])
+    }
+
+    /// The one before a needed revision stays too: a halt is measured against it.
+    async fn keep_only(&self, needed: &BTreeSet<String>) -> Result<()> {
+        let Some(archive) = self.archive.clone().filter(|archive| self.adds_to_archive && archive.exists()) else {
+            return Ok(());
+        };
+        let (sequence, mut kept) = (self.sequence().await?, needed.clone());
+        kept.extend(sequence.windows(2).filter(|pair| needed.contains(&pair[1])).map(|pair| pair[0].clone()));
+        kept.extend(sequence.into_iter().rev().take(NEWEST_KEPT));
+        kept.extend(lock(&self.current).as_ref().map(|(id, _)| id.clone()));
+        let is_unneeded = move |name: &str| {
+            name.len() == 40 && name.bytes().all(|byte| byte.is_ascii_hexdigit()) && !kept.contains(name)
+        };
+        let delete = move || {
+            for entry in archive.read_dir()? {
+                let entry = entry?;
+                if is_unneeded(&entry.file_name().to_string_lossy()) {
+                    std::fs::remove_file(entry.path())?;
+                }
+            }
+            std::io::Result::Ok(())
+        };
+        blocking(move || delete().map_err(Error::transient)).await
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

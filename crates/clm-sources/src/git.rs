@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
+use clm_core::history::Commit;
 use clm_core::version::Revision;
+use clm_core::yaml;
 use clm_engine::Processes;
 use clm_engine::ports::{ConfigSource, Error, Kind, Result};
 use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Rules, Tree};
@@ -31,13 +34,47 @@ pub struct Git {
     loaded: Mutex<BTreeMap<String, Weak<Tree>>>,
     /// Of each commit that changes the file which names them.
     milestones: Mutex<BTreeMap<String, String>>,
+    is_fetched: AtomicBool,
 }
 
 impl Git {
     pub fn new(url: &str, options: GitOptions) -> Self {
         // Git runs in the mirror, where a relative path would mean something else.
         let url = Path::new(url).canonicalize().map_or(url.to_owned(), |path| path.to_string_lossy().into_owned());
-        Self { url, options, mirror: OnceCell::new(), loaded: Mutex::default(), milestones: Mutex::default() }
+        let (mirror, loaded, milestones, is_fetched) = Default::default();
+        Self { url, options, mirror, loaded, milestones, is_fetched }
+    }
+
+    /// The ids of a commit and of its tree. The name goes to git as input, so it can never be taken for an option.
+    async fn commit(&self, channel: &str) -> Result<(String, String)> {
+        let unknown = || Error::permanent(format!("the repository has no branch, tag or commit {channel:?}"));
+        if !is_name(channel) {
+            return Err(unknown());
+        }
+        let question = format!("{channel}\n{channel}^{{commit}}^{{tree}}\n");
+        let output = self.git(&["cat-file", "--batch-check=%(objectname)"], question.as_bytes()).await?;
+        match String::from_utf8_lossy(&output).lines().collect::<Vec<_>>()[..] {
+            [id, tree] if !id.contains(' ') && !tree.contains(' ') => Ok((id.to_owned(), tree.to_owned())),
+            _ => Err(unknown()),
+        }
+    }
+
+    /// One file, as of the last refresh. A mirror from an earlier run is not believed.
+    pub(crate) async fn file(&self, branch: &str, path: &str) -> Result<Arc<[u8]>> {
+        if !self.is_fetched.load(Ordering::Relaxed) {
+            self.refresh().await?;
+        }
+        let question = format!("{}:{}\n", self.commit(branch).await?.0, path.trim_start_matches("./"));
+        let output = self.git(&["cat-file", "--batch-check", "--follow-symlinks"], question.as_bytes()).await?;
+        match String::from_utf8_lossy(&output).split_whitespace().collect::<Vec<_>>()[..] {
+            [id, "blob", size] if size.parse().is_ok_and(|size: usize| size <= yaml::MAX_BYTES) => {
+                Ok(self.blobs(&[id]).await?.remove(0))
+            }
+            [_, "blob", _] => {
+                Err(Error::permanent(format!("{branch}:{path} is larger than {} MiB", yaml::MAX_BYTES >> 20)))
+            }
+            _ => Err(Error::permanent(format!("the branch {branch} has no file {path}"))),
+        }
     }
 
     /// A second process, such as `clm schedule` beside the controller, gets a mirror of its own.
@@ -209,27 +246,12 @@ impl ConfigSource for Git {
             b"",
         )
         .await
-        .map(drop)
+        .map(|_| self.is_fetched.store(true, Ordering::Relaxed))
     }
 
-    /// The name goes to git as input, so it can never be taken for an option.
     async fn resolve(&self, channel: &str) -> Result<Revision> {
-        let unknown = || Error::permanent(format!("the repository has no branch, tag or commit {channel:?}"));
-        if !is_name(channel) {
-            return Err(unknown());
-        }
-        let output = self
-            .git(
-                &["cat-file", "--batch-check=%(objectname)"],
-                format!("{channel}\n{channel}^{{commit}}^{{tree}}\n").as_bytes(),
-            )
-            .await?;
-        match String::from_utf8_lossy(&output).lines().collect::<Vec<_>>()[..] {
-            [id, tree] if !id.contains(' ') && !tree.contains(' ') => {
-                Ok(Revision { id: id.to_owned(), tree: tree.to_owned(), milestone: self.milestone(id).await? })
-            }
-            _ => Err(unknown()),
-        }
+        let (id, tree) = self.commit(channel).await?;
+        Ok(Revision { milestone: self.milestone(&id).await?, id, tree, ..Revision::default() })
     }
 
     async fn milestones(&self, revision: &str) -> Result<Vec<Revision>> {
@@ -255,27 +277,47 @@ impl ConfigSource for Git {
                 known.insert(id.to_owned(), self.milestone(id).await?);
             }
             if !known[id].is_empty() && stops.iter().all(|stop| stop.milestone != known[id]) {
-                stops.push(Revision { id: id.to_owned(), tree: tree.to_owned(), milestone: known[id].clone() });
+                stops.push(Revision {
+                    id: id.to_owned(),
+                    tree: tree.to_owned(),
+                    milestone: known[id].clone(),
+                    ..Revision::default()
+                });
             }
         }
         Ok(stops)
     }
 
     async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
-        let revision = self.resolve(revision).await?.id;
+        let revision = self.commit(revision).await?.0;
         // The mirror has the whole history of each commit that it has.
-        let ancestor = match self.resolve(ancestor).await {
+        let ancestor = match self.commit(ancestor).await {
             Err(error) if error.kind == Kind::Permanent => return Ok(false),
-            found => found?.id,
+            found => found?.0,
         };
         Ok(self.git(&["rev-list", "--max-count=1", &ancestor, "--not", &revision, "--"], b"").await?.is_empty())
     }
 
     async fn parent(&self, revision: &str) -> Result<Option<String>> {
-        match self.resolve(&format!("{revision}^")).await {
+        match self.commit(&format!("{revision}^")).await {
             Err(error) if error.kind == Kind::Permanent => Ok(None),
-            found => Ok(Some(found?.id)),
+            found => Ok(Some(found?.0)),
         }
+    }
+
+    async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
+        let mut range = self.commit(revision).await?.0;
+        if let Some(since) = since {
+            range = format!("{}..{range}", self.commit(since).await?.0);
+        }
+        let (format, most) = ("--format=%H%n%an%n%s", format!("--max-count={most}"));
+        let arguments = ["log", "-z", "--topo-order", "--no-show-signature", format, &most, &range, "--"];
+        let log = self.git(&arguments, b"").await?;
+        let commit = |entry: &str| match entry.splitn(3, '\n').collect::<Vec<_>>()[..] {
+            [id, author, subject] => Some(Commit::new(id, author, subject)),
+            _ => None,
+        };
+        Ok(String::from_utf8_lossy(&log).split('\0').filter_map(commit).collect())
     }
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {

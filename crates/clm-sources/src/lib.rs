@@ -1,9 +1,11 @@
 //! Registries, config channels, the policy and the state file, gates and notices.
 
 mod directory;
+mod documents;
 mod file_registry;
 mod gates;
 mod git;
+mod git_files;
 mod notifier;
 mod policy_file;
 mod rest_registry;
@@ -19,8 +21,9 @@ pub use directory::Directory;
 pub use file_registry::FileRegistry;
 pub use gates::Checker;
 pub use git::{Git, GitOptions};
+pub use git_files::{GitFile, GitRegistry};
 pub use notifier::Webhook;
-pub use policy_file::{PolicyFile, WatchedPolicy};
+pub use policy_file::WatchedPolicy;
 pub use rest_registry::RestRegistry;
 pub use state_file::{ReadOnly, StateFile};
 pub use tokens::{FixedToken, TokenFile};

@@ -11,20 +11,10 @@ use clm_engine::ports::{Error, PolicySource, Result};
 
 use crate::whole_file::{check_ending, confirm, read_stable};
 
-/// For one reading.
-pub struct PolicyFile(pub PathBuf);
-
 /// For a file that is read again and again. One that is cut off may still be a policy, without its freezes.
 pub struct WatchedPolicy {
     path: PathBuf,
     last: Mutex<Option<(Vec<u8>, Ending)>>,
-}
-
-#[async_trait]
-impl PolicySource for PolicyFile {
-    async fn policy(&self) -> Result<Policy> {
-        WatchedPolicy::new(self.0.clone()).policy().await
-    }
 }
 
 impl WatchedPolicy {

@@ -1,16 +1,19 @@
-//! The controller's state in a file.
+//! The controller's state in a directory.
 
 use std::fs::{File, TryLockError};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use clm_engine::lock;
-use clm_engine::ports::{Error, PeerState, Result, StateStore};
+use clm_engine::ports::{Document, Error, PeerState, Result, StateStore};
 
-use crate::{blocking, private_folder, replace_file};
+use crate::{blocking, documents, private_folder, replace_file};
+
+const DATABASE: &str = "clusters.sqlite";
 
 pub struct StateFile {
     path: PathBuf,
@@ -24,36 +27,35 @@ fn digest(bytes: &[u8]) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes)
 }
 
+fn unusable(folder: &Path, error: std::io::Error) -> Error {
+    Error::permanent(format!("cannot use the state directory {}: {error}", folder.display()))
+}
+
+/// `rival` is who must have the lock, if it is taken.
+fn locked(folder: &Path, attempt: std::result::Result<(), TryLockError>, rival: &str) -> Result<()> {
+    attempt.map_err(|error| match error {
+        TryLockError::WouldBlock => {
+            Error::permanent(format!("{rival} is using the state directory {}", folder.display()))
+        }
+        TryLockError::Error(error) => unusable(folder, error),
+    })
+}
+
 impl StateFile {
     pub fn for_writing(folder: &Path) -> Result<Self> {
         private_folder(folder)?;
-        let unusable =
-            |error| Error::permanent(format!("cannot use the state directory {}: {error}", folder.display()));
-        let lock = File::create(folder.join("lock")).map_err(unusable)?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { lock: Some(lock), ..Self::for_reading(folder) }),
-            Err(TryLockError::WouldBlock) => {
-                Err(Error::permanent(format!("another clm is using the state directory {}", folder.display())))
-            }
-            Err(TryLockError::Error(error)) => Err(unusable(error)),
-        }
+        let lock = File::create(folder.join("lock")).map_err(|error| unusable(folder, error))?;
+        locked(folder, lock.try_lock(), "another clm")?;
+        Ok(Self { lock: Some(lock), ..Self::for_reading(folder) })
     }
 
     /// For a command that changes clusters. Until the file is dropped, no controller can use the folder.
     pub fn keep_controllers_out(folder: &Path) -> Result<Option<File>> {
-        let unusable =
-            |error| Error::permanent(format!("cannot use the state directory {}: {error}", folder.display()));
         let lock = match File::open(folder.join("lock")) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            opened => opened.map_err(unusable)?,
+            opened => opened.map_err(|error| unusable(folder, error))?,
         };
-        match lock.try_lock_shared() {
-            Ok(()) => Ok(Some(lock)),
-            Err(TryLockError::WouldBlock) => {
-                Err(Error::permanent(format!("a controller is using the state directory {}", folder.display())))
-            }
-            Err(TryLockError::Error(error)) => Err(unusable(error)),
-        }
+        locked(folder, lock.try_lock_shared(), "a controller").map(|()| Some(lock))
     }
 
     /// Copies a state and its directory revisions to a folder that has no state yet. The old file is then renamed,
@@ -63,21 +65,23 @@ impl StateFile {
         private_folder(&to.join("revisions"))?;
         let copy = |from: &Path, to: &Path| replace_file(to, &std::fs::read(from)?);
         let copy_all = || {
-            for entry in from
-                .join("revisions")
-                .exists()
-                .then(|| from.join("revisions").read_dir())
-                .transpose()?
-                .into_iter()
-                .flatten()
-            {
-                let entry = entry?;
-                copy(&entry.path(), &to.join("revisions").join(entry.file_name()))?;
+            if from.join("revisions").exists() {
+                for entry in from.join("revisions").read_dir()? {
+                    let entry = entry?;
+                    copy(&entry.path(), &to.join("revisions").join(entry.file_name()))?;
+                }
+            }
+            if from.join(DATABASE).exists() {
+                copy(&from.join(DATABASE), &to.join(DATABASE))?;
             }
             copy(&old.path, &new.path)?;
             std::fs::rename(&old.path, from.join("state.json.moved"))
         };
         copy_all().map_err(|error| Error::permanent(format!("cannot move the state from {}: {error}", from.display())))
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        self.lock.as_ref().map(drop).ok_or(Error::permanent("it is open for reading only"))
     }
 
     pub fn for_reading(folder: &Path) -> Self {
@@ -103,9 +107,7 @@ impl StateStore for StateFile {
     }
 
     async fn save(&self, bytes: &[u8]) -> Result<()> {
-        if self.lock.is_none() {
-            return Err(Error::permanent("it is open for reading only"));
-        }
+        self.check_writable()?;
         let (path, bytes, known) = (self.path.clone(), bytes.to_vec(), self.known.clone());
         blocking(move || {
             // The lock does not keep out a person who restores a backup.
@@ -119,6 +121,25 @@ impl StateStore for StateFile {
             }
             *known = found.into_iter().chain([digest(&bytes)]).collect();
             replace_file(&path, &bytes).map_err(Error::transient)
+        })
+        .await
+    }
+
+    async fn load_documents(&self) -> Result<Vec<Document>> {
+        let path = self.path.with_file_name(DATABASE);
+        if !path.try_exists().map_err(Error::permanent)? {
+            return Ok(Vec::new());
+        }
+        blocking(move || documents::load(&path).map_err(|error| Error::permanent(format!("{DATABASE}: {error}")))).await
+    }
+
+    async fn save_documents(&self, documents: Vec<Document>) -> Result<()> {
+        self.check_writable()?;
+        let path = self.path.with_file_name(DATABASE);
+        blocking(move || {
+            // It holds the registry's records. SQLite would let everyone read it.
+            File::options().append(true).create(true).mode(0o600).open(&path).map_err(Error::transient)?;
+            documents::save(&path, &documents).map_err(|error| Error::transient(format!("{DATABASE}: {error}")))
         })
         .await
     }
@@ -138,6 +159,14 @@ impl StateStore for ReadOnly {
     }
 
     async fn save(&self, _bytes: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    async fn load_documents(&self) -> Result<Vec<Document>> {
+        self.0.load_documents().await
+    }
+
+    async fn save_documents(&self, _documents: Vec<Document>) -> Result<()> {
         Ok(())
     }
 

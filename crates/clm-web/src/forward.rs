@@ -47,7 +47,7 @@ pub async fn to_leader(
     }
     parts.headers.insert(FORWARDED, HeaderValue::from_static("true"));
     let ask = async {
-        let url = format!("http://{leader}{}", parts.uri.path());
+        let url = format!("http://{leader}{}", parts.uri.path_and_query().map_or("", |path| path.as_str()));
         let answer = client.request(parts.method, url).headers(parts.headers).body(body).send().await?;
         let kind = answer.headers().get(CONTENT_TYPE).map(|kind| [(CONTENT_TYPE, kind.clone())]);
         reqwest::Result::Ok((answer.status(), kind, answer.bytes().await?).into_response())

@@ -5,6 +5,7 @@ mod fleet;
 mod forward;
 mod metrics;
 mod page;
+mod revisions;
 mod status;
 
 use std::path::PathBuf;
@@ -42,6 +43,8 @@ impl Web {
             .route("/api/v1/fleet", get(fleet::rows))
             .route("/api/v1/clusters", get(status::clusters))
             .route("/api/v1/clusters/{id}", get(status::cluster))
+            .route("/api/v1/revisions", get(revisions::list))
+            .route("/api/v1/revisions/{id}", get(revisions::one))
             .route("/api/v1/orders/{command}", post(control::order))
             .route(WEBHOOK, post(control::webhook).layer(DefaultBodyLimit::max(LARGEST_PUSH)))
             .route_layer(axum::middleware::from_fn_with_state(forwarder, forward::to_leader))

@@ -9,7 +9,8 @@ use clm::output::{self, Logs};
 use clm_core::fleet::Command as Verb;
 
 use crate::commands::{
-    controller, decommission, demo, doctor, drain, facts, init, offline, plan, provision, remote, schedule, status,
+    controller, decommission, demo, doctor, drain, facts, history, init, offline, plan, provision, remote, schedule,
+    status,
 };
 
 #[derive(Parser)]
@@ -63,6 +64,9 @@ pub enum Command {
     /// Show a running controller's stages and clusters
     #[command(after_help = examples(&["status --watch", "status --server clm.example.org:9090 --output json"]))]
     Status(status::Args),
+    /// Show a running controller's releases, what became of one, or a cluster's updates
+    #[command(after_help = examples(&["history", "history 3f1c9a7", "history --cluster shop"]))]
+    History(history::Args),
     /// Admit a revision to a stage
     #[command(after_help = examples(&["approve 3f1c9a7 --stage production --reason 'change 4711' --api-token-file token"]))]
     Approve(remote::Args),
@@ -120,6 +124,7 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Drain(args) => drain::run(args).await,
         Command::Schedule(args) => schedule::run(args).await,
         Command::Status(args) => status::run(args).await,
+        Command::History(args) => history::run(args).await,
         Command::Plan(args) => return plan::run(args).await,
         Command::Doctor(args) => doctor::run(args).await,
         Command::Approve(args) => remote::order(Verb::Approve, args).await,

@@ -59,7 +59,7 @@ pub struct FleetFlags {
 /// Where the clusters and the channels are.
 #[derive(clap::Args)]
 pub struct Inputs {
-    /// A file, or the http(s) address of a REST registry
+    /// A file, git:BRANCH:PATH for one in the first git source, or the http(s) address of a REST registry
     #[arg(long, short = 'f', default_value = "clusters.yaml", help_heading = "Registry")]
     pub registry: String,
     /// Only clusters whose infrastructure_account matches
@@ -285,10 +285,10 @@ pub struct Daemon {
         help_heading = "Controller",
     )]
     pub stuck_after: Duration,
-    /// Stages, windows and freezes; it is read again at each poll
+    /// Stages, windows and freezes: a file, or git:BRANCH:PATH; it is read again at each poll
     #[arg(long, value_name = "FILE", help_heading = "Controller")]
     pub rollout_policy: Option<PathBuf>,
-    /// With a policy, go on although there is no stored state and the fleet has versions
+    /// Take over clusters that another state has managed; that state's halts no longer hold
     #[arg(long, help_heading = "Controller")]
     pub init_state: bool,
     /// The bearer token for approve, halt, resume, rollback and override; without it they are refused

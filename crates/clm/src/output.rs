@@ -92,3 +92,11 @@ pub fn count(number: usize, noun: &str) -> String {
 pub fn plain(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
 }
+
+/// Asks on the terminal. The thread is left behind if a signal comes first.
+pub async fn agrees(question: String) -> anyhow::Result<bool> {
+    eprint!("{question} Type yes: ");
+    let (sender, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(|| sender.send(std::io::stdin().lines().next().transpose()));
+    Ok(answer.await??.is_some_and(|line| line.trim() == "yes"))
+}

@@ -12,13 +12,16 @@ use clm_engine::ports::{ConfigSource, PolicySource, Provider, Registry, StateSto
 use clm_engine::update::{Options, Provisioner};
 use clm_engine::{Clock, Fence, Processes, Records, Sources, StateCell};
 use clm_external::Plugins;
-use clm_kube::{ConfigMapStore, KubeConnector, Lease, Session};
+use clm_kube::{ConfigMapStore, KubeConnector, KubeconfigFile, Lease, Session};
 use clm_sources::{
-    Checker, Directory, FileRegistry, FixedToken, Git, GitOptions, RestRegistry, StateFile, TokenFile, WatchedPolicy,
-    Webhook,
+    Checker, Directory, FileRegistry, FixedToken, Git, GitFile, GitOptions, GitRegistry, RestRegistry, StateFile,
+    TokenFile, WatchedPolicy, Webhook,
 };
 
 use crate::flags::{Daemon, Inputs, SourceFlag, Updates};
+
+/// A git source, with its name.
+type Repository = (String, Arc<Git>);
 
 /// The adapters, none of which has done anything yet.
 pub struct Wiring {
@@ -26,6 +29,39 @@ pub struct Wiring {
     pub filter: Filter,
     pub processes: Processes,
     pub provisioner: Provisioner,
+    /// The first git source. The registry and the policy may be in it.
+    pub repository: Option<Repository>,
+}
+
+/// The branch and the path of `git:BRANCH:PATH`, or `None` for anything else.
+fn git_place(text: &str) -> Result<Option<(&str, &str)>> {
+    let Some(rest) = text.strip_prefix("git:") else { return Ok(None) };
+    let place = rest.split_once(':').filter(|(branch, path)| !branch.is_empty() && !path.is_empty());
+    let place = place.filter(|_| !rest.contains(char::is_control) && !rest.starts_with("//"));
+    place
+        .map(Some)
+        .context("write a file in the channel's repository as git:BRANCH:PATH, such as git:main:clusters.yaml")
+}
+
+fn git_file(repository: &Option<Repository>, text: &str) -> Result<Option<GitFile>> {
+    let Some((branch, path)) = git_place(text)? else { return Ok(None) };
+    let (_, git) = repository.clone().with_context(|| format!("{text} needs a git source in --config-source"))?;
+    Ok(Some(GitFile { git, branch: branch.to_owned(), path: path.to_owned() }))
+}
+
+impl Wiring {
+    /// `None` unless the flag's value names a file in the repository.
+    pub fn git_file(&self, flag: &str) -> Result<Option<GitFile>> {
+        git_file(&self.repository, flag)
+    }
+
+    pub fn policy(&self, flag: Option<&Path>) -> Result<Option<Arc<dyn PolicySource>>> {
+        let Some(path) = flag else { return Ok(None) };
+        Ok(Some(match self.git_file(&path.to_string_lossy())? {
+            Some(file) => Arc::new(file),
+            None => Arc::new(WatchedPolicy::new(path.to_owned())),
+        }))
+    }
 }
 
 /// The copies of a directory source's revisions, in a state directory.
@@ -91,9 +127,10 @@ impl Inputs {
         }
     }
 
-    /// `None` for a REST registry.
+    /// `None` for a REST registry, and for one in git.
     pub fn registry_file(&self) -> Result<Option<&Path>> {
         match self.registry.split_once("://") {
+            _ if git_place(&self.registry)?.is_some() => Ok(None),
             Some(("http" | "https", _)) => Ok(None),
             Some(("file", path)) => Ok(Some(Path::new(path))),
             Some((scheme, _)) => bail!("--registry must be a file or an http(s) address, and {scheme}:// is neither"),
@@ -107,15 +144,19 @@ impl Inputs {
         texts.map(|text| text.parse().map_err(|fault: String| anyhow!(fault))).collect()
     }
 
-    fn sources(&self, processes: &Processes, archive: Archive) -> Result<Sources> {
+    fn sources(&self, processes: &Processes, archive: Archive) -> Result<(Sources, Option<Repository>)> {
         let ssh_key = self.ssh_private_key_path.clone().filter(|path| !path.as_os_str().is_empty());
         let options = GitOptions { workdir: self.workdir(), ssh_key, processes: processes.clone() };
-        let mut sources = Sources(Vec::new());
+        let (mut sources, mut repository) = (Sources(Vec::new()), None);
         for SourceFlag { name, is_git, place } in self.source_flags()? {
             ensure!(sources.0.iter().all(|(other, _)| *other != name), "two config sources are named {name}");
             ensure!(is_git || Path::new(&place).is_dir(), "config source {name}: {place} is not a directory");
             let source: Arc<dyn ConfigSource> = match archive {
-                _ if is_git => Arc::new(Git::new(&place, options.clone())),
+                _ if is_git => {
+                    let git = Arc::new(Git::new(&place, options.clone()));
+                    repository.get_or_insert((name.clone(), git.clone()));
+                    git
+                }
                 Archive::None => Arc::new(Directory::new(place.into(), None)),
                 Archive::Read(folder) => {
                     Arc::new(Directory::new(place.into(), Some(folder.join("revisions"))).reading_only())
@@ -124,7 +165,7 @@ impl Inputs {
             };
             sources.0.push((name, source));
         }
-        Ok(sources)
+        Ok((sources, repository))
     }
 
     #[cfg(feature = "aws")]
@@ -156,7 +197,9 @@ impl Inputs {
             "--assumed-role takes a role's name, and not its ARN"
         );
         let processes = Processes::new(self.concurrent_external_processes.into(), self.external_process_timeout);
+        let (sources, repository) = self.sources(&processes, archive)?;
         let registry: Arc<dyn Registry> = match self.registry_file()? {
+            _ if let Some(file) = git_file(&repository, &self.registry)? => Arc::new(GitRegistry::new(file)),
             Some(path) => Arc::new(FileRegistry::new(path.to_owned())),
             None => {
                 Arc::new(RestRegistry::new(&self.registry, self.tokens(&self.registry_token_name), self.dump_request)?)
@@ -175,12 +218,12 @@ impl Inputs {
                 (updates.drain.settings(), updates.apply_only, updates.node_name.clone());
         }
         let connector = KubeConnector {
-            kubeconfig: self.kubeconfig.clone(),
+            kubeconfig: self.kubeconfig.clone().map(KubeconfigFile::new),
             tokens: self.tokens(&self.cluster_token_name),
             processes: processes.clone(),
         };
         let provisioner = Provisioner {
-            sources: self.sources(&processes, archive)?,
+            sources,
             provider: Arc::new(Plugins {
                 cloud: self.cloud(),
                 programs: self.plugin.iter().cloned().collect(),
@@ -197,15 +240,12 @@ impl Inputs {
             filter: Filter { include: self.include.clone(), exclude, providers: self.provider.clone() },
             processes,
             provisioner,
+            repository,
         })
     }
 }
 
 impl Daemon {
-    pub fn policy(&self) -> Option<Arc<dyn PolicySource>> {
-        self.rollout_policy.clone().map(|path| Arc::new(WatchedPolicy::new(path)) as _)
-    }
-
     pub fn address_for_replicas(&self, port: u16) -> Option<String> {
         let of_pod = || Some(SocketAddr::new(std::env::var("POD_IP").ok()?.parse().ok()?, port).to_string());
         self.advertise_address.clone().or_else(of_pod)
@@ -264,7 +304,7 @@ impl Daemon {
             records: Records::new(wiring.registry.clone(), Arc::new(StateCell::open(store).await?)),
             provisioner: wiring.provisioner.clone(),
             observer: Arc::new(()),
-            policy: self.policy(),
+            policy: wiring.policy(self.rollout_policy.as_deref())?,
             gates: Arc::new(Checker::new(wiring.processes.clone())),
             notifier: self.notify_url_file.clone().map(|path| Arc::new(Webhook(path)) as _),
             fence: Fence::default(),

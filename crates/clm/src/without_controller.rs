@@ -17,13 +17,20 @@ use crate::flags::Daemon;
 /// A Lease whose holder has died is free after 15 seconds.
 const LEASE_PATIENCE: Duration = Duration::from_secs(18);
 
-async fn stored_orders(store: std::sync::Arc<dyn StateStore>) -> Result<Orders> {
+/// What the controllers of the fleet have stored.
+pub struct Stored {
+    pub orders: Orders,
+    pub state_cell: StateCell,
+}
+
+async fn read(store: std::sync::Arc<dyn StateStore>) -> Result<Stored> {
     let peers = store.peers().await.context("cannot read the state of the other controllers")?;
-    let mut orders = StateCell::open(store).await?.state().orders.clone();
+    let state_cell = StateCell::open(store).await?;
+    let mut orders = state_cell.state().orders.clone();
     for peer in peers {
         orders.extend(State::decode(&peer.bytes).map_err(anyhow::Error::msg).context(peer.name)?.orders);
     }
-    Ok(Orders::merged(&orders))
+    Ok(Stored { orders: Orders::merged(&orders), state_cell })
 }
 
 async fn acquire(lease: &mut Lease, fence: &Fence, stop: &CancellationToken) -> Result<()> {
@@ -46,10 +53,10 @@ pub async fn with_orders(
     state_dir: &Path,
     dry_run: bool,
     stop: &CancellationToken,
-    work: impl AsyncFnOnce(Orders) -> Result<()>,
+    work: impl AsyncFnOnce(Stored) -> Result<()>,
 ) -> Result<()> {
     let (store, lease) = daemon.state(state_dir, false, None).await?;
-    let work = async { work(stored_orders(store).await?).await };
+    let work = async { work(read(store).await?).await };
     let mut lease = match lease {
         _ if dry_run => return work.await,
         Some(lease) => lease,

@@ -7,19 +7,15 @@ metadata:
   labels:
     {{- include "clm.labels" . | nindent 4 }}
 rules:
-  # clm makes the Lease and the state's ConfigMap itself, so that they outlast the release.
+  # clm makes the Lease and the state's ConfigMaps itself, so that they outlast the release.
   # RBAC cannot limit create to a name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ include "clm.name" . }}]
     verbs: [get, update]
-  # list finds the states of the fleet's other controllers.
-  - {apiGroups: [""], resources: [configmaps], verbs: [create, list]}
-  - apiGroups: [""]
-    resources: [configmaps]
-    resourceNames: [{{ include "clm.name" . }}]
-    verbs: [get, update]
+  # Each cluster has a ConfigMap of its own, so their names are not known beforehand.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, update]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

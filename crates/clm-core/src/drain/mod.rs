@@ -130,6 +130,14 @@ pub enum Action {
 }
 
 impl Action {
+    /// The pod that it takes down or replaces, if any.
+    pub fn victim(&self) -> Option<&Pod> {
+        match self {
+            Self::Evict(pod) | Self::Detach(pod) | Self::Force { pod, .. } => Some(pod),
+            _ => None,
+        }
+    }
+
     fn pod(&self) -> Option<&Pod> {
         match self {
             Self::Evict(pod)
@@ -176,6 +184,8 @@ pub struct DrainDecision {
     pub namespaces: BTreeSet<String>,
     /// Each is given once.
     pub warnings: Vec<String>,
+    /// Likewise, each with the pod that it is about. It holds only while that pod blocks.
+    pub blocker_warnings: Vec<(String, String)>,
     pub wake_at: Option<Timestamp>,
 }
 

@@ -257,7 +257,10 @@ impl Drain {
         let cause = &blocker.cause;
         if cause.is_lasting() {
             let subject = if let Cause::Budget { budget, .. } = cause { budget } else { &pod.uid };
-            pass.warn(subject, || format!("pod {} on node {} will block the drain: {cause}", pod.path(), pod.node));
+            if pass.pace.is_news(subject) {
+                let message = format!("pod {} on node {} will block the drain: {cause}", pod.path(), pod.node);
+                pass.decision.blocker_warnings.push((pod.path(), message));
+            }
         }
         if pass.order.settings.force
             && cause.yields_to_force()

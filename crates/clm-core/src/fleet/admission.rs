@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::milestones::Route;
 use super::pass::StagePass;
 use super::stage_state::remember;
-use super::{Clearance, FleetDecision, Head, Member, Verb};
+use super::{Clearance, FleetDecision, Head, Member, Origin, Place, Verb};
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::{Reason, Wait};
@@ -20,23 +20,40 @@ enum Source<'a> {
     Nobody,
     /// The stage before, on the same track.
     Commits(&'a StagePass<'a>),
-    /// The stage before, on other tracks, where only the content can be the same.
-    Trees(Vec<&'a StagePass<'a>>),
+    /// The stage before, on other tracks, where only the content can be the same. With the lane's own target.
+    Trees(Vec<&'a StagePass<'a>>, Option<Revision>),
+}
+
+impl StagePass<'_> {
+    /// It has verified the release's registry edits, or they change nothing in it.
+    fn is_past_edits(&self, release: &Revision) -> bool {
+        let proved = self.proofs().next().and_then(|proof| proof.edited);
+        proved >= release.edited || self.shards.is_empty() && self.has_same_records(proved, release.edited)
+    }
 }
 
 impl Source<'_> {
     fn has_proved(&self, revision: &Revision) -> bool {
         match self {
             Self::Nobody => true,
-            Self::Commits(turn) => turn.proofs().any(|proof| proof.id == revision.id),
-            // A squashed merge has the content of a halted change, and not its history.
-            Self::Trees(turns) => turns.iter().any(|turn| {
-                let mut alike = turn.proofs().filter(|proof| proof.tree == revision.tree);
-                alike.any(|proof| {
-                    turn.view.orders.halt(proof).is_some() || turn.view.lineage.clearance(proof) == Clearance::Clear
-                })
-            }),
+            Self::Commits(turn) => turn.proofs().any(|proof| proof == revision),
+            Self::Trees(turns, _) => {
+                self.knows_files(revision) && turns.iter().all(|turn| turn.is_past_edits(revision))
+            }
         }
+    }
+
+    /// Its files were verified on another track, or it only adds a registry edit to the lane's target.
+    fn knows_files(&self, revision: &Revision) -> bool {
+        let Self::Trees(turns, target) = self else { return false };
+        let is_edit = target.as_ref().is_some_and(|target| target.id == revision.id && target != revision);
+        turns.iter().any(|turn| {
+            // A squashed merge has the content of a halted change, and not its history.
+            let is_clear = |proof: &Revision| {
+                turn.view.orders.halt(proof).is_some() || turn.view.lineage.clearance(proof) == Clearance::Clear
+            };
+            is_edit || turn.proofs().any(|proof| proof.tree == revision.tree && is_clear(proof))
+        })
     }
 
     /// The lane that has this content, or will come to it.
@@ -51,7 +68,10 @@ impl Source<'_> {
         match self {
             Self::Nobody => None,
             Self::Commits(turn) => Some(turn),
-            Self::Trees(turns) => turns.iter().find(has).copied(),
+            Self::Trees(turns, _) => {
+                let behind = turns.iter().find(|turn| self.knows_files(revision) && !turn.is_past_edits(revision));
+                behind.or(turns.iter().find(has)).copied()
+            }
         }
     }
 }
@@ -62,7 +82,7 @@ impl<'a> StagePass<'a> {
         match gating().find(|turn| turn.track == self.track) {
             Some(turn) => Source::Commits(turn),
             None if self.is_first() || self.view.policy.implicit => Source::Nobody,
-            None => Source::Trees(gating().collect()),
+            None => Source::Trees(gating().collect(), self.lane.target.clone()),
         }
     }
 
@@ -96,19 +116,22 @@ impl<'a> StagePass<'a> {
             return self.lane.aim(pin);
         }
         let Some(head) = self.head else { return };
-        if matches!(source, Source::Trees(_)) {
+        if matches!(source, Source::Trees(..)) {
             remember(&mut self.lane.heads, head.revision.clone(), |_, _| false);
         }
         let offered = match &source {
             Source::Nobody => Some(&head.revision),
-            Source::Commits(turn) => turn.proofs().next().filter(|proof| !self.lane.outrun.contains(&proof.id)),
+            Source::Commits(turn) => {
+                let is_outrun = |proof: &Revision| self.lane.outrun.iter().any(|id| id == proof.release_id());
+                turn.proofs().next().filter(|proof| !is_outrun(proof))
+            }
             // Nothing older than the target, which may be an approved fix.
-            Source::Trees(_) => {
+            Source::Trees(..) => {
                 self.lane.heads.iter().rev().find(|it| source.has_proved(it) || Some(*it) == self.lane.target.as_ref())
             }
         };
         let offered = offered.cloned();
-        let has_upstream = matches!(&source, Source::Trees(turns) if !turns.is_empty());
+        let has_upstream = matches!(&source, Source::Trees(turns, _) if !turns.is_empty());
         let is_foreign = |revision: &Revision| has_upstream && source.trying(revision).is_none();
         // An approval of an earlier milestone is for a cluster that lags.
         let is_ahead =
@@ -150,13 +173,13 @@ impl<'a> StagePass<'a> {
             }
             _ => Err(None),
         };
-        let obstacle = outcome.map(|next| self.lane.aim(&next)).err().flatten();
+        let obstacle = outcome.map(|next| self.take_target(&next)).err().flatten();
         if let Some(order) = order.filter(|order| self.lane.target.as_ref() == Some(&order.revision)) {
             (self.lane.obeyed, self.lane.superseded) = (Some(order.at), MOST_SUPERSEDED);
             self.lane.outrun = match &source {
                 Source::Commits(turn) if !source.has_proved(&order.revision) => {
                     let theirs = turn.parts().flatten().flat_map(|lane| lane.target.iter().chain(lane.proven()));
-                    theirs.filter(|it| **it != order.revision).map(|it| it.id.clone()).collect()
+                    theirs.filter(|it| **it != order.revision).map(|it| it.release_id().to_owned()).collect()
                 }
                 _ => Vec::new(),
             };
@@ -190,19 +213,42 @@ impl<'a> StagePass<'a> {
         } else {
             newest
         };
-        if let Some((wait, wanted)) = self
-            .admitting
-            .as_ref()
-            .zip(wanted)
-            .filter(|(wait, it)| wait.reason == Reason::Approval && self.lane.asked.as_ref() != Some(&it.id))
-        {
-            plan.notices.push(self.notice(
-                "approval",
-                wanted,
-                format!("stage {} waits: {}", self.stage.name, wait.detail),
-            ));
-            self.lane.asked = Some(wanted.id.clone());
+        let Some((wait, wanted)) = self.admitting.as_ref().filter(|wait| wait.reason == Reason::Approval).zip(wanted)
+        else {
+            return;
+        };
+        self.awaiting_approval = Some(wanted.release_id().to_owned());
+        if self.lane.asked != self.awaiting_approval {
+            let text = format!("stage {} waits: {}", self.stage.name, wait.detail);
+            plan.notices.push(self.notice("approval", wanted, text));
+            self.lane.asked.clone_from(&self.awaiting_approval);
         }
+    }
+
+    fn take_target(&mut self, next: &Revision) {
+        if self.lane.target.as_ref().is_some_and(|target| self.is_alike(target, next)) {
+            self.lane.carry_over(next);
+        } else {
+            self.lane.aim(next);
+        }
+    }
+
+    /// An edit may have touched a cluster whose record cannot be read.
+    fn unread_record(&self) -> Option<Wait> {
+        let is_unread = |it: &&Member| it.head.is_err() || it.hold.is_some_and(|hold| hold.reason == Reason::Registry);
+        let member = self.counted.iter().find(is_unread)?;
+        Some(Wait::new(Reason::Stage, format!("the record of {} cannot be read", member.cluster.name())))
+    }
+
+    /// An edit of other clusters is no reason to try a halted target again.
+    fn halt_of_alike(&self, target: &Revision, offered: &Revision) -> Option<Wait> {
+        let halt = self.view.orders.halt(target).filter(|_| !self.lane.is_proved())?;
+        let stands = match halt.origin {
+            Origin::Automatic => !self.lane.trial.failed.is_empty(),
+            Origin::Operator => self.view.lineage.clearance(offered) != Clearance::Clear,
+        };
+        let is_same = target.tree == offered.tree && self.has_same_records(target.edited, offered.edited);
+        self.halt_of(target).filter(|_| is_same && stands)
     }
 
     /// Says how to go on, as soon as the head has a halted change.
@@ -211,7 +257,7 @@ impl<'a> StagePass<'a> {
             return None;
         }
         self.certain_halt_of(head).or_else(|| {
-            let Source::Trees(turns) = source else { return None };
+            let Source::Trees(turns, _) = source else { return None };
             let proof = turns.iter().flat_map(|turn| turn.proofs()).find(|proof| proof.tree == head.tree)?;
             self.view.lineage.wait(self.view.lineage.clearance(proof), proof, Some(proof))
         })
@@ -221,7 +267,7 @@ impl<'a> StagePass<'a> {
     /// halfway.
     fn is_seeing_override_through(&self, next: &Revision, now: Timestamp) -> bool {
         let is_overridden = |revision: &Revision| {
-            self.view.orders.overridden(|to| to.id == revision.id, &self.stage.name, now).is_some()
+            self.view.orders.overridden(|to| self.is_alike(to, revision), &self.stage.name, now).is_some()
         };
         self.lane.target.as_ref().is_some_and(|target| {
             is_overridden(target)
@@ -241,6 +287,14 @@ impl<'a> StagePass<'a> {
     ) -> Result<Revision, Option<Wait>> {
         if let Some(wait) = self.halt_of(offered) {
             return Err(Some(wait));
+        }
+        if let Some(target) = &self.lane.target {
+            if let Some(wait) = self.halt_of_alike(target, offered) {
+                return Err(Some(wait));
+            }
+            if self.is_alike(target, offered) {
+                return self.unread_record().map_or(Ok(offered.clone()), |wait| Err(Some(wait)));
+            }
         }
         let has_it = self.lane.gates && self.counted.iter().all(|member| member.has(offered));
         if self.stage.needs_approval && !has_it {
@@ -286,7 +340,7 @@ impl<'a> StagePass<'a> {
                     format!("{to} would go back across the milestone {}", from.milestone),
                 )));
             }
-            Route::Via(stop) => stop,
+            Route::Via(stop) => &if stop.id == to.id { to.clone() } else { stop.with_edits(to.edited) },
         };
         // A milestone's own commit may be bad. A later one with the same milestone then stands in for it.
         let is_alike = |it: &&Revision| it.milestone == stop.milestone && self.certain_halt_of(it).is_none();
@@ -334,7 +388,9 @@ impl<'a> StagePass<'a> {
     fn is_failing(&self, target: &Revision) -> bool {
         let has_failed = |member: &Member| {
             member.takes_updates()
-                && (member.head.is_err() || member.failure.is_some_and(|it| it.version.revision == target.id))
+                && (member.head.is_err()
+                    || member.failure.is_some_and(|it| member.is_of(&it.version, target))
+                    || member.stall.is_some_and(|stall| stall.release == target.release_id()))
         };
         let tolerated = if self.view.policy.implicit { 0 } else { self.budget() };
         let has_setbacks =
@@ -347,17 +403,20 @@ impl<'a> StagePass<'a> {
     /// Begun, not finished, and neither failing nor stuck.
     fn is_under_way(&self, target: &Revision, alarm: &mut Alarm) -> bool {
         let members = || self.members.iter().filter(|member| member.takes_updates());
-        let begun = members().any(|Member { cluster, running, .. }| {
-            running.is_some()
-                || [&cluster.status.next_version, &cluster.status.current_version]
-                    .iter()
-                    .any(|version| Version::revision_of(version) == target.id)
+        let begun = members().any(|member| {
+            member.running.is_some()
+                || member.has_got(target)
+                || member.is_of(&Version::parse(&member.cluster.status.next_version), target)
         });
+        // What would free it may be in the newer release.
+        let is_blocked =
+            members().filter_map(|member| member.running).any(|it| it.is_halfway && it.place != Place::Held);
         let mut last_moves = members()
             .filter_map(|member| member.running)
             .map(|running| running.last_step)
             .chain(self.parts().flatten().filter_map(|lane| lane.trial.ill_since));
         begun
+            && !is_blocked
             && !self.is_finished()
             && !self.is_failing(target)
             && !last_moves.any(|at| alarm.elapsed(at, self.view.limits.stuck_after))

@@ -1,9 +1,12 @@
-//! Decides each cluster's next step, and the order in which clusters are served.
+//! Decides each cluster's next step.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use super::canary::Canary;
 use super::milestones::Route;
 use super::pass::StagePass;
+use super::queue::{Queue, Rank};
 use super::{Action, Decision, FleetInput, Member, Step, Verb};
 use crate::calendar::{self, Freeze, Opening};
 use crate::cluster::Lifecycle;
@@ -11,21 +14,17 @@ use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::{Reason, Wait};
 
-/// Lower goes first: an interrupted update, since it holds cordons and spare machines; the earlier stage; the cluster
-/// that is furthest behind.
-type Rank = (bool, usize, Option<usize>);
-
-/// The stage before has proved this revision, and is still taking in a registry edit.
+/// The stage before has proved this release, and is still taking in an edit that goes at once.
 type Editing<'a> = (&'a Revision, Wait);
 
-pub struct Queue<'a> {
+pub struct Dispatcher<'a> {
     view: &'a FleetInput<'a>,
-    decisions: Vec<(Rank, Decision)>,
+    pub queue: Queue,
     /// Clusters share few calendars: by stage, by their own item, and by whether windows hold at all.
     calendars: BTreeMap<(usize, Option<&'a str>, bool), Result<Opening, String>>,
 }
 
-fn action(member: &Member) -> Action {
+pub fn action(member: &Member) -> Action {
     match member.cluster.lifecycle() {
         Some(Lifecycle::Decommissioned) => Action::None,
         Some(Lifecycle::DecommissionRequested) => Action::Decommission,
@@ -34,9 +33,9 @@ fn action(member: &Member) -> Action {
     }
 }
 
-impl<'a> Queue<'a> {
+impl<'a> Dispatcher<'a> {
     pub fn new(view: &'a FleetInput<'a>) -> Self {
-        Self { view, decisions: Vec::new(), calendars: BTreeMap::new() }
+        Self { view, queue: Queue::default(), calendars: BTreeMap::new() }
     }
 
     /// A cluster that no stage matches.
@@ -59,12 +58,13 @@ impl<'a> Queue<'a> {
             revision: head.cloned(),
             action,
             step,
+            gets_place: false,
         };
-        self.decisions.push(((true, usize::MAX, None), decision));
+        self.queue.decisions.push((Rank::LAST, decision));
     }
 
     pub fn add_lane(&mut self, turn: &StagePass, stage: usize, upstream: &[StagePass], alarm: &mut Alarm) {
-        // The revision is proved, but a registry edit may have reached both stages. It too goes to test first.
+        // The revision is proved, but an edit that goes at once may have reached both stages. It too goes to test first.
         let editing = upstream
             .iter()
             .find(|other| other.track == turn.track && other.lane.gates)
@@ -82,6 +82,9 @@ impl<'a> Queue<'a> {
             .iter()
             .filter(|member| fails_at_target(member) && member.takes_updates() && action(member) == Action::Update)
             .count();
+        if turn.canary == Canary::Awaited {
+            self.queue.awaiting_canary.insert(stage);
+        }
         for &at in &turn.positions {
             let member = &self.view.members[at];
             let (revision, action, mut step) = self.decide(member, turn, stage, editing.as_ref(), alarm);
@@ -97,13 +100,16 @@ impl<'a> Queue<'a> {
                     format!("{failing} of the stage's clusters are failing, which is over its failure budget"),
                 ));
             }
+            if let (Step::Start, Canary::Checking(wait), Some(revision)) = (&step, &turn.canary, &revision)
+                && action == Action::Update
+                && turn.is_edited(member, revision)
+                && !member.has_got(revision)
+            {
+                step = Step::Wait(wait.clone());
+            }
             let current = Version::revision_of(&member.cluster.status.current_version);
-            let rank = (
-                !member.cluster.status.is_unfinished() || member.failure.is_some(),
-                stage,
-                turn.lane.history.iter().position(|id| id == current),
-            );
-            self.decisions.push((
+            let rank = Rank::of(member, stage, turn.lane.history.iter().position(|id| id == current));
+            self.queue.decisions.push((
                 rank,
                 Decision {
                     member: at,
@@ -112,22 +118,25 @@ impl<'a> Queue<'a> {
                     revision,
                     action,
                     step,
+                    gets_place: false,
                 },
             ));
         }
     }
 
     /// Where a cluster goes next, if anywhere.
-    fn target<'b>(member: &Member<'b>, turn: &'b StagePass, alarm: &Alarm) -> Result<Option<&'b Revision>, Wait> {
-        let Ok(head) = member.head else { return Ok(turn.lane.target.as_ref()) };
+    fn target<'b>(member: &Member<'b>, turn: &'b StagePass, alarm: &Alarm) -> Result<Option<Cow<'b, Revision>>, Wait> {
+        let Ok(head) = member.head else { return Ok(turn.lane.target.as_ref().map(Cow::Borrowed)) };
         let orders = turn.view.orders;
         let mut admissions = orders.admissions(turn.track, &turn.stage.name, alarm.now);
         let Some(target) = &turn.lane.target else {
             // While nothing is proved, a cluster stays on the revision that it has, and a new one can be approved.
             let is_new = member.cluster.status.current_version.is_empty();
-            return Ok(if is_new { admissions.next().map(|order| &order.revision) } else { member.current });
+            let own = member.current.map(|current| Cow::Owned(current.with_edits(member.applied)));
+            return Ok(if is_new { admissions.next().map(|order| Cow::Borrowed(&order.revision)) } else { own });
         };
-        let is_overridden = admissions.any(|order| order.verb != Verb::Approve && order.revision == *target);
+        let is_overridden =
+            admissions.any(|order| order.verb != Verb::Approve && turn.is_alike(&order.revision, target));
         if let Some(reached) = member
             .next
             .into_iter()
@@ -163,9 +172,10 @@ impl<'a> Queue<'a> {
                         ),
                     )
                 };
-                proved.or(others).ok_or_else(unproved)?
+                let stop = || others.map(|stop| Cow::Owned(stop.with_edits(target.edited)));
+                proved.map(Cow::Borrowed).or_else(stop).ok_or_else(unproved)?
             }
-            _ => target,
+            _ => Cow::Borrowed(target),
         }))
     }
 
@@ -187,11 +197,14 @@ impl<'a> Queue<'a> {
             );
         }
         let (head, target) = (member.head.ok().map(|head| &head.revision), Self::target(member, turn, alarm));
-        let (refusal, target) = (target.clone().err(), target.ok().flatten());
+        let (refusal, target) = (target.as_ref().err().cloned(), target.as_ref().ok().and_then(Option::as_deref));
         // Without a target, a cluster that has the newest revision needs nothing.
         let target = target.or(head.filter(|head| action == Action::Decommission || member.is_at(head)));
         let pending = target.filter(|target| action == Action::Decommission || !member.is_at(target));
-        let newer = head.filter(|head| Some(*head) != target);
+        let is_same_here = |one: &Revision, other: &Revision| {
+            one.id == other.id && member.hashes.at(one.edited) == member.hashes.at(other.edited)
+        };
+        let newer = head.filter(|head| target.is_none_or(|target| !is_same_here(head, target)));
         let desired = pending.or(newer).or(target).cloned();
         let calendar = self.calendar(member, turn, stage, pending, alarm);
         let haltable = pending.filter(|_| action != Action::Decommission);
@@ -269,9 +282,13 @@ impl<'a> Queue<'a> {
         let Some(target) = target else { return Ok(None) };
         // A milestone on the way to the revision is part of getting there.
         let leads_to = |to: &Revision| {
-            let is_stop =
-                |head: &super::Head| head.milestones.contains(target) && head.route(target, to) != Route::Back;
-            to.id == target.id || member.head.is_ok_and(is_stop)
+            let is_stop = |head: &super::Head| {
+                head.milestones.iter().any(|stop| stop.id == target.id) && head.route(target, to) != Route::Back
+            };
+            match to.id == target.id {
+                true => member.hashes.at(to.edited) == member.hashes.at(target.edited),
+                false => member.head.is_ok_and(is_stop),
+            }
         };
         let (change, wait) = match (self.view.orders.overridden(leads_to, &turn.stage.name, now), gate) {
             (Some(until), _) => (Some(until), None),
@@ -282,39 +299,6 @@ impl<'a> Queue<'a> {
         let freezes = self.view.policy.freezes.iter().flat_map(|freeze| [freeze.from, freeze.until]);
         change.into_iter().chain(freezes).for_each(|moment| _ = alarm.reached(moment));
         Ok(wait)
-    }
-
-    /// Applies the limits of the stages and of the workers.
-    pub fn finish(mut self) -> Vec<Decision> {
-        let FleetInput { members, policy, limits, .. } = *self.view;
-        self.decisions.sort_by_cached_key(|(rank, decision)| {
-            (*rank, members[decision.member].cluster.name(), &members[decision.member].cluster.id)
-        });
-        let (mut sizes, mut busy) = (BTreeMap::<usize, u32>::new(), BTreeMap::<usize, u32>::new());
-        for ((_, stage, _), decision) in &self.decisions {
-            *sizes.entry(*stage).or_default() += u32::from(action(&members[decision.member]) != Action::None);
-            *busy.entry(*stage).or_default() += u32::from(members[decision.member].running.is_some());
-        }
-        let mut free = limits.workers.saturating_sub(busy.values().sum::<u32>() as usize);
-        for ((_, at, _), decision) in self.decisions.iter_mut().filter(|(_, decision)| decision.step == Step::Start) {
-            let (stage, busy) = (&policy.stages[*at], busy.entry(*at).or_default());
-            match stage.max_concurrent.map(|amount| amount.rounded_down(sizes[at]).max(1)) {
-                Some(most) if *busy >= most => {
-                    decision.step = Step::Wait(Wait::new(
-                        Reason::Concurrency,
-                        format!("stage {} updates {most} at a time", stage.name),
-                    ))
-                }
-                _ if free == 0 => {
-                    decision.step = Step::Wait(Wait::new(
-                        Reason::Worker,
-                        format!("--concurrent-updates allows {} at a time", limits.workers),
-                    ))
-                }
-                _ => (*busy, free) = (*busy + 1, free - 1),
-            }
-        }
-        self.decisions.into_iter().map(|(_, decision)| decision).collect()
     }
 }
 

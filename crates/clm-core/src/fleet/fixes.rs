@@ -9,7 +9,7 @@ use crate::version::Revision;
 
 pub fn found(view: &FleetInput, now: Timestamp) -> Option<Order> {
     view.orders.lasting_halts().find_map(|(_, halt)| {
-        let by_revert = || Some((revert(view, halt)?, true, "the files that it changed are as they were before"));
+        let by_revert = || Some((revert(view, halt)?, true, "what it changed is as it was before"));
         let by_upgrade = || Some((successor(view, halt)?, false, "the last stage had gone past this halt already"));
         let (fix, is_revert, reason) = by_revert().or_else(by_upgrade)?;
         Some(Order {
@@ -17,6 +17,7 @@ pub fn found(view: &FleetInput, now: Timestamp) -> Option<Order> {
             origin: Origin::Automatic,
             stage: None,
             before: None,
+            since: None,
             by: "clm".to_owned(),
             reason: reason.to_owned(),
             at: view.orders.next_moment(now),

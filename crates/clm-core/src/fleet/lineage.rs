@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Order, Orders, Verb};
+use crate::edits::EditLog;
 use crate::version::Revision;
 use crate::waiting::{Reason, Wait};
 
@@ -24,6 +25,8 @@ pub enum Kinship {
     Lacks,
     /// It has the other in its history.
     Has,
+    /// The same, where the halted release is not known to have changed any file.
+    Follows,
     /// Each changed file is just as the halted revision has it, whatever the history.
     Repeats,
     /// Each changed file is as it was before.
@@ -42,17 +45,21 @@ pub enum Clearance<'a> {
     Halted(&'a Order),
 }
 
+type ReleaseKey = (String, Option<jiff::Timestamp>);
+
 pub struct Lineage<'a> {
     orders: &'a Orders,
     answers: &'a Answers,
+    /// Of the clusters whose records have been edited.
+    edit_logs: &'a [&'a EditLog],
     open: RefCell<BTreeSet<Question>>,
-    /// By id. A large fleet asks about the same few revisions.
-    clearances: RefCell<BTreeMap<String, Option<Option<usize>>>>,
+    /// A large fleet asks about the same few releases.
+    clearances: RefCell<BTreeMap<ReleaseKey, Option<Option<usize>>>>,
 }
 
 impl<'a> Lineage<'a> {
-    pub fn new(orders: &'a Orders, answers: &'a Answers) -> Self {
-        Self { orders, answers, open: RefCell::default(), clearances: RefCell::default() }
+    pub fn new(orders: &'a Orders, answers: &'a Answers, edit_logs: &'a [&'a EditLog]) -> Self {
+        Self { orders, answers, edit_logs, open: RefCell::default(), clearances: RefCell::default() }
     }
 
     /// What was asked, and had no answer.
@@ -70,16 +77,53 @@ impl<'a> Lineage<'a> {
 
     /// These three give `None` while a question is open.
     pub(super) fn follows(&self, ancestor: &Revision, revision: &Revision) -> Option<bool> {
-        if ancestor.id == revision.id {
-            return Some(true);
+        if ancestor.id == revision.id || ancestor.edited > revision.edited {
+            return Some(ancestor.edited <= revision.edited);
         }
         let question = Question::History { ancestor: ancestor.id.clone(), revision: revision.id.clone() };
         Some(self.ask(question)? == Kinship::Has)
     }
 
+    /// What has become of the registry fields that the halted release changed. `None` if it changed none.
+    fn kinship_by_edits(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
+        let (before, halted) = (halt.since.as_ref()?.edited, halt.revision.edited);
+        let (mut reverts, mut repeats, mut has_fields) = (true, true, false);
+        for log in self.edit_logs {
+            for field in log.changed_fields(before, halted) {
+                let value = log.value_at(field, revision.edited);
+                reverts &= value == log.value_at(field, before);
+                repeats &= value == log.value_at(field, halted);
+                has_fields = true;
+            }
+        }
+        let is_later = revision.edited >= halted;
+        Some(match (reverts, repeats) {
+            // The edited clusters may be another controller's, which then records a revert.
+            _ if !has_fields && (halt.revision.name.is_none() || before == halted) => return None,
+            _ if !has_fields && is_later => Kinship::Has,
+            (true, _) if has_fields => Kinship::Reverts,
+            (false, true) => Kinship::Repeats,
+            _ if is_later => Kinship::Has,
+            _ => Kinship::Lacks,
+        })
+    }
+
     pub(super) fn kinship(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
+        let by_edits = self.kinship_by_edits(halt, revision);
+        let is_only_edit = halt.since.as_ref().is_some_and(|since| since.id == halt.revision.id);
+        if is_only_edit {
+            return Some(by_edits.unwrap_or(Kinship::Lacks));
+        }
         let before = halt.before.clone().unwrap_or_default();
-        self.ask(Question::Change { halted: halt.revision.id.clone(), before, revision: revision.id.clone() })
+        let question = Question::Change { halted: halt.revision.id.clone(), before, revision: revision.id.clone() };
+        Some(match (self.ask(question)?, by_edits) {
+            (Kinship::Follows, by_edits) => by_edits.unwrap_or(Kinship::Has),
+            (by_files, None) => by_files,
+            (Kinship::Repeats, _) | (_, Some(Kinship::Repeats)) => Kinship::Repeats,
+            (Kinship::Has, _) | (_, Some(Kinship::Has)) => Kinship::Has,
+            (Kinship::Reverts, Some(Kinship::Reverts)) => Kinship::Reverts,
+            _ => Kinship::Lacks,
+        })
     }
 
     pub(super) fn follows_fix(&self, halt: &Order, revision: &Revision, wants_revert: bool) -> Option<bool> {
@@ -103,7 +147,7 @@ impl<'a> Lineage<'a> {
         Some(match self.kinship(halt, revision)? {
             Kinship::Lacks | Kinship::Reverts => false,
             Kinship::Repeats => true,
-            Kinship::Has => !self.follows_fix(halt, revision, true)?,
+            Kinship::Has | Kinship::Follows => !self.follows_fix(halt, revision, true)?,
         })
     }
 
@@ -120,7 +164,8 @@ impl<'a> Lineage<'a> {
             return Clearance::Halted(halt);
         }
         let mut clearances = self.clearances.borrow_mut();
-        match clearances.entry(revision.id.clone()).or_insert_with(|| self.covering_order(revision)) {
+        match clearances.entry((revision.id.clone(), revision.edited)).or_insert_with(|| self.covering_order(revision))
+        {
             None => Clearance::Unknown,
             Some(None) => Clearance::Clear,
             Some(Some(at)) => Clearance::Halted(&self.orders.0[*at]),
@@ -154,7 +199,7 @@ impl<'a> Lineage<'a> {
         let detail = match clearance {
             Clearance::Clear => return None,
             Clearance::Unknown => format!("{revision} is being checked for halted changes"),
-            Clearance::Halted(halt) if halt.revision.tree == revision.tree => halt.to_string(),
+            Clearance::Halted(halt) if halt.revision.has_content_of(revision) => halt.to_string(),
             Clearance::Halted(halt) => {
                 format!("{revision} has a halted change ({halt}); {}", self.advice(halt, head))
             }

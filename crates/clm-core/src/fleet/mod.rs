@@ -1,6 +1,7 @@
 //! The fleet planner: which cluster gets which revision, and when.
 
 mod admission;
+mod canary;
 mod dispatch;
 mod fixes;
 mod lapse;
@@ -8,8 +9,11 @@ mod lineage;
 mod milestones;
 mod orders;
 mod pass;
+mod queue;
+mod release;
 mod report;
 mod request;
+mod rollback;
 mod stage_state;
 mod verification;
 
@@ -23,6 +27,7 @@ pub use lapse::lapsed;
 pub use lineage::{Answers, Clearance, Kinship, Lineage, Question};
 pub use milestones::Head;
 pub use orders::{Order, Orders, Origin, Verb};
+pub use release::release;
 pub use report::{GateReport, GateState, SoakReport, StageReport};
 pub use request::{Command, Request};
 pub use stage_state::{StageState, StageStates, Verification};
@@ -30,7 +35,9 @@ pub use stage_state::{StageState, StageStates, Verification};
 use pass::StagePass;
 
 use crate::cluster::{Cluster, ClusterId, Lifecycle};
+use crate::edits::Hashes;
 use crate::policy::Policy;
+use crate::state::Stall;
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::Wait;
@@ -39,7 +46,9 @@ use crate::waiting::Wait;
 #[derive(Debug, Clone, Copy)]
 pub struct Member<'a> {
     pub cluster: &'a Cluster,
-    pub hash: &'a str,
+    pub hashes: &'a Hashes,
+    /// The registry edits that its last successful update had.
+    pub applied: Option<Timestamp>,
     /// The branch of each config source that it follows. Promotion works within a track, or by content between two.
     pub track: &'a str,
     /// The newest revision of its track, or why the cluster cannot be acted on.
@@ -51,6 +60,7 @@ pub struct Member<'a> {
     pub hold: Option<&'a Wait>,
     pub running: Option<&'a Running>,
     pub failure: Option<&'a Failure>,
+    pub stall: Option<&'a Stall>,
 }
 
 /// A cluster that is another controller's business.
@@ -77,6 +87,20 @@ pub struct Running {
     pub last_step: Timestamp,
     /// When it was told to wind down.
     pub wound_down: Option<Timestamp>,
+    pub place: Place,
+    /// It has begun to change the cluster.
+    pub is_halfway: bool,
+}
+
+/// Whether an update takes up one of the workers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    #[default]
+    Held,
+    /// Its cluster does not answer, or something blocks it. It disrupts nothing until it has its place back.
+    Left,
+    Wanted,
 }
 
 /// The last attempt failed.
@@ -97,6 +121,8 @@ pub struct GateRun {
     pub clusters: Vec<ClusterId>,
     /// The soak is over, so the commands run too.
     pub last: bool,
+    /// It is about the first cluster with a registry edit, and has no part in the soak.
+    pub is_canary: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -108,12 +134,25 @@ pub struct GateResult {
 }
 
 /// Something that people want to hear of.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Notice {
     pub event: &'static str,
+    /// The release's id.
     pub revision: String,
+    /// The channel's revision in it.
+    pub commit: String,
+    pub author: String,
+    pub subject: String,
     pub stage: Option<String>,
     pub text: String,
+}
+
+impl Notice {
+    /// Its author and its subject have yet to be looked up.
+    pub fn new(event: &'static str, release: &Revision, stage: Option<String>, text: String) -> Self {
+        let (revision, commit) = (release.release_id().to_owned(), release.id.clone());
+        Self { event, revision, commit, stage, text, ..Self::default() }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -173,6 +212,8 @@ pub struct Decision {
     pub revision: Option<Revision>,
     pub action: Action,
     pub step: Step,
+    /// A worker is free for it: to start, or to go on after it had left its place.
+    pub gets_place: bool,
 }
 
 #[derive(Debug, Default)]
@@ -190,20 +231,34 @@ pub struct FleetDecision {
 
 impl Member<'_> {
     fn version(&self, revision: &Revision) -> Version {
-        Version { revision: revision.id.clone(), cluster_hash: self.hash.to_owned() }
+        Version { revision: revision.id.clone(), cluster_hash: self.hashes.at(revision.edited).to_owned() }
+    }
+
+    /// Whether an update to this version is one to that release.
+    fn is_of(&self, version: &Version, revision: &Revision) -> bool {
+        version.revision == revision.id
+            && (self.hashes.is_constant() || version.cluster_hash == self.hashes.at(revision.edited))
     }
 
     fn is_at(&self, revision: &Revision) -> bool {
+        let hash = self.hashes.at(revision.edited);
         // A running update records its success before it ends, and its start a moment after it begins.
-        self.head.is_ok() && self.running.is_none() && self.cluster.status.is_at_parts(&revision.id, self.hash)
+        self.head.is_ok() && self.running.is_none() && self.cluster.status.is_at_parts(&revision.id, hash)
     }
 
-    /// It runs the revision, although a registry edit may be on its way.
+    /// Its last successful update was to the release.
+    fn has_got(&self, revision: &Revision) -> bool {
+        let (current, hash) = (&self.cluster.status.current_version, self.hashes.at(revision.edited));
+        Version::revision_of(current) == revision.id
+            && (self.hashes.at(self.applied) == hash || current.ends_with(hash))
+    }
+
+    /// It runs the release, although an edit that goes at once may be on its way.
     fn has(&self, revision: &Revision) -> bool {
-        let (status, is_it) = (&self.cluster.status, |version: &str| Version::revision_of(version) == revision.id);
-        is_it(&status.current_version)
-            && (!status.is_unfinished() || is_it(&status.next_version))
-            && self.running.is_none_or(|it| it.version.revision == revision.id)
+        let status = &self.cluster.status;
+        self.has_got(revision)
+            && (!status.is_unfinished() || self.is_of(&Version::parse(&status.next_version), revision))
+            && self.running.is_none_or(|it| self.is_of(&it.version, revision))
     }
 
     fn takes_updates(&self) -> bool {
@@ -228,18 +283,18 @@ fn counts(cluster: &Cluster) -> bool {
 pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
     let (mut plan, mut alarm, stages) = (FleetDecision::default(), Alarm::at(now), &view.policy.stages);
     // For each stage and track: our members, and the controllers of the others.
-    type Place = (Vec<usize>, BTreeSet<Option<usize>>);
-    let mut places: BTreeMap<(usize, &str), Place> = BTreeMap::new();
+    type Occupants = (Vec<usize>, BTreeSet<Option<usize>>);
+    let mut places: BTreeMap<(usize, &str), Occupants> = BTreeMap::new();
     for (track, name) in view.lanes.iter().flat_map(|(track, lanes)| lanes.keys().map(move |name| (track, name))) {
         places.extend(
             stages.iter().position(|stage| stage.name == *name).map(|at| ((at, track.as_str()), Default::default())),
         );
     }
-    let mut queue = dispatch::Queue::new(view);
+    let mut dispatcher = dispatch::Dispatcher::new(view);
     for (at, member) in view.members.iter().enumerate() {
         match view.policy.stage_of(member.cluster) {
             Some(stage) => places.entry((stage, member.track)).or_default().0.push(at),
-            None => queue.add_stray(at),
+            None => dispatcher.add_stray(at),
         }
     }
     for PeerCluster { cluster, track, peer } in
@@ -270,7 +325,7 @@ pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
             if !turn.advance(&upstream, &mut plan, &mut alarm) {
                 continue;
             }
-            queue.add_lane(&turn, at, &upstream, &mut alarm);
+            dispatcher.add_lane(&turn, at, &upstream, &mut alarm);
             plan.lanes.entry(track.to_owned()).or_default().insert(stage.name.clone(), turn.lane.clone());
             plan.reports.push(turn.report());
             turns.push(turn);
@@ -283,7 +338,7 @@ pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
     if plan.orders.is_empty() {
         plan.orders.extend(fixes::found(view, now));
     }
-    FleetDecision { decisions: queue.finish(), wake_at: alarm.next, ..plan }
+    FleetDecision { decisions: dispatcher.queue.finish(view), wake_at: alarm.next, ..plan }
 }
 
 /// The pause after `attempts` failures in a row. `jitter` is from 0 to 1, and takes up to half of it away.

@@ -52,6 +52,9 @@ pub struct Order {
     /// For a halt or a rollback, the ids of the revisions that were released before it, newest first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before: Option<Vec<String>>,
+    /// The newest of those. The registry edits since then are part of the halted change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Revision>,
     #[serde(default)]
     pub origin: Origin,
     pub by: String,
@@ -60,6 +63,9 @@ pub struct Order {
     /// In the answer to a rollback and in its notice, what keeps clusters from going back. It is not stored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub held_by: Vec<String>,
+    /// Likewise, the registry fields that a rollback puts back, each as `cluster: field`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub puts_back: Vec<String>,
 }
 
 impl Order {
@@ -71,12 +77,23 @@ impl Order {
             stage: None,
             tracks: Vec::new(),
             before: None,
+            since: None,
             origin: Origin::Operator,
             by: String::new(),
             reason: String::new(),
             at,
             held_by: Vec::new(),
+            puts_back: Vec::new(),
         }
+    }
+
+    /// Its own, and the one that it names as the fix or goes back to.
+    pub fn releases(&self) -> impl Iterator<Item = &Revision> {
+        let other = match &self.verb {
+            Verb::Fix { fixed_by: other, .. } | Verb::Rollback { to: other } => Some(other),
+            _ => None,
+        };
+        [&self.revision].into_iter().chain(other)
     }
 }
 
@@ -99,6 +116,9 @@ impl std::fmt::Display for Order {
             _ => String::new(),
         };
         write!(f, "{} {verb} {}{stage}{to}: {}", self.by, self.revision, self.reason)?;
+        if !self.puts_back.is_empty() {
+            write!(f, "; it puts back {}", self.puts_back.join(", "))?;
+        }
         self.held_by.iter().try_for_each(|hold| write!(f, "; not yet for {hold}"))
     }
 }
@@ -121,7 +141,7 @@ impl Orders {
 
     /// They go by content, so that a halted change is not let through by being merged or committed again.
     fn about(&self, revision: &Revision) -> impl Iterator<Item = &Order> {
-        self.0.iter().rev().filter(move |order| order.revision.tree == revision.tree)
+        self.0.iter().rev().filter(move |order| order.revision.has_content_of(revision))
     }
 
     fn is_full_resume(order: &Order) -> bool {
@@ -150,9 +170,15 @@ impl Orders {
         self.about(&halt.revision).filter(|order| order.at > halt.at && matches!(order.verb, Verb::Fix { .. }))
     }
 
-    /// Also if it has been resumed since.
-    pub(super) fn was_ever_halted(&self, revision: &Revision) -> bool {
-        self.about(revision).any(|order| matches!(order.verb, Verb::Halt | Verb::Rollback { .. } | Verb::Resume))
+    /// Also those that have been resumed since.
+    pub(super) fn ever_halted(&self) -> impl Iterator<Item = &Revision> {
+        let orders = self.0.iter().filter(|it| matches!(it.verb, Verb::Halt | Verb::Rollback { .. } | Verb::Resume));
+        orders.map(|order| &order.revision)
+    }
+
+    /// Whether the loss of these orders would set a change free.
+    pub fn hold_anything(&self) -> bool {
+        self.lasting_halts().next().is_some()
     }
 
     /// Failures before this moment are forgiven.
@@ -232,7 +258,7 @@ mod tests {
 
     #[test]
     fn a_halt_outlasts_any_number_of_later_orders() {
-        let revision = |id: &str| Revision { id: id.to_owned(), tree: id.to_owned(), milestone: String::new() };
+        let revision = |id: &str| Revision { id: id.to_owned(), tree: id.to_owned(), ..Revision::default() };
         let mut log = Vec::new();
         for (verb, id) in [(Verb::Halt, "bad")].into_iter().chain(vec![(Verb::Approve, "good"); 2 * MOST_SPENT]) {
             let all = Orders::merged(&log);

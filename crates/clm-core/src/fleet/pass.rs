@@ -1,8 +1,13 @@
 //! One lane, as it is being worked out.
 
-use std::collections::BTreeSet;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Clearance, FleetDecision, FleetInput, Head, Member, Notice, StageState, StageStates};
+use jiff::Timestamp;
+
+use super::canary::Canary;
+use super::{Clearance, FleetDecision, FleetInput, GateRun, Head, Member, Notice, StageState, StageStates};
+use crate::cluster::ClusterId;
 use crate::policy::Stage;
 use crate::time::Alarm;
 use crate::version::Revision;
@@ -26,6 +31,11 @@ pub struct StagePass<'a> {
     pub lagging: Vec<&'a str>,
     pub proving: Option<Wait>,
     pub admitting: Option<Wait>,
+    pub canary: Canary,
+    /// The release whose approval `admitting` asks for.
+    pub awaiting_approval: Option<String>,
+    /// Whether its clusters have the same records in two releases. A large stage asks about the same few.
+    same_records: RefCell<BTreeMap<[Option<Timestamp>; 2], bool>>,
 }
 
 impl<'a> StagePass<'a> {
@@ -58,11 +68,29 @@ impl<'a> StagePass<'a> {
             lagging: Vec::new(),
             proving: None,
             admitting: None,
+            canary: Canary::Over,
+            awaiting_approval: None,
+            same_records: RefCell::default(),
         }
     }
 
     pub fn is_first(&self) -> bool {
         self.view.policy.stages[0].name == self.stage.name
+    }
+
+    pub fn has_same_records(&self, one: Option<Timestamp>, other: Option<Timestamp>) -> bool {
+        let compare = || self.members.iter().all(|member| member.hashes.at(one) == member.hashes.at(other));
+        one == other || *self.same_records.borrow_mut().entry([one, other]).or_insert_with(compare)
+    }
+
+    /// The two releases differ only in edits of other clusters.
+    pub fn is_alike(&self, one: &Revision, other: &Revision) -> bool {
+        one.id == other.id && self.has_same_records(one.edited, other.edited)
+    }
+
+    pub fn gate_run(&self, revision: &Revision, clusters: Vec<ClusterId>) -> GateRun {
+        let (track, stage) = (self.track.to_owned(), self.stage.name.clone());
+        GateRun { track, stage, revision: revision.clone(), clusters, last: false, is_canary: false }
     }
 
     pub fn clearance(&self, revision: &Revision) -> Clearance<'a> {
@@ -100,7 +128,7 @@ impl<'a> StagePass<'a> {
     }
 
     pub fn notice(&self, event: &'static str, revision: &Revision, text: String) -> Notice {
-        Notice { event, revision: revision.id.clone(), stage: Some(self.stage.name.clone()), text }
+        Notice::new(event, revision, Some(self.stage.name.clone()), text)
     }
 
     /// False if the lane no longer exists.

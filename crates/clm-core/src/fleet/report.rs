@@ -22,6 +22,8 @@ pub struct StageReport {
     pub proving: Option<Wait>,
     /// What keeps it from admitting something newer.
     pub admitting: Option<Wait>,
+    /// The release that `admitting` asks an approval for.
+    pub awaiting_approval: Option<String>,
     pub soak: SoakReport,
     pub gates: GateReport,
 }
@@ -69,7 +71,7 @@ impl StageReport {
 
 impl StagePass<'_> {
     pub fn report(&self) -> StageReport {
-        let (mut report, id) = (StageReport::of(self.stage), |revision: &Revision| revision.id.clone());
+        let (mut report, id) = (StageReport::of(self.stage), |revision: &Revision| revision.release_id().to_owned());
         let result = self.view.gate_results.iter().find(|result| {
             let run = &result.run;
             run.track == self.track && run.stage == self.stage.name && Some(&run.revision) == self.lane.target.as_ref()
@@ -91,6 +93,7 @@ impl StagePass<'_> {
             pinned: self.pinned,
             proving: self.proving.clone(),
             admitting: self.admitting.clone(),
+            awaiting_approval: self.awaiting_approval.clone(),
             ..report
         }
     }

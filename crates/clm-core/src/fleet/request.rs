@@ -1,12 +1,13 @@
 //! Turns what an operator asks for into an order that is bound to one exact revision, or refuses it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Clearance, FleetInput, Order, StageState, Verb};
+use super::rollback::{NoFallback, fallback, first_alike, is_same_for, within_milestone};
+use super::{Clearance, FleetInput, Member, Order, StageState, Verb};
 use crate::list_briefly;
 use crate::time::{self, parse_duration};
 use crate::version::Revision;
@@ -49,75 +50,154 @@ pub struct Request {
     pub now: bool,
 }
 
-pub enum NoFallback {
-    /// The history of a candidate has yet to be looked at.
-    Unknown,
-    Because(String),
-}
-
-/// The revision that a lane goes back to from `from`.
-pub fn fallback<'a>(lane: &'a StageState, from: &Revision, view: &FleetInput) -> Result<&'a Revision, NoFallback> {
-    for to in lane.proofs.iter().rev().filter(|proof| proof.tree != from.tree && !view.orders.was_ever_halted(proof)) {
-        match view.lineage.clearance(to) {
-            Clearance::Unknown => return Err(NoFallback::Unknown),
-            Clearance::Halted(_) => {}
-            Clearance::Clear => return within_milestone(from, to).map_err(NoFallback::Because),
-        }
-    }
-    Err(NoFallback::Because("it has proved no other revision that was never halted; name one with --to".to_owned()))
-}
-
-fn within_milestone<'a>(from: &Revision, to: &'a Revision) -> Result<&'a Revision, String> {
-    if to.milestone == from.milestone {
-        Ok(to)
-    } else {
-        Err(format!("{to} is on the other side of the milestone {}", from.milestone))
-    }
-}
-
-/// The one revision whose id starts with `id`.
+/// The one release whose id starts with `id`. Of several with one id, it is the first of `among`.
 fn named<'a>(id: &str, among: impl Iterator<Item = &'a Revision>) -> Result<Option<&'a Revision>, String> {
     if id.len() < SHORTEST_ID {
         return Err(format!("give at least {SHORTEST_ID} characters of the revision's id"));
     }
-    let found: BTreeMap<&String, &Revision> = among.filter(|it| it.id.starts_with(id)).map(|it| (&it.id, it)).collect();
+    let mut found = BTreeMap::new();
+    for release in among.filter(|it| it.release_id().starts_with(id)) {
+        found.entry(release.release_id()).or_insert(release);
+    }
     if found.len() > 1 {
         return Err(format!("that could be {}; give the revision in full", list_briefly(found.keys())));
     }
     Ok(found.into_values().next())
 }
 
-/// What the earliest stage on the order's tracks had proved before the order's revision.
-fn released_before(order: &Order, view: &FleetInput) -> Vec<String> {
+/// What the earliest stage on the order's tracks had proved before the order's release, newest first.
+fn released_before<'a>(order: &Order, view: &'a FleetInput) -> Vec<&'a Revision> {
     let all = || [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes));
     let mut lanes = view.policy.stages.iter().flat_map(|stage| {
         all().flat_map(|lanes| order.tracks.iter().filter_map(|track| lanes.get(track)?.get(&stage.name)))
     });
     let Some(lane) = lanes.find(|lane| !lane.proofs.is_empty()) else { return Vec::new() };
-    let earlier: Vec<&Revision> = lane.proofs.iter().take_while(|proof| **proof != order.revision).collect();
-    earlier.iter().rev().take(MOST_BEFORE).map(|proof| proof.id.clone()).collect()
+    let halted = &order.revision;
+    let earlier = lane.proofs.iter().take_while(|proof| *proof != halted).filter(|it| it.edited <= halted.edited);
+    earlier.collect::<Vec<_>>().into_iter().rev().collect()
+}
+
+/// Notes what the halted change is measured against.
+fn bound_change(order: &mut Order, view: &FleetInput) {
+    let before = released_before(order, view);
+    let mut ids: Vec<String> = before.iter().map(|proof| proof.id.clone()).collect();
+    ids.dedup();
+    ids.truncate(MOST_BEFORE);
+    order.before = Some(ids);
+    // An operator who names a registry edit does not mean the commit that it was made on.
+    order.since = match before.first() {
+        newest if order.revision.name.is_some() => Some(order.revision.with_edits(newest.and_then(|it| it.edited))),
+        newest => newest.copied().cloned(),
+    };
+}
+
+/// The id of the registry edit that a stage asks an approval for, while it has this release of the same commit.
+fn superseding_edit<'a>(release: &Revision, view: &'a FleetInput) -> Option<&'a str> {
+    let lanes = || view.lanes.values().flat_map(BTreeMap::values);
+    let has = |lane: &StageState, id: &str| lane.releases().any(|it| it.release_id() == id);
+    let mut asked = lanes().filter_map(|lane| Some((lane, lane.asked.as_deref().filter(|id| !has(lane, id))?)));
+    let is_later = |id: &str| {
+        Request::known(view)
+            .iter()
+            .any(|(it, _)| it.release_id() == id && it.id == release.id && it.edited > release.edited)
+    };
+    let is_wanted = asked.clone().any(|(_, id)| id == release.release_id());
+    asked.find(|(lane, id)| !is_wanted && lane.releases().any(|it| it == release) && is_later(id)).map(|(_, id)| id)
 }
 
 impl Request {
-    /// Gives each known revision with a track that it is on.
+    /// Gives each known release with a track that it is on. Of those with one id, one that a stage asks for is first.
     fn known<'a>(view: &'a FleetInput) -> Vec<(&'a Revision, &'a str)> {
         let lanes = [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes)).flatten();
         let stored = lanes.flat_map(|(track, lanes)| {
-            lanes
-                .values()
-                .flat_map(|lane| lane.target.iter().chain(&lane.proofs).chain(&lane.heads))
-                .map(move |it| (it, track.as_str()))
+            lanes.values().flat_map(StageState::releases).map(move |it| (it, track.as_str()))
         });
-        let heads = view.members.iter().flat_map(|member| {
-            let head = member.head.iter().flat_map(|head| [&head.revision].into_iter().chain(&head.milestones));
-            head.chain(member.current).map(|it| (it, member.track))
-        });
+        let heads = view.members.iter().filter_map(|member| Some((&member.head.ok()?.revision, member.track)));
         let ordered =
             view.orders.0.iter().flat_map(|order| order.tracks.iter().map(|track| (&order.revision, track.as_str())));
+        let is_asked = |release: &Revision, track: &str| {
+            let mut lanes = view.lanes.get(track).into_iter().flat_map(BTreeMap::values);
+            lanes.any(|lane| lane.asked.as_deref() == Some(release.release_id()))
+        };
         let mut known: Vec<_> = stored.chain(heads).chain(ordered).collect();
-        known.sort_by_key(|(revision, track)| (&revision.id, *track));
+        known.sort_by_key(|(it, track)| (it.release_id(), !is_asked(it, track), it.edited, *track));
         known.dedup();
         known
+    }
+
+    /// Revisions that no stage has had as a release. They get the registry as it is now.
+    fn unreleased<'a>(view: &'a FleetInput, resolved: &[Revision], command: Command) -> Vec<(Revision, &'a str)> {
+        let edited = view.members.iter().filter_map(|member| member.head.ok()?.revision.edited).max();
+        let mut seen = BTreeMap::new();
+        for member in view.members {
+            let stops = member.head.iter().flat_map(|head| &head.milestones);
+            seen.extend(stops.chain(member.current).map(|it| ((&it.id, member.track), it)));
+        }
+        for revision in resolved.iter().filter(|_| view.lanes.len() == 1 || command == Command::Halt) {
+            if seen.keys().all(|(id, _)| **id != revision.id) {
+                seen.extend(view.lanes.keys().map(|track| ((&revision.id, track.as_str()), revision)));
+            }
+        }
+        seen.into_iter().map(|((_, track), revision)| (revision.with_edits(edited), track)).collect()
+    }
+
+    /// The release that the request is about, with its tracks.
+    fn subject(
+        &self,
+        command: Command,
+        view: &FleetInput,
+        resolved: &[Revision],
+    ) -> Result<(Revision, Vec<String>), String> {
+        let unreleased = Self::unreleased(view, resolved, command);
+        let mut among = Self::known(view);
+        let found = match self.revision.as_deref() {
+            _ if command == Command::Rollback && self.stage.is_none() => {
+                return Err("a rollback needs a stage".to_owned());
+            }
+            Some(id) => {
+                if named(id, among.iter().map(|(it, _)| *it))?.is_none() {
+                    among = unreleased.iter().map(|(it, track)| (it, *track)).collect();
+                }
+                named(id, among.iter().map(|(it, _)| *it))?
+                    .ok_or("the controller knows no such revision; `clm status` shows the ones in play")?
+            }
+            None if command == Command::Rollback => {
+                among = self.lanes(view).filter_map(|(track, lane)| Some((lane.target.as_ref()?, track))).collect();
+                let ids: BTreeSet<&str> = among.iter().map(|(it, _)| it.release_id()).collect();
+                if ids.len() > 1 {
+                    return Err(format!("that could be {}; give the revision in full", list_briefly(ids)));
+                }
+                among.first().ok_or("that stage has no target to roll back from")?.0
+            }
+            None => return Err("an order needs a revision".to_owned()),
+        };
+        let same = among.iter().filter(|(it, _)| it.release_id() == found.release_id());
+        let tracks: BTreeSet<&str> = same.map(|(_, track)| *track).collect();
+        Ok((found.clone(), tracks.into_iter().map(str::to_owned).collect()))
+    }
+
+    /// Those of the request's stage, each with its track.
+    fn lanes<'a>(&self, view: &'a FleetInput) -> impl Iterator<Item = (&'a str, &'a StageState)> {
+        view.lanes.iter().filter_map(|(track, lanes)| Some((track.as_str(), lanes.get(self.stage.as_ref()?)?)))
+    }
+
+    /// Makes the order one that takes the stage back from the order's release.
+    fn roll_back(&self, order: &mut Order, view: &FleetInput) -> Result<Verb, String> {
+        let stage = view.policy.stages.iter().position(|stage| Some(&stage.name) == self.stage.as_ref());
+        for (track, lane) in self.lanes(view) {
+            let is_in_lane = |member: &Member| member.track == track && view.policy.stage_of(member.cluster) == stage;
+            let members: Vec<Member> = view.members.iter().copied().filter(is_in_lane).collect();
+            let is_meant = |it: &&Revision| it.id == order.revision.id && is_same_for(&members, it, &order.revision);
+            let Some(target) = lane.target.as_ref().filter(is_meant) else { continue };
+            let to = self.destination(lane, &members, target, view);
+            let to = to.map_err(|why| format!("the stage cannot be rolled back: {why}"))?;
+            order.revision = first_alike(lane, &members, target).clone();
+            order.tracks = vec![track.to_owned()];
+            order.before = Some(vec![to.id.clone()]);
+            order.since = Some(to.clone());
+            return Ok(Verb::Rollback { to: to.clone() });
+        }
+        Err(format!("{} is not that stage's target", order.revision))
     }
 
     /// The order, and any that goes with it. `resolved` is what the config sources make of the request's names, for
@@ -140,6 +220,7 @@ impl Request {
                 verb: Verb::Override { until: time::after(now, OVERRIDE), unproven: false },
                 revision: to.clone(),
                 before: None,
+                since: None,
                 at: time::after(order.at, Duration::from_nanos(1)),
                 ..order.clone()
             }),
@@ -152,8 +233,10 @@ impl Request {
         if self.stage.is_some() {
             return Err("a fix holds in every stage; leave the stage out".to_owned());
         }
+        let unreleased = Self::unreleased(view, resolved, Command::Halt);
         let known = Self::known(view).into_iter().map(|(revision, _)| revision);
-        let fix = named(id, known.chain(resolved))?.ok_or(format!("the controller knows no revision {id} yet"))?;
+        let fix = named(id, known.chain(unreleased.iter().map(|(revision, _)| revision)))?;
+        let fix = fix.ok_or(format!("the controller knows no revision {id} yet"))?;
         match view.orders.halt(fix) {
             Some(halt) => Err(format!("{fix} cannot be the fix, since {halt}")),
             None => Ok(Verb::Fix { fixed_by: fix.clone(), is_revert: false }),
@@ -163,16 +246,17 @@ impl Request {
     fn destination<'a>(
         &self,
         lane: &'a StageState,
+        members: &[Member],
         from: &Revision,
         view: &FleetInput,
     ) -> Result<&'a Revision, String> {
         let Some(id) = &self.to else {
-            return fallback(lane, from, view).map_err(|lack| match lack {
+            return fallback(lane, members, from, view).map_err(|lack| match lack {
                 NoFallback::Unknown => "its history has yet to be read".to_owned(),
                 NoFallback::Because(why) => why,
             });
         };
-        let others = lane.proofs.iter().filter(|proof| proof.tree != from.tree);
+        let others = lane.proofs.iter().filter(|proof| !is_same_for(members, proof, from));
         let to = named(id, others)?.ok_or(format!("{id} is no other revision that it has proved"))?;
         match view.lineage.clearance(to) {
             Clearance::Halted(halt) => Err(format!("{to} must be resumed first, since {halt}")),
@@ -194,58 +278,22 @@ impl Request {
         if let Some(stage) = self.stage.as_deref().filter(|stage| names().all(|name| name != *stage)) {
             return Err(format!("there is no stage {stage:?}{}", suggestion(stage, names())));
         }
-        let lanes: Vec<(&String, &StageState)> =
-            view.lanes.iter().filter_map(|(track, lanes)| Some((track, lanes.get(self.stage.as_ref()?)?))).collect();
-        let mut found: Vec<(&Revision, &str)> = match self.revision.as_deref() {
-            Some(id) if id.len() < SHORTEST_ID => {
-                return Err(format!("give at least {SHORTEST_ID} characters of the revision's id"));
-            }
-            Some(id) => Self::known(view).into_iter().filter(|(revision, _)| revision.id.starts_with(id)).collect(),
-            None if command == Command::Rollback => {
-                lanes.iter().filter_map(|(track, lane)| Some((lane.target.as_ref()?, track.as_str()))).collect()
-            }
-            None => return Err("an order needs a revision".to_owned()),
-        };
-        if let Some(resolved) = resolved
-            .iter()
-            .find(|it| found.is_empty() && self.revision.as_ref().is_some_and(|id| it.id.starts_with(id)))
-        {
-            found = view
-                .lanes
-                .keys()
-                .filter(|_| view.lanes.len() == 1 || command == Command::Halt)
-                .map(|track| (resolved, track.as_str()))
-                .collect::<Vec<_>>();
-        }
-        let revision = match &found[..] {
-            _ if command == Command::Rollback && self.stage.is_none() => {
-                return Err("a rollback needs a stage".to_owned());
-            }
-            [(first, _), rest @ ..] if rest.iter().all(|(other, _)| other.id == first.id) => (*first).clone(),
-            [] if self.revision.is_none() => return Err("that stage has no target to roll back from".to_owned()),
-            [] => return Err("the controller knows no such revision; `clm status` shows the ones in play".to_owned()),
-            _ => {
-                return Err(format!(
-                    "that could be {}; give the revision in full",
-                    list_briefly(found.iter().map(|(it, _)| &it.id))
-                ));
-            }
-        };
+        let (revision, tracks) = self.subject(command, view, resolved)?;
         let mut order = Order {
             stage: self.stage.clone(),
-            tracks: found.iter().map(|(_, track)| (*track).to_owned()).collect(),
+            tracks,
             by: self.by.clone(),
             reason: self.reason.clone(),
-            ..Order::new(Verb::Halt, revision, view.orders.next_moment(now))
+            ..Order::new(Verb::Halt, revision.clone(), view.orders.next_moment(now))
         };
-        let (revision, halt) = (&order.revision, view.orders.halt(&order.revision));
+        let (revision, halt) = (&revision, view.orders.halt(&revision));
         let is_for_first_stage = self.stage.as_deref() == names().next() || names().count() == 1;
         order.verb = match command {
             Command::Halt if self.stage.is_some() => {
                 return Err("a halt holds in every stage; leave the stage out".to_owned());
             }
             Command::Halt => {
-                order.before = Some(released_before(&order, view));
+                bound_change(&mut order, view);
                 Verb::Halt
             }
             Command::Resume if halt.is_none() => return Err(format!("{revision} is neither halted nor rolled back")),
@@ -263,12 +311,16 @@ impl Request {
                     .map(|wait| wait.detail)
                     .unwrap_or_default());
             }
+            Command::Approve if let Some(later) = superseding_edit(revision, view) => {
+                return Err(format!(
+                    "the stage has {revision} already, and waits with a registry edit; `clm approve {later:.12} --reason WHY` admits that"
+                ));
+            }
             Command::Approve => {
                 let waiting = |name: &&str| {
-                    view.lanes
-                        .values()
-                        .filter_map(|lanes| lanes.get(*name))
-                        .any(|lane| lane.asked.as_ref() == Some(&revision.id) && lane.target.as_ref() != Some(revision))
+                    view.lanes.values().filter_map(|lanes| lanes.get(*name)).any(|lane| {
+                        lane.asked.as_deref() == Some(revision.release_id()) && lane.target.as_ref() != Some(revision)
+                    })
                 };
                 let manual: Vec<&str> = view
                     .policy
@@ -286,17 +338,7 @@ impl Request {
                 until: time::after(now, self.duration.as_deref().map_or(Ok(OVERRIDE), parse_duration)?),
                 unproven: self.unproven,
             },
-            Command::Rollback => {
-                let (track, lane) = lanes
-                    .iter()
-                    .find(|(_, lane)| lane.target.as_ref() == Some(revision))
-                    .ok_or(format!("{revision} is not that stage's target"))?;
-                order.tracks = vec![(*track).clone()];
-                let to = self.destination(lane, revision, view);
-                let to = to.map_err(|why| format!("the stage cannot be rolled back: {why}"))?;
-                order.before = Some(vec![to.id.clone()]);
-                Verb::Rollback { to: to.clone() }
-            }
+            Command::Rollback => self.roll_back(&mut order, view)?,
         };
         Ok(order)
     }

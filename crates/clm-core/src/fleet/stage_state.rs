@@ -53,6 +53,11 @@ pub struct Verification {
     pub ill_since: Option<Timestamp>,
     /// Soaks that had begun, and were lost to a failed check.
     pub setbacks: u32,
+    /// The first cluster with the target's registry edit has passed the gates.
+    pub has_passed_canary: bool,
+    /// Earlier targets that give the stage's clusters just what this one does. They are verified with it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub alike: Vec<Revision>,
 }
 
 /// Makes `item` the newest.
@@ -71,6 +76,21 @@ impl StageState {
 
     pub fn is_proved(&self) -> bool {
         self.target.is_some() && self.proven() == self.target.as_ref()
+    }
+
+    pub fn releases(&self) -> impl Iterator<Item = &Revision> {
+        self.target.iter().chain(&self.trial.alike).chain(&self.proofs).chain(&self.heads)
+    }
+
+    /// Takes a target that changes nothing for its clusters. What has been verified so far holds for that too.
+    pub fn carry_over(&mut self, revision: &Revision) {
+        let was_proved = self.is_proved();
+        let Some(before) = self.target.replace(revision.clone()).filter(|before| before != revision) else { return };
+        if was_proved {
+            self.add_proof(revision.clone());
+        } else {
+            remember(&mut self.trial.alike, before, |_, at| at == 0);
+        }
     }
 
     pub fn aim(&mut self, revision: &Revision) {

@@ -1,7 +1,8 @@
 //! Takes a lane's target through its failure budget, its soak and its gates.
 
+use super::canary::Canary;
 use super::pass::StagePass;
-use super::request::{NoFallback, fallback};
+use super::rollback::{NoFallback, fallback, first_alike};
 use super::stage_state::{Verification, remember};
 use super::{Clearance, FleetDecision, GateResult, GateRun, Member, Order, Origin, Verb};
 use crate::list_briefly;
@@ -17,6 +18,7 @@ impl StagePass<'_> {
     pub fn prove(&mut self, plan: &mut FleetDecision, alarm: &mut Alarm) {
         let implicit = self.view.policy.implicit;
         let Some(target) = self.lane.target.clone() else { return };
+        self.canary = Canary::Over;
         if self.members.iter().any(|member| Version::revision_of(&member.cluster.status.current_version) == target.id)
             && !implicit
         {
@@ -24,6 +26,9 @@ impl StagePass<'_> {
         }
         let halt = self.halt_of(&target).filter(|_| !self.pinned);
         let is_spent = !implicit && self.count_failures(&target);
+        if halt.is_none() && !is_spent && !self.lane.is_proved() {
+            self.canary = self.follow_canary(&target, plan, alarm);
+        }
         let is_excused = |member: &Member| !is_spent && self.lane.trial.failed.contains(&member.cluster.id);
         let counted: Vec<&Member> = self.counted.iter().filter(|member| !is_excused(member)).collect();
         self.lagging =
@@ -46,22 +51,16 @@ impl StagePass<'_> {
             None if !self.lane.gates => {
                 Some(Wait::new(Reason::Stage, "none of its clusters counts: they are blocked, new or leaving"))
             }
+            None if let Canary::Checking(wait) = &self.canary => Some(wait.clone()),
             None if self.lagging.is_empty() => Some(Wait::new(Reason::Stage, "no cluster has run the revision")),
             None => Some(awaited()),
             Some(clusters) => {
-                let (editing, run) = (
-                    Some(awaited()).filter(|_| !self.lagging.is_empty()),
-                    GateRun {
-                        track: self.track.to_owned(),
-                        stage: self.stage.name.clone(),
-                        revision: target.clone(),
-                        clusters,
-                        last: false,
-                    },
-                );
-                self.proving = self.soak(run, plan, alarm).or(editing);
+                let editing = Some(awaited()).filter(|_| !self.lagging.is_empty());
+                self.proving = self.soak(self.gate_run(&target, clusters), plan, alarm).or(editing);
                 if self.proving.is_none() {
-                    self.lane.add_proof(target.clone());
+                    for release in std::mem::take(&mut self.lane.trial.alike).into_iter().chain([target.clone()]) {
+                        self.lane.add_proof(release);
+                    }
                     let is_last = self.view.policy.stages.last().is_some_and(|last| last.name == self.stage.name);
                     plan.notices.extend(is_last.then(|| {
                         self.notice(
@@ -79,40 +78,49 @@ impl StagePass<'_> {
         self.lane.trial.soak_since.take_if(|_| self.proving.is_some() && !is_unknown);
     }
 
-    /// True if the budget is spent. A cluster that had the revision already fails for reasons of its own.
+    /// True if the budget is spent. An update of a cluster that had the release already fails for reasons of its own.
     fn count_failures(&mut self, target: &Revision) -> bool {
         let resumed = self.view.orders.resumed(target);
-        if self.lane.trial.resumed != resumed {
-            self.lane.trial = Verification { resumed, ..Verification::default() };
+        if self.lane.trial.resumed < resumed {
+            let alike = std::mem::take(&mut self.lane.trial.alike);
+            self.lane.trial = Verification { resumed, alike, ..Verification::default() };
         }
-        let is_pending = |member: &&Member| Version::revision_of(&member.cluster.status.current_version) != target.id;
         let has_failed = |member: &&Member| {
-            self.lane.trial.failed.contains(&member.cluster.id)
-                || member
-                    .failure
-                    .is_some_and(|failure| failure.version.revision == target.id && Some(failure.at) > resumed)
+            let had_failed = self.lane.trial.failed.contains(&member.cluster.id);
+            let is_new = |at| Some(at) > self.lane.trial.resumed;
+            if member.has_got(target) {
+                member.stall.is_some_and(|stall| had_failed || stall.release == target.release_id() && is_new(stall.at))
+            } else {
+                had_failed || member.failure.is_some_and(|it| member.is_of(&it.version, target) && is_new(it.at))
+            }
         };
         self.lane.trial.failed =
-            self.counted.iter().filter(has_failed).filter(is_pending).map(|member| member.cluster.id.clone()).collect();
+            self.counted.iter().filter(has_failed).map(|member| member.cluster.id.clone()).collect();
         self.lane.trial.failed.len() > self.budget()
     }
 
     /// `None` until it is known where a rollback would go.
     fn order_for_spent_budget(&self, target: &Revision, alarm: &Alarm) -> Option<Order> {
-        let back = match self.stage.auto_rollback.then(|| fallback(&self.lane, target, self.view)) {
+        let back = match self.stage.auto_rollback.then(|| fallback(&self.lane, &self.members, target, self.view)) {
             Some(Err(NoFallback::Unknown)) => return None,
             found => found.and_then(Result::ok),
         };
         let (failed, stage) = (list_briefly(&self.lane.trial.failed), &self.stage.name);
+        let culprit = first_alike(&self.lane, &self.members, target);
         let verb = back.map_or(Verb::Halt, |to| Verb::Rollback { to: to.clone() });
         Some(Order {
             stage: back.map(|_| stage.clone()),
             tracks: vec![self.track.to_owned()],
             before: back.map(|to| vec![to.id.clone()]),
+            since: back.cloned(),
             origin: Origin::Automatic,
             by: "clm".to_owned(),
             reason: format!("it failed on {failed}, which spends the failure budget of stage {stage}"),
-            ..Order::new(verb, target.clone(), self.view.orders.next_moment(alarm.now))
+            ..Order::new(
+                verb,
+                if back.is_some() { culprit } else { target }.clone(),
+                self.view.orders.next_moment(alarm.now),
+            )
         })
     }
 

@@ -92,10 +92,7 @@ impl Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        let stage = |name: &str, production| Stage {
-            checks_health: false,
-            ..Stage::new(name, Match { production: Some(production), ..Match::default() })
-        };
+        let stage = |name, production| Stage::new(name, Match { production: Some(production), ..Match::default() });
         Self { stages: vec![stage("test", false), stage("production", true)], freezes: Vec::new(), implicit: true }
     }
 }

@@ -27,7 +27,7 @@ pub use monitor::{Assessment, Findings, Monitor, PoolNodes};
 pub use observation::{Observation, Scale, Wanted};
 pub use proof::Proof;
 pub use recovery::Recovery;
-pub use schedule::{ClusterState, Next, PoolRoll, final_hold, next_step, plan_pools, provisional_hold};
+pub use schedule::{ClusterState, Next, PoolRoll, blocked_at, final_hold, next_step, plan_pools, provisional_hold};
 
 use crate::drain::Report;
 use crate::marks;

@@ -14,6 +14,10 @@ use crate::waiting::{Reason, Wait};
 /// How long the drain of a bad node may take. The update has failed by then, and should say so.
 const REVERT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
+/// How long a drain stalls before its roll is blocked: on what only a person can change, and on anything else.
+const STUCK_PATIENCE: Duration = Duration::from_secs(5);
+const STALL_PATIENCE: Duration = Duration::from_secs(60);
+
 /// What is the same for every pool in one pass.
 #[derive(Clone, Copy)]
 pub struct ClusterState<'a> {
@@ -168,4 +172,20 @@ pub fn next_step(
         Some(_) if may_pause => Next::Pause,
         Some(wait) => Next::Wait(wait),
     }
+}
+
+/// When the roll counts as blocked, if nothing moves until then: all that is left are drains that someone else holds up,
+/// and whatever it has moved runs again.
+pub fn blocked_at(decisions: &[PoolDecision], drains: &[Report], unfinished: Option<&Wait>) -> Option<Timestamp> {
+    let waits_for_more = |decision: &PoolDecision| {
+        matches!(&decision.outcome, Outcome::Waiting(wait) if wait.reason != Reason::Drain)
+            || Counts::of(&decision.nodes).booting > 0
+    };
+    if unfinished.is_some() || decisions.iter().any(waits_for_more) {
+        return None;
+    }
+    let blocked_at = |drain: &Report| {
+        Some(crate::time::after(drain.stalled_since?, if drain.is_stuck() { STUCK_PATIENCE } else { STALL_PATIENCE }))
+    };
+    drains.iter().map(blocked_at).collect::<Option<Vec<_>>>()?.into_iter().max()
 }

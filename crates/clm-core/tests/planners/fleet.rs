@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::fleet::{
-    self, Action, Failure, FleetDecision, FleetInput, Head, Limits, Member, Order, Orders, Running, StageStates, Step,
-    Verb,
+    self, Action, Failure, FleetDecision, FleetInput, Head, Limits, Member, Order, Orders, Place, Running, StageStates,
+    Step, Verb,
 };
 use clm_core::policy::Policy;
 use clm_core::version::{Revision, Version};
@@ -39,9 +39,15 @@ struct Fleet {
     minutes_later: Option<i64>,
 }
 
+/// The cases have no results of checks.
+fn without_health_checks(mut policy: Policy) -> Policy {
+    policy.stages.iter_mut().for_each(|stage| stage.checks_health = false);
+    policy
+}
+
 fn clusters(test: &[Progress], production: &[Progress]) -> Fleet {
     Fleet {
-        policy: Policy::default(),
+        policy: without_health_checks(Policy::default()),
         test: test.to_vec(),
         production: production.to_vec(),
         orders: Vec::new(),
@@ -68,7 +74,7 @@ fn policy(test: &str, production: &str) -> Policy {
 }
 
 fn revision(id: &str) -> Revision {
-    Revision { id: id.to_owned(), tree: format!("tree-{id}"), milestone: String::new() }
+    Revision { id: id.to_owned(), tree: format!("tree-{id}"), ..Revision::default() }
 }
 
 fn version(id: &str) -> Version {
@@ -113,13 +119,17 @@ fn run(input: &Fleet) -> Vec<String> {
     let old = revision("old");
     let new = revision("new");
     let head = Head { revision: new.clone(), milestones: Vec::new() };
-    let running = Running { version: version("new"), last_step: now(), wound_down: None };
+    let running =
+        Running { version: version("new"), last_step: now(), wound_down: None, place: Place::Held, is_halfway: true };
+    let hashes = clm_core::edits::Hashes::constant("hash".to_owned());
     let failure = Failure { version: version("new"), at: now(), attempts: 1, retry_at: in_minutes(5) };
     let mut members = Vec::new();
     for (cluster, progress) in &records {
         members.push(Member {
             cluster,
-            hash: "hash",
+            hashes: &hashes,
+            applied: None,
+            stall: None,
             track: "main",
             head: Ok(&head),
             current: Some(if *progress == New { &new } else { &old }),
@@ -144,7 +154,7 @@ fn run(input: &Fleet) -> Vec<String> {
             peers: &[],
             lanes,
             orders,
-            lineage: &fleet::Lineage::new(orders, &answers),
+            lineage: &fleet::Lineage::new(orders, &answers, &[]),
             gate_results: &[],
             limits,
         };

@@ -1,45 +1,36 @@
-//! Runs the lanes' checks, and sends notices.
+//! Runs the lanes' checks.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::fleet::{GateResult, GateRun, Notice, Order, Verb};
+use clm_core::fleet::{GateResult, GateRun};
 use clm_core::policy::{Check, Stage};
-use clm_core::version::Version;
-use futures::{StreamExt, TryStreamExt, stream};
-use tokio_util::sync::CancellationToken;
+use futures::{StreamExt, stream};
 
+use super::health::HealthCheck;
 use super::{Controller, Parts};
-use crate::Task;
-use crate::update::Request;
 
 const CLUSTERS_AT_ONCE: usize = 8;
-/// For one cluster's own health. One that takes longer to answer is not well.
-const HEALTH_TIMEOUT: Duration = Duration::from_secs(120);
 
-async fn health(parts: &Parts, request: &Request) -> Result<(), String> {
-    let mut task = Task::new(parts.clock, CancellationToken::new(), Arc::new(()));
-    task.is_quiet = true;
-    let result = tokio::time::timeout(HEALTH_TIMEOUT, parts.provisioner.check_health(&task, request)).await;
-    result
-        .unwrap_or(Err("it does not answer".to_owned().into()))
-        .map_err(|why| format!("cluster {}: {why}", request.cluster.id))
+/// Every cluster is looked at, since each stalled rollout counts against the failure budget. Once one is ill, the rest
+/// get no second look.
+async fn check_health(parts: &Parts, stage: &Stage, checks: &[HealthCheck]) -> Result<(), String> {
+    let first_fault = std::sync::OnceLock::new();
+    let run = async |at: usize| {
+        let patience = if first_fault.get().is_some() { Duration::ZERO } else { stage.gate_interval };
+        if let Err(fault) = checks[at].run(parts, patience).await {
+            first_fault.get_or_init(|| fault);
+        }
+    };
+    let runs: Vec<_> = (0..checks.len()).map(&run).collect();
+    stream::iter(runs).buffer_unordered(CLUSTERS_AT_ONCE).collect::<()>().await;
+    first_fault.get().cloned().map_or(Ok(()), Err)
 }
 
-/// An autoscaler makes pods and nodes come and go, so only a fault that a second look finds too is one.
-async fn lasting_health(parts: &Parts, stage: &Stage, request: &Request) -> Result<(), String> {
-    if health(parts, request).await.is_ok() {
-        return Ok(());
+async fn examine(parts: &Parts, stage: &Stage, run: &GateRun, checks: &[HealthCheck]) -> Result<(), String> {
+    if stage.checks_health {
+        check_health(parts, stage, checks).await?;
     }
-    tokio::time::sleep(stage.gate_interval).await;
-    health(parts, request).await
-}
-
-async fn examine(parts: &Parts, stage: &Stage, run: &GateRun, requests: &[Request]) -> Result<(), String> {
-    let checks: Vec<_> =
-        requests.iter().filter(|_| stage.checks_health).map(|request| lasting_health(parts, stage, request)).collect();
-    stream::iter(checks).buffered(CLUSTERS_AT_ONCE).try_collect::<()>().await?;
-    let clusters: Vec<_> = requests.iter().map(|request| request.cluster.clone()).collect();
+    let clusters: Vec<_> = checks.iter().map(|check| check.request.cluster.clone()).collect();
     for gate in stage.gates.iter().filter(|gate| run.last || !matches!(gate, Check::Command { .. })) {
         parts.gates.check(gate, &clusters, &run.revision.id).await.map_err(|error| error.message)?;
     }
@@ -64,12 +55,17 @@ impl Controller {
             else {
                 continue;
             };
-            let version = Version { revision: run.revision.id.clone(), ..Version::default() };
-            let requests: Vec<Request> =
-                run.clusters.iter().filter_map(|id| self.fleet.request(&self.parts, id, &version)).collect();
+            let (release, resumed) = (&run.revision, self.orders().resumed(&run.revision));
+            let check = |known: &super::known::Known| HealthCheck {
+                request: self.fleet.request(&self.parts, known, &release.id, release.edited),
+                rollouts: known.rollouts.clone(),
+                release: release.clone(),
+                resumed,
+            };
+            let checks: Vec<_> = run.clusters.iter().filter_map(|id| self.fleet.clusters.get(id)).map(check).collect();
             let (parts, asked) = (self.parts.clone(), run.clone());
             let handle = self.checks.spawn(async move {
-                let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &run, &requests).await.err());
+                let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &run, &checks).await.err());
                 GateResult { run, started, finished: parts.clock.now(), fault }
             });
             self.running_gates.push((asked, handle));
@@ -88,39 +84,7 @@ impl Controller {
                 result.run.revision
             );
         }
+        self.fleet.reread(&self.parts, &result.run.clusters);
         self.gate_results.push(result);
-    }
-
-    /// Gives it back as it was told.
-    pub(super) fn tell_of(&mut self, order: Order) -> Order {
-        let order = Order { held_by: self.holds_of(&order), ..order };
-        let event = match order.verb {
-            Verb::Halt => "halt",
-            Verb::Rollback { .. } => "rollback",
-            Verb::Override { .. } => "override",
-            Verb::Approve | Verb::Resume | Verb::Fix { .. } => {
-                tracing::info!("{order}");
-                return order;
-            }
-        };
-        self.tell(Notice {
-            event,
-            revision: order.revision.id.clone(),
-            stage: order.stage.clone(),
-            text: order.to_string(),
-        });
-        order
-    }
-
-    pub(super) fn tell(&mut self, notice: Notice) {
-        tracing::info!("{}", notice.text);
-        while self.notices.try_join_next().is_some() {}
-        let Some(notifier) = self.parts.notifier.clone().filter(|_| !self.parts.config.dry_run) else { return };
-        let task = Task::new(self.parts.clock, CancellationToken::new(), Arc::new(()));
-        self.notices.spawn(async move {
-            if let Err(error) = task.write("send a notice", || notifier.notify(&notice)).await {
-                tracing::error!("{error}");
-            }
-        });
     }
 }

@@ -1,58 +1,35 @@
-//! What the controller remembers of each cluster from one poll to the next.
+//! The clusters that the registry lists, as the planner is to see them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use clm_core::cluster::{Cluster, ClusterId};
-use clm_core::fleet::{Failure, Head, Member, PeerCluster, StageStates};
-use clm_core::registry::{Entry, MAY_BE_CUT};
-use clm_core::version::{Revision, Version, cluster_hash};
+use clm_core::fleet::{Head, Member, PeerCluster, StageStates};
+use clm_core::registry::Entry;
+use clm_core::time;
+use clm_core::version::{Revision, Version};
 use clm_core::waiting::{Reason, Wait};
-use clm_core::{list_briefly, time};
 use jiff::Timestamp;
 
 use super::job::Job;
+use super::known::Known;
+use super::ownership::{Loss, shows_loss};
 use super::polls::{Heads, Listed, PeerView};
 use super::{GRACE_POLLS, Parts};
-use crate::records::Moment;
-use crate::status::{Live, UpdateRecord};
-use crate::update::{HealthMemory, Request};
+use crate::lock;
+use crate::update::Request;
 
 const NOT_FETCHED: &str = "its channel has not been fetched yet";
 
-#[derive(Default)]
-pub struct Known {
-    pub cluster: Arc<Cluster>,
-    pub hash: String,
-    pub track: String,
-    pub fault: Option<String>,
-    listed: Moment,
-    /// Since when the registry has not listed it, and in how many polls.
-    absent: Option<(Timestamp, u32)>,
-    /// Since when it has had the same pools, and in how many polls.
-    same_pools: (Timestamp, u32),
-    /// The registry may have been cut off in its record.
-    may_be_cut: bool,
-    pub failure: Option<Failure>,
-    /// The pools whose removal is put off, and the head and hash that all else was done for.
-    pub deferred: Option<(Vec<String>, Option<Revision>, String)>,
-    /// No marks of an unfinished update are left, as far as this process can tell.
-    pub released: bool,
-    /// After a release that failed, when to try again.
-    pub release_at: Option<Timestamp>,
-    pub health: Option<(Version, Arc<HealthMemory>)>,
-    pub outdated_since: Option<Timestamp>,
-    pub last_update: Option<Live>,
-    pub history: Arc<[UpdateRecord]>,
-    /// In a dry run, the last version that was previewed.
-    pub previewed: Option<Version>,
-}
+type Account = Arc<[Arc<Cluster>]>;
 
 #[derive(Default)]
 pub struct Fleet {
     pub clusters: BTreeMap<ClusterId, Known>,
-    /// All that the registry lists, ours or not, in its order.
-    listed: Option<Vec<Arc<Cluster>>>,
+    /// All that the registry lists, ours or not, by account and in its order.
+    listed: Option<BTreeMap<String, Vec<Arc<Cluster>>>>,
+    /// The same as a release has them, once that has been asked for.
+    accounts: Mutex<BTreeMap<(String, Option<Timestamp>), Account>>,
     /// The other controllers' clusters, each with its track.
     foreign: Vec<(Arc<Cluster>, String)>,
     pub heads: Heads,
@@ -66,34 +43,12 @@ pub struct Fleet {
     warnings: BTreeSet<String>,
 }
 
-impl Known {
-    fn set(&mut self, parts: &Parts, mut cluster: Cluster) {
-        parts.records.overlay(&mut cluster, self.listed);
-        if *self.cluster != cluster || self.hash.is_empty() {
-            (self.hash, self.cluster) = (cluster_hash(&cluster), Arc::new(cluster));
-        }
-    }
-
-    /// Shows what a job has written.
-    pub fn reread(&mut self, parts: &Parts) {
-        self.set(parts, Cluster::clone(&self.cluster));
-    }
-
-    fn removal_due(&self, parts: &Parts) -> Timestamp {
-        time::after(self.same_pools.0, parts.config.interval * GRACE_POLLS)
-    }
-
-    pub fn may_remove_pools(&self, parts: &Parts) -> bool {
-        !self.may_be_cut && self.same_pools.1 > GRACE_POLLS && parts.clock.now() >= self.removal_due(parts)
-    }
-}
-
 impl Fleet {
     pub fn is_listed(&self) -> bool {
         self.listed.is_some()
     }
 
-    pub fn relist(&mut self, parts: &Parts, Listed { listing, moment }: Listed) {
+    pub fn relist(&mut self, parts: &Parts, Listed { listing, moment, .. }: Listed) {
         let now = parts.clock.now();
         let faults = listing
             .entries
@@ -105,15 +60,19 @@ impl Fleet {
         (self.warnings, self.is_stale) = (warnings, false);
 
         let cut = listing.entries.last().filter(|_| listing.may_be_cut).map(|entry| entry.cluster.id.clone());
-        let (mut before, mut listed) = (std::mem::take(&mut self.clusters), Vec::new());
+        let (mut before, mut listed) = (std::mem::take(&mut self.clusters), BTreeMap::<String, Vec<_>>::new());
+        let mut list = |cluster: &Arc<Cluster>| {
+            listed.entry(cluster.infrastructure_account.clone()).or_default().push(cluster.clone());
+        };
         self.foreign.clear();
+        self.forget_accounts();
         for Entry { mut cluster, fault } in listing.entries {
             let earlier = before.remove(&cluster.id);
             if !parts.config.filter.admits(&cluster) {
                 parts.records.overlay(&mut cluster, moment);
                 let (track, cluster) =
                     (parts.provisioner.sources.track(&cluster).unwrap_or_default(), Arc::new(cluster));
-                listed.push(cluster.clone());
+                list(&cluster);
                 self.foreign.push((cluster, track));
                 continue;
             }
@@ -123,13 +82,11 @@ impl Fleet {
             let is_same = known.same_pools.1 > 0 && names(&known.cluster) == names(&cluster);
             known.same_pools =
                 if is_same { (known.same_pools.0, known.same_pools.1.saturating_add(1)) } else { (now, 1) };
-            let track = parts.provisioner.sources.track(&cluster);
             known.may_be_cut = cut.as_ref() == Some(&cluster.id);
-            known.fault = fault.or(track.clone().err());
-            (known.track, known.listed, known.absent) =
-                (track.unwrap_or_else(|_| cluster.channel.clone()), moment, None);
+            known.fault = fault.or(parts.provisioner.sources.track(&cluster).err());
+            (known.listed, known.absent) = (moment, None);
             known.set(parts, cluster);
-            listed.push(known.cluster.clone());
+            list(&known.cluster);
             self.clusters.insert(known.cluster.id.clone(), known);
         }
         for (id, mut known) in before {
@@ -144,28 +101,40 @@ impl Fleet {
         self.listed = Some(listed);
     }
 
-    pub fn request(&self, parts: &Parts, id: &ClusterId, version: &Version) -> Option<Request> {
-        let known = self.clusters.get(id)?;
-        let (cluster, revision, may_remove_pools) =
-            (known.cluster.clone(), version.revision.clone(), known.may_remove_pools(parts));
-        Some(Request { account: self.account(&cluster), cluster, revision, may_remove_pools, health: Arc::default() })
+    /// Shows what has been written of these clusters.
+    pub fn reread(&mut self, parts: &Parts, ids: &[ClusterId]) {
+        for id in ids {
+            self.clusters.get_mut(id).into_iter().for_each(|known| known.reread(parts));
+        }
     }
 
-    fn account(&self, cluster: &Cluster) -> Arc<[Arc<Cluster>]> {
-        let neighbours =
-            self.listed.iter().flatten().filter(|other| other.infrastructure_account == cluster.infrastructure_account);
-        neighbours.map(|other| self.clusters.get(&other.id).map_or(other, |known| &known.cluster).clone()).collect()
+    pub fn forget_accounts(&self) {
+        lock(&self.accounts).clear();
+    }
+
+    /// For the channel's revision, and the registry edits up to `edited`.
+    pub fn request(&self, parts: &Parts, known: &Known, revision: &str, edited: Option<Timestamp>) -> Request {
+        Request {
+            cluster: known.record_at(edited),
+            account: self.account(&known.cluster.infrastructure_account, edited),
+            revision: revision.to_owned(),
+            may_remove_pools: known.may_remove_pools(parts),
+            health: Arc::default(),
+            owner: None,
+        }
+    }
+
+    /// Templates can read a cluster's neighbours, so their edits go through the stages too.
+    fn account(&self, name: &str, edited: Option<Timestamp>) -> Account {
+        let record =
+            |listed: &Arc<Cluster>| self.clusters.get(&listed.id).map_or(listed.clone(), |it| it.record_at(edited));
+        let collect = || self.listed.iter().filter_map(|listed| listed.get(name)).flatten().map(record).collect();
+        lock(&self.accounts).entry((name.to_owned(), edited)).or_insert_with(collect).clone()
     }
 
     fn is_placed(&self, cluster: &Cluster) -> bool {
         let id = Version::revision_of(&cluster.status.current_version);
         id.is_empty() || self.revisions.contains_key(id)
-    }
-
-    pub fn has_versions(&self) -> bool {
-        self.clusters
-            .values()
-            .any(|known| !known.cluster.status.current_version.is_empty() || known.cluster.status.is_unfinished())
     }
 
     pub fn peer_clusters(&self) -> Vec<PeerCluster<'_>> {
@@ -183,13 +152,23 @@ impl Fleet {
     }
 
     pub fn is_inherited(&self, known: &Known, now: Timestamp) -> bool {
-        now < self.quiet_until && known.cluster.status.is_unfinished() && known.history.is_empty()
+        now < self.quiet_until && known.cluster.status.is_unfinished() && !known.was_updated
     }
 
     /// Reasons not to start that the planner cannot know of.
-    pub fn holds(&self, parts: &Parts, general: Option<&Wait>, now: Timestamp) -> BTreeMap<ClusterId, Wait> {
+    pub fn holds(
+        &self,
+        parts: &Parts,
+        general: Option<&Wait>,
+        loss: Option<&Loss>,
+        now: Timestamp,
+    ) -> BTreeMap<ClusterId, Wait> {
+        let state = parts.records.state_cell.state();
         let hold = |known: &Known| match &known.deferred {
             _ if general.is_some() => general.cloned(),
+            _ if let Some(loss) = loss.filter(|loss| loss.holds_all || shows_loss(known, &state)) => {
+                Some(loss.wait.clone())
+            }
             // What was last read may have been replaced by a block since.
             _ if self.is_stale => Some(Wait::new(Reason::Registry, "the registry cannot be read")),
             _ if self.is_inherited(known, now) => Some(
@@ -200,7 +179,9 @@ impl Fleet {
                 Some(Wait::new(Reason::Registry, "the registry has stopped listing the cluster"))
             }
             _ if known.previewed.as_ref().is_some_and(|seen| {
-                seen.cluster_hash == known.hash && self.head(known).is_ok_and(|head| head.revision.id == seen.revision)
+                self.head(known).is_ok_and(|Head { revision: head, .. }| {
+                    head.id == seen.revision && seen.cluster_hash == known.hash
+                })
             }) =>
             {
                 Some(Wait::new(Reason::DryRun, "this is a dry run, and the log says what would change"))
@@ -210,15 +191,7 @@ impl Fleet {
                     && *hash == known.hash
                     && !known.may_remove_pools(parts) =>
             {
-                let lack = format!("the registry no longer lists node pool {}", list_briefly(pools));
-                Some(match known.may_be_cut {
-                    true => Wait::new(Reason::PoolRemoval, format!("{lack}; {MAY_BE_CUT}")),
-                    false => Wait::new(
-                        Reason::PoolRemoval,
-                        format!("{lack}; it is removed if {GRACE_POLLS} more polls agree"),
-                    )
-                    .until(known.removal_due(parts).max(now)),
-                })
+                Some(known.pool_removal(parts, pools))
             }
             _ => None,
         };
@@ -237,7 +210,8 @@ impl Fleet {
         revisions.extend(stored.map(|it| (it.id.as_str(), it)));
         let member = |(id, known): (&ClusterId, &'a Known)| Member {
             cluster: &known.cluster,
-            hash: &known.hash,
+            hashes: &known.hashes,
+            applied: known.applied(),
             track: &known.track,
             head: self.head(known),
             current: revisions.get(Version::revision_of(&known.cluster.status.current_version)).copied(),
@@ -245,6 +219,7 @@ impl Fleet {
             hold: holds.get(id),
             running: jobs.get(id).and_then(|job| job.update.as_ref()),
             failure: known.failure.as_ref(),
+            stall: known.stored.stall.as_ref(),
         };
         self.clusters.iter().map(member).collect()
     }

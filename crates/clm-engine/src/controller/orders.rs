@@ -21,7 +21,7 @@ impl Controller {
         let mut resolved = Vec::new();
         for name in request.revision.iter().chain(&request.fixed_by) {
             let found = timeout(NAME_PATIENCE, self.parts.provisioner.sources.resolve(name)).await;
-            resolved.extend(found.into_iter().flatten());
+            resolved.extend(found.into_iter().flatten().filter(|revision| revision.id.starts_with(name.as_str())));
         }
         // The asker may have given up. The order holds all the same, and the status shows it.
         let _ = reply.send(self.obey(command, &request, &resolved).await);
@@ -29,14 +29,13 @@ impl Controller {
 
     async fn obey(&mut self, command: Command, request: &Request, resolved: &[Revision]) -> Result<Order, Refusal> {
         let unavailable = |why: &str| Err(Refusal::Unavailable(why.to_owned()));
-        match self.lost_state() {
-            _ if self.parts.config.dry_run => {
-                return unavailable("this controller is on a dry run, and would keep no order");
-            }
-            Some(wait) => return unavailable(&wait.detail),
-            None if !self.fleet.is_listed() => return unavailable("the registry has not been read yet"),
-            None => {}
+        if self.parts.config.dry_run {
+            return unavailable("this controller is on a dry run, and would keep no order");
         }
+        if !self.fleet.is_listed() {
+            return unavailable("the registry has not been read yet");
+        }
+        self.identify_state().await.map_err(|error| Refusal::Unavailable(error.message))?;
         let (now, orders) = (self.parts.clock.now(), self.orders());
         let made = self.with_history(now, |view| request.orders(command, view, resolved, now));
         let given = match timeout(HISTORY_PATIENCE, made).await {

@@ -27,6 +27,7 @@ pub type Heads = BTreeMap<String, std::result::Result<Head, String>>;
 pub struct Listed {
     pub listing: Listing,
     pub moment: Moment,
+    pub began: jiff::Timestamp,
 }
 
 #[derive(Debug)]
@@ -65,30 +66,46 @@ impl Trigger {
     }
 }
 
-pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<News>) -> JoinSet<Option<()>> {
+pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<Vec<News>>) -> JoinSet<Option<()>> {
     let ((want, mut wanted), mut polls) = (watch::channel(Wanted::default()), JoinSet::new());
     let own = || (parts.clone(), trigger.0.subscribe(), news.clone());
 
     let (parts, mut trigger, news) = own();
+    let is_one_repository =
+        parts.records.registry.is_in_channel() || parts.policy.as_ref().is_some_and(|policy| policy.is_in_channel());
     polls.spawn(async move {
+        let mut channels = Channels::default();
         loop {
-            let (listed, next) = registry(&parts).await;
-            if let Some(source) = &parts.policy {
-                news.send(News::Policy(source.policy().await)).await.ok()?;
+            // A commit that changes both the registry and the channel is one release, so they are told of together.
+            let refreshed = if is_one_repository { parts.provisioner.sources.refresh().await } else { Ok(()) };
+            if let Some(error) = refreshed.clone().err().filter(|_| !channels.ever_fresh) {
+                news.send(vec![News::Registry(Err(error))]).await.ok()?;
+                rest(&parts, &mut trigger, true).await;
+                continue;
             }
-            want.send_if_modified(|before| next.clone().is_some_and(|next| std::mem::replace(before, next) != *before));
-            news.send(listed).await.ok()?;
-            rest(&parts, &mut trigger, next.is_none()).await;
+            let (listed, next) = registry(&parts).await;
+            let (mut batch, mut has_failed) = (vec![listed], next.is_none());
+            if let Some(source) = &parts.policy {
+                batch.push(News::Policy(source.policy().await));
+            }
+            if let Some(asked) = next.clone().filter(|_| is_one_repository) {
+                let (heads, failed) = channels.resolve(&parts, asked, refreshed.err()).await;
+                batch.push(heads);
+                has_failed |= failed;
+            }
+            want.send_if_modified(|before| next.is_some_and(|next| std::mem::replace(before, next) != *before));
+            news.send(batch).await.ok()?;
+            rest(&parts, &mut trigger, has_failed).await;
         }
     });
     let (parts, mut trigger, news) = own();
     polls.spawn(async move {
-        let mut channels = Channels::default();
+        let mut channels = Some(Channels::default()).filter(|_| !is_one_repository)?;
         loop {
             let error = parts.provisioner.sources.refresh().await.err();
             let asked = wanted.borrow_and_update().clone();
             let (heads, failed) = channels.resolve(&parts, asked, error).await;
-            news.send(heads).await.ok()?;
+            news.send(vec![heads]).await.ok()?;
             tokio::select! { biased; () = rest(&parts, &mut trigger, failed) => {} Ok(()) = wanted.changed() => {} }
         }
     });
@@ -98,7 +115,7 @@ pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<News>) ->
         loop {
             let found = parts.records.state_cell.store().peers().await;
             if last.replace(found.clone()).as_ref() != Some(&found) {
-                news.send(peers(found)).await.ok()?;
+                news.send(vec![peers(found)]).await.ok()?;
             }
             tokio::time::sleep(PEER_POLL).await;
         }
@@ -112,8 +129,9 @@ async fn rest(parts: &Parts, trigger: &mut watch::Receiver<()>, failed: bool) {
 }
 
 pub async fn registry(parts: &Parts) -> (News, Option<Wanted>) {
-    let listed = parts.records.list().await.map(|(listing, moment)| Listed { listing, moment });
-    let wanted = listed.as_ref().ok().map(|Listed { listing, moment }| {
+    let began = parts.clock.now();
+    let listed = parts.records.list().await.map(|(listing, moment)| Listed { listing, moment, began });
+    let wanted = listed.as_ref().ok().map(|Listed { listing, moment, .. }| {
         let mut wanted = Wanted::default();
         for cluster in
             listing.entries.iter().map(|entry| &entry.cluster).filter(|cluster| parts.config.filter.admits(cluster))
@@ -123,6 +141,8 @@ pub async fn registry(parts: &Parts) -> (News, Option<Wanted>) {
             let ids = [&status.current_version, &status.next_version].map(|it| Version::revision_of(it).to_owned());
             wanted.revisions.extend(ids.into_iter().filter(|id| !id.is_empty()));
             wanted.tracks.extend(parts.provisioner.sources.track(cluster));
+            let stored = parts.records.state_cell.cluster(&cluster.id);
+            wanted.tracks.extend(stored.registry.iter().flat_map(|log| super::known::track_at(parts, log, None)));
         }
         wanted
     });

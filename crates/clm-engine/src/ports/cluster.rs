@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use clm_core::cluster::Cluster;
+use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::drain::Answer;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_core::node::{Node, NodePatch};
 use clm_core::secret::Secret;
+use clm_core::state::Stamp;
 use clm_core::workload::{Budget, Pod, Selector, Workload, WorkloadName};
 use futures::stream::BoxStream;
 
@@ -117,6 +118,21 @@ pub enum Difference {
     Foreign,
 }
 
+/// What keeps a definition from being established, or a workload from having rolled out.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lack {
+    pub detail: String,
+    pub deadline: Deadline,
+}
+
+/// A workload's own progress deadline. Only a Deployment has one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Deadline {
+    None,
+    Ahead,
+    Passed,
+}
+
 /// One object in a cluster.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Object {
@@ -142,7 +158,10 @@ pub trait Objects: Send + Sync {
     /// Gives the API server's warnings.
     async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>>;
     /// Whether a definition is established, or a workload has rolled out. If not, what it lacks.
-    async fn lack(&self, manifest: &Manifest) -> Result<Option<String>>;
+    async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>>;
+    /// Several entries of a registry can share an API server, so each has its own.
+    async fn read_stamp(&self, cluster: &ClusterId) -> Result<Option<Stamp>>;
+    async fn write_stamp(&self, stamp: &Stamp) -> Result<()>;
     /// `None` if the cluster does not know the kind.
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>>;
     /// The objects of `Kind.group` that match, in all namespaces. `None` if the cluster does not know the kind.

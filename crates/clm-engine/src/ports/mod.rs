@@ -7,11 +7,13 @@ mod cloud;
 mod cluster;
 mod plugin;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::fleet::Notice;
+use clm_core::history::Commit;
 use clm_core::policy::{Check, Policy};
 use clm_core::registry::Listing;
 use clm_core::state::Record;
@@ -42,6 +44,8 @@ pub enum Code {
     Forbidden,
     /// The pods that a roll moved did not run. Each further attempt takes a pod down again.
     FailedProof,
+    /// The cluster's stamp names a state that this controller does not have.
+    LostState,
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -93,6 +97,11 @@ pub trait Registry: Send + Sync {
         None
     }
 
+    /// It is a file in a config source, and is read as of that source's last refresh.
+    fn is_in_channel(&self) -> bool {
+        false
+    }
+
     /// `None` for a registry that is only read. The state store then holds the statuses.
     fn writer(&self) -> Option<&dyn RegistryWriter> {
         None
@@ -119,6 +128,13 @@ pub trait ConfigSource: Send + Sync {
     async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool>;
     /// The revision just before this one, if there is any.
     async fn parent(&self, revision: &str) -> Result<Option<String>>;
+    /// Up to `most` commits that lead to this revision and not to `since`, newest first.
+    async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>>;
+
+    /// Deletes the copies that it keeps of other revisions than these.
+    async fn keep_only(&self, _needed: &BTreeSet<String>) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -128,11 +144,21 @@ pub trait StateStore: Send + Sync {
     async fn load(&self) -> Result<Option<Vec<u8>>>;
     /// Atomic. It fails with a conflict if someone else has saved since this process last loaded or saved.
     async fn save(&self, bytes: &[u8]) -> Result<()>;
+    /// All that is kept beside the state: each cluster's own, and the history.
+    async fn load_documents(&self) -> Result<Vec<Document>>;
+    /// Each is atomic. The cost does not depend on how many others there are.
+    async fn save_documents(&self, documents: Vec<Document>) -> Result<()>;
 
     /// The states of the fleet's other controllers.
     async fn peers(&self) -> Result<Vec<PeerState>> {
         Ok(Vec::new())
     }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Document {
+    pub name: String,
+    pub bytes: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -146,6 +172,11 @@ pub struct PeerState {
 #[async_trait]
 pub trait PolicySource: Send + Sync {
     async fn policy(&self) -> Result<Policy>;
+
+    /// As [`Registry::is_in_channel`].
+    fn is_in_channel(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]

@@ -36,6 +36,9 @@ const LONGEST_POLL: Duration = Duration::from_secs(15);
 /// Pods can change many times a second. Their events are gathered for this long before the next pass.
 const GATHERING: Duration = Duration::from_millis(50);
 
+/// A blocked roll that has got its place back keeps it this long, so that the evictor can use it.
+const SHORTEST_TURN: Duration = Duration::from_secs(3);
+
 struct Poll {
     due: Timestamp,
     pause: Duration,
@@ -61,6 +64,8 @@ struct Roll<'a> {
     checks: health::Checks,
     orders: watch::Sender<Vec<DrainOrder>>,
     reports: watch::Receiver<Vec<Report>>,
+    /// As of the last decision.
+    drains: Vec<Report>,
     /// With this, the orders go to `clm-agent` and not to the evictor.
     agent: Option<AgentDrains>,
 }
@@ -71,7 +76,7 @@ pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>
     while let Some(batch) = pools.first().map(|pool| pool.batch) {
         let size = if batch == Batch::Alone { 1 } else { pools.partition_point(|pool| pool.batch == batch) };
         let (states, machines) = pools.drain(..size).map(|pool| (pool.state, pool.machines)).unzip();
-        update.task.checkpoint()?;
+        update.task.checkpoint().await?;
         let api = update.ready_api().await?;
         lock(&update.request.health).recovery.start_again();
         let (orders, ordered) = watch::channel(Vec::new());
@@ -89,6 +94,7 @@ pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>
             checks: health::Checks::default(),
             orders,
             reports,
+            drains: Vec::new(),
             agent: (batch == Batch::ByAgent).then(AgentDrains::default),
         };
         let (result, ()) = tokio::join!(roll.steer(), evictor::run(api, update.task, ordered, reporter));
@@ -156,15 +162,49 @@ impl Roll<'_> {
                 progress.show_pool(&pool.name, &decision.nodes);
             }
         });
-        match roll::next_step(&self.pools, &decisions, unfinished, self.is_winding_down()) {
+        match roll::next_step(&self.pools, &decisions, unfinished.clone(), self.is_winding_down()) {
+            // Turning back only undoes, and so waits for nobody.
+            Next::Act if self.monitor.failure.is_none() && self.task.take_place().await? => {
+                self.polls.fill_with(|| Poll::AT_ONCE);
+            }
             Next::Act => self.act(decisions).await?,
-            Next::Wait(wait) => self.wait(wait, &decisions).await,
+            Next::Wait(wait) => {
+                let look_again = self.mind_block(&wait, &decisions, unfinished.as_ref()).await?;
+                self.wait(wait, &decisions, look_again).await;
+            }
             Next::Done if self.polls.iter().all(|poll| poll.is_confirmed) => return Ok(true),
             Next::Done => self.polls.fill_with(|| Poll { is_confirmed: true, ..Poll::AT_ONCE }),
             Next::Pause => return Err(TaskError::Cancelled),
             Next::Fail(why) => return Err(why.into()),
         }
         Ok(false)
+    }
+
+    /// A blocked roll lets the manifests go ahead, since they may hold the fix, and then other clusters. Gives the time
+    /// at which to look again.
+    async fn mind_block(
+        &mut self,
+        wait: &Wait,
+        decisions: &[PoolDecision],
+        unfinished: Option<&Wait>,
+    ) -> Result<Option<Timestamp>, TaskError> {
+        let (task, now) = (self.task, self.task.clock.now());
+        let due = roll::blocked_at(decisions, &self.drains, unfinished).filter(|_| self.monitor.failure.is_none());
+        let Some(due) = due else { return Ok(None) };
+        let (was_blocked, place_since) = task.progress.with(|it| (it.blocked_since.is_some(), it.place_since));
+        let due = clm_core::time::after(place_since, SHORTEST_TURN).max(if was_blocked { now } else { due });
+        if now < due {
+            return Ok(Some(due));
+        }
+        if self.update.apply_manifests_ahead().await? {
+            task.progress.with(|progress| progress.place_since = task.clock.now());
+            return Ok(Some(now));
+        }
+        if task.progress.with(|progress| *progress.blocked_since.get_or_insert(now)) == now {
+            tracing::info!("the roll is blocked, and lets other clusters go ahead: {}", task.mask(&wait.detail));
+        }
+        task.leave_place(&wait.detail);
+        Ok(None)
     }
 
     async fn observe(&mut self) -> Result<(), TaskError> {
@@ -197,6 +237,7 @@ impl Roll<'_> {
         if self.agent.is_some() {
             task.show_drains(&drains);
         }
+        self.drains.clone_from(&drains);
         let had_failed = self.monitor.failure.is_some();
         let mut pool_nodes = Vec::new();
         for (pool, planner) in self.pools.iter().zip(&planners) {
@@ -208,6 +249,8 @@ impl Roll<'_> {
         let findings = findings.await?;
         if !had_failed && let Some(why) = &self.monitor.failure {
             task.warn(format_args!("the roll is turning back: {why}"));
+            let failure = task.mask(why);
+            task.progress.with(|progress| progress.failure = Some(failure));
         }
 
         let nodes_match = lock(memory).nodes_match(planners.iter().any(|planner| planner.recognizes(&nodes)));
@@ -260,14 +303,18 @@ impl Roll<'_> {
     }
 
     /// Until there is something new to plan with.
-    async fn wait(&mut self, mut wait: Wait, decisions: &[PoolDecision]) {
+    async fn wait(&mut self, mut wait: Wait, decisions: &[PoolDecision], look_again: Option<Timestamp>) {
         let task = self.task;
         if self.monitor.failure.is_some() {
             wait.detail.insert_str(0, "the roll is turning back: ");
         }
         task.waiting(wait);
-        let mut alarms =
-            vec![self.checks.next_look(), self.pods.wake_at, self.agent.as_ref().and_then(AgentDrains::wake_at)];
+        let mut alarms = vec![
+            look_again,
+            self.checks.next_look(),
+            self.pods.wake_at,
+            self.agent.as_ref().and_then(AgentDrains::wake_at),
+        ];
         for (poll, decision) in self.polls.iter_mut().zip(decisions) {
             poll.is_confirmed = false;
             alarms.extend([decision.wake_at, Some(poll.due)]);
@@ -276,8 +323,10 @@ impl Roll<'_> {
             |nodes: &WatchCache<Node>| nodes.items().unwrap_or_default().iter().filter(|it| it.is_ready()).count();
         let ready_before = ready(&self.nodes);
         let is_winding_down = task.wind_down.is_cancelled();
+        let has_place = task.place() == clm_core::fleet::Place::Held;
         tokio::select! {
             biased;
+            () = task.place_is_held(), if !has_place => {}
             () = task.cancel.cancelled() => {}
             () = task.wind_down.cancelled(), if !is_winding_down => {}
             _ = self.reports.changed() => {}

@@ -1,6 +1,6 @@
 //! What the steps of one update share.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use clm_core::cluster::{Cluster, Lifecycle, NodePool, Platform};
@@ -28,6 +28,8 @@ pub struct UpdateContext<'a> {
     pub input: RenderInput,
     /// The custom resource definitions among the channel's manifests.
     pub definitions: Vec<Manifest>,
+    /// While the manifests wait for the pools.
+    pub(super) manifests_ahead: Mutex<Option<Arc<Rendering>>>,
     /// The channel installs `clm-agent`.
     brings_agent: bool,
     connector: &'a dyn Connector,
@@ -67,6 +69,7 @@ impl<'a> UpdateContext<'a> {
             provider: provider.as_ref(),
             input: RenderInput::new(channel, request, options),
             definitions: Vec::new(),
+            manifests_ahead: Mutex::default(),
             brings_agent: false,
             connector: connector.as_ref(),
             cloud,
@@ -110,13 +113,18 @@ impl<'a> UpdateContext<'a> {
 
     pub async fn ready_api(&self) -> Result<&Arc<dyn ClusterApi>, TaskError> {
         let api = self.api().await?;
+        let began = self.task.clock.now();
         let look = || async {
-            match self.task.abortable(api.ping()).await? {
+            match self.task.abortable(self.task.await_answer(api.ping())).await? {
                 // A control plane that is being created may not know its users yet.
                 Err(error) if error.kind == Kind::Permanent && !self.is_new() => {
                     Err(error.during("cannot use the API server").into())
                 }
-                answer => Ok(answer.map_err(|error| format!("the API server is not ready: {error}"))),
+                Err(error) => {
+                    self.task.leave_place_if_failing(began, &error);
+                    Ok(Err(format!("the API server is not ready: {error}")))
+                }
+                Ok(()) => Ok(Ok(())),
             }
         };
         self.task.until(Reason::ApiServer, API_TIMEOUT, look).await.map(|()| api)

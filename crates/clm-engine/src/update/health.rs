@@ -2,35 +2,63 @@
 
 use std::time::Duration;
 
-use clm_core::{list_briefly, time};
+use clm_core::node::Node;
+use clm_core::state::{Applied, WorkloadRef};
+use clm_core::time;
 use clm_render::Rendering;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{UpdateContext, manifests};
 use crate::TaskError;
+use crate::ports::{Deadline, Lack};
 
 /// An autoscaler adds nodes all the time, and one that is booting is not ill.
 const BOOT_TIME: Duration = Duration::from_secs(10 * 60);
 const READS_AT_ONCE: usize = 8;
 
+#[derive(Debug, Default)]
+pub struct Health {
+    pub unready_nodes: Vec<String>,
+    /// What each workload lacks that has not rolled out, with its name.
+    pub rollouts: Vec<Lack>,
+}
+
+impl Health {
+    pub fn faults(&self) -> impl Iterator<Item = String> {
+        let nodes = self.unready_nodes.iter().map(|name| format!("node {name} is not Ready"));
+        nodes.chain(self.rollouts.iter().map(|lack| lack.detail.clone()))
+    }
+
+    pub fn rollouts_with(&self, deadline: Deadline) -> Vec<String> {
+        self.rollouts.iter().filter(|lack| lack.deadline == deadline).map(|lack| lack.detail.clone()).collect()
+    }
+}
+
 impl UpdateContext<'_> {
-    pub(super) async fn check_health(&self, rendering: &Rendering) -> Result<(), TaskError> {
+    /// All that a health check needs to know of the channel.
+    pub(super) fn applied(&self, rendering: &Rendering) -> Applied {
+        let objects = manifests::in_order(self.task, &rendering.components);
+        Applied {
+            workloads: objects.into_iter().filter_map(WorkloadRef::of).collect(),
+            context: self.cluster().item("kubeconfig_context").map(str::to_owned),
+            health_timeout_seconds: self.input.settings(None).unwrap_or_default().0.health_timeout.as_secs(),
+        }
+    }
+
+    pub(super) async fn health(&self, applied: &Applied) -> Result<Health, TaskError> {
         let (task, api) = (self.task, self.api().await?);
         let nodes = task.abortable(api.nodes("")).await?.map_err(|error| error.during("cannot list the nodes"))?;
-        let is_booting =
-            |node: &clm_core::node::Node| node.booting && time::between(node.created, task.clock.now()) < BOOT_TIME;
-        let mut faults: Vec<String> = nodes
-            .iter()
-            .filter(|node| !node.is_ready() && !is_booting(node))
-            .map(|node| format!("node {} is not Ready", node.name))
-            .collect();
+        let is_booting = |node: &Node| node.booting && time::between(node.created, task.clock.now()) < BOOT_TIME;
+        let unready = nodes.into_iter().filter(|node| !node.is_ready() && !is_booting(node));
 
-        let mut workloads = manifests::in_order(task, &rendering.components);
-        workloads.retain(|object| object.api_version() == "apps/v1");
+        let workloads = applied.workloads.iter().map(WorkloadRef::manifest).collect::<Result<Vec<_>, _>>()?;
         let looks: Vec<_> = workloads.iter().map(|object| api.lack(object)).collect();
-        let lacks: Vec<Option<String>> =
+        let lacks: Vec<Option<Lack>> =
             task.abortable(stream::iter(looks).buffered(READS_AT_ONCE).try_collect()).await??;
-        faults.extend(workloads.iter().zip(lacks).filter_map(|(object, lack)| Some(format!("{object} {}", lack?))));
-        if faults.is_empty() { Ok(()) } else { Err(list_briefly(faults).into()) }
+        let named = workloads
+            .iter()
+            .zip(lacks)
+            .filter_map(|(object, lack)| lack.map(|lack| Lack { detail: format!("{object} {}", lack.detail), ..lack }));
+        Ok(Health { unready_nodes: unready.map(|node| node.name).collect(), rollouts: named.collect() })
     }
 }

@@ -64,6 +64,7 @@ pub async fn apply(task: &Task, api: &dyn ClusterApi, components: &[Component]) 
             if let Some(definition) = early.iter().find(|definition| definition.defines(object)) {
                 await_definition(task, api, definition, object).await?;
             }
+            task.take_place().await?;
             let what = format!("apply {object} from {}", object.origin);
             if matches!(difference, Some(Difference::Foreign) | None) {
                 task.write(&what, || api.take_over(object)).await?;
@@ -98,7 +99,7 @@ pub async fn await_definition(
             return Ok(Ok(()));
         }
         let lack = task.read(format!("read {definition}"), || api.lack(definition)).await?;
-        Ok(Err(format!("{definition} {}", lack.as_deref().unwrap_or("is not served yet"))))
+        Ok(Err(format!("{definition} {}", lack.as_ref().map_or("is not served yet", |lack| &lack.detail))))
     };
     task.until(Reason::Definition, DEFINITION_TIMEOUT, look).await
 }
@@ -120,6 +121,7 @@ pub async fn delete(task: &Task, api: &dyn ClusterApi, deletions: &[Deletion]) -
                 object.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default(),
                 object.name
             );
+            task.take_place().await?;
             let what = format!("delete {name} for {}", deletion.origin);
             if deletion.kind == "Namespace" {
                 let consent = go_clm::consent_to_deletion(&object.name, task.clock.now());
@@ -144,13 +146,28 @@ fn maturity(version: &str) -> (u32, u32, u32) {
 impl UpdateContext<'_> {
     pub(super) async fn apply_manifests(&self, rendering: &Rendering) -> Result<(), TaskError> {
         let (task, api) = (self.task, self.ready_api().await?.as_ref());
-        task.checkpoint()?;
+        task.checkpoint().await?;
         task.enter(Phase::Manifests);
         delete(task, api, &rendering.deletions.pre_apply).await?;
         self.delete_listed_stacks(&rendering.stack_deletions.pre_apply).await?;
         apply(task, api, &rendering.components).await?;
         delete(task, api, &rendering.deletions.post_apply).await?;
         self.delete_listed_stacks(&rendering.stack_deletions.post_apply).await
+    }
+
+    /// For a roll that is blocked. It is done once, and true then. If it fails, their own turn will tell.
+    pub(crate) async fn apply_manifests_ahead(&self) -> Result<bool, TaskError> {
+        let Some(rendering) = crate::lock(&self.manifests_ahead).take() else { return Ok(false) };
+        let (task, phase) = (self.task, self.task.progress.with(|progress| progress.phase));
+        if task.wind_down.is_cancelled() {
+            return Ok(false);
+        }
+        tracing::info!("the manifests go ahead of the blocked roll");
+        if let Err(TaskError::Failed(error)) = self.apply_manifests(&rendering).await {
+            task.warn(format_args!("the manifests cannot go ahead of the blocked roll: {error}"));
+        }
+        task.enter(phase);
+        task.check().map(|()| true)
     }
 
     async fn delete_listed_stacks(&self, deletions: &[StackDeletion]) -> Result<(), TaskError> {
@@ -167,10 +184,11 @@ impl UpdateContext<'_> {
             return Ok(());
         }
         let api = self.api().await?;
-        if let Err(error) = task.abortable(api.ping()).await? {
+        if let Err(error) = task.abortable(task.await_answer(api.ping())).await? {
             if error.kind == crate::ports::Kind::Permanent {
                 return Err(error.during("cannot use the API server").into());
             }
+            task.leave_place(&error);
             task.warn(format_args!(
                 "the manifests are not checked beforehand, since the API server is not ready: {error}"
             ));

@@ -9,6 +9,7 @@ mod pipeline;
 pub mod plan;
 mod render_input;
 mod rendering;
+mod stamp;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,17 +17,23 @@ use std::time::Duration;
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
 use clm_core::settings::{DrainSettings, RollSettings};
+use clm_core::state::Applied;
 use clm_render::{Channel, Rendering};
 
 pub(crate) use context::UpdateContext;
+pub use health::Health;
 pub use plan::Preview;
 pub use render_input::RenderInput;
+pub use stamp::Owner;
 
 use crate::pools::Pools;
 use crate::ports::{Connector, Provider};
 pub use crate::roll::HealthMemory;
 use crate::status::Phase;
 use crate::{Sources, Task, TaskError};
+
+/// An update that has waited longer for its place reads the cloud again.
+const FACTS_VALIDITY: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -60,6 +67,8 @@ pub struct Request {
     /// Its list of pools has been the same for long enough to believe that a missing one is meant to go.
     pub may_remove_pools: bool,
     pub health: Arc<HealthMemory>,
+    /// `None` for a command that acts without a controller.
+    pub owner: Option<Owner>,
 }
 
 #[derive(Debug, Default)]
@@ -68,6 +77,7 @@ pub struct Report {
     pub kept_pools: Vec<String>,
     /// Config items that describe a managed control plane, and that the registry lacks.
     pub items: Strings,
+    pub applied: Option<Applied>,
 }
 
 impl Provisioner {
@@ -100,13 +110,40 @@ impl Provisioner {
         update.decrypt_items().await.map(|()| *input = update.input)
     }
 
-    /// Fails unless the nodes are Ready and the channel's workloads have rolled out.
-    pub async fn check_health(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
-        let work = async {
-            let (update, rendering) = self.prepare(task, request).await?;
-            update.check_health(&rendering).await
+    /// What an update would report for the health check.
+    pub async fn applied(&self, task: &Task, request: &Request) -> Result<Applied, TaskError> {
+        let (update, rendering) = self.prepare(task, request).await.map_err(|error| task.masked(error))?;
+        Ok(update.applied(&rendering))
+    }
+
+    /// It reads nothing of the channel.
+    pub async fn health(&self, task: &Task, request: &Request, applied: &Applied) -> Result<Health, TaskError> {
+        let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
+        if let Some(context) = &applied.context {
+            update.input.cluster.config_items.entry("kubeconfig_context".to_owned()).or_insert(context.clone());
+        }
+        update.health(applied).await
+    }
+
+    /// Leaves the owner's stamp in a cluster that needs no update.
+    pub async fn stamp(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+        let (update, Some(owner)) = (self.without_rendering(task, request).await?, &request.owner) else {
+            return Ok(());
         };
-        work.await.map_err(|error| task.masked(error))
+        update.check_stamp(owner).await?;
+        update.renew_stamp(owner).await
+    }
+
+    /// With the channel's defaults, as far as they can be had.
+    async fn without_rendering<'a>(
+        &'a self,
+        task: &'a Task,
+        request: &'a Request,
+    ) -> Result<UpdateContext<'a>, TaskError> {
+        let channel = task.abortable(self.sources.load(&request.revision)).await?.unwrap_or_default();
+        let mut update = UpdateContext::new(self, task, request, channel).await?;
+        update.input.settle_items();
+        Ok(update)
     }
 
     pub async fn plan(&self, task: &Task, request: &Request, depth: plan::Depth) -> Result<plan::Plan, TaskError> {
@@ -123,7 +160,15 @@ impl Provisioner {
 
     pub async fn provision(&self, task: &Task, request: &Request) -> Result<Report, TaskError> {
         let work = async {
-            let (update, rendering) = self.prepare(task, request).await?;
+            let (mut update, mut rendering) = self.prepare(task, request).await?;
+            if let Some(owner) = &request.owner {
+                update.check_stamp(owner).await?;
+            }
+            let prepared_at = task.clock.now();
+            task.checkpoint().await?;
+            if clm_core::time::between(prepared_at, task.clock.now()) > FACTS_VALIDITY {
+                (update, rendering) = self.prepare(task, request).await?;
+            }
             pipeline::run(update, rendering).await
         };
         work.await.map_err(|error| task.masked(error))
@@ -149,6 +194,7 @@ impl Provisioner {
         let update = self.leaving(task, request).await?;
         // Before anything is touched: all that has to be listed can be, and it is this cluster's.
         inventory(&update).await?;
+        task.take_place().await?;
         for pools in Pools::all(&update) {
             pools.backend.decommission().await?;
         }
@@ -161,9 +207,7 @@ impl Provisioner {
     /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
     pub async fn clean_up(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
         task.enter(Phase::Release);
-        let channel = task.abortable(self.sources.load(&request.revision)).await?.unwrap_or_default();
-        let mut update = UpdateContext::new(self, task, request, channel).await?;
-        update.input.settle_items();
+        let update = self.without_rendering(task, request).await?;
         pipeline::clean_up(&update).await.map_err(|error| task.masked(error))
     }
 }

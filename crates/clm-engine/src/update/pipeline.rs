@@ -9,7 +9,7 @@ use super::{Report, UpdateContext};
 use crate::pools::{OpenPool, Pools};
 use crate::ports::Pods;
 use crate::status::Phase;
-use crate::{TaskError, evictor, roll};
+use crate::{TaskError, evictor, lock, roll};
 
 /// The pools that are applied, and then rolled, at one point of an update.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,15 +26,17 @@ struct Pipeline<'a> {
     backends: Vec<Pools<'a>>,
 }
 
-pub async fn run(mut update: UpdateContext<'_>, mut rendering: Rendering) -> Result<Report, TaskError> {
+pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<Report, TaskError> {
     update.check_api_versions(&rendering).await?;
-    rendering = update.apply_infrastructure(rendering).await?;
+    let rendering = std::sync::Arc::new(update.apply_infrastructure(rendering).await?);
+    *lock(&update.manifests_ahead) = Some(rendering.clone());
     let pipeline = Pipeline { update: &update, specs: &rendering.pools, backends: Pools::all(&update) };
     let replaces = !update.options.apply_only;
     let rolls_at_once = replaces && !update.is_new();
 
     for tier in [PoolTier::ControlPlane, PoolTier::Workers, PoolTier::AfterManifests] {
         if tier == PoolTier::AfterManifests {
+            lock(&update.manifests_ahead).take();
             update.apply_manifests(&rendering).await?;
         }
         pipeline.apply(tier).await?;
@@ -58,7 +60,10 @@ pub async fn run(mut update: UpdateContext<'_>, mut rendering: Rendering) -> Res
     }
     let mut items = update.input.control_plane_items.clone();
     items.retain(|key, value| key.starts_with("eks_") && update.request.cluster.item(key) != Some(value));
-    Ok(Report { kept_pools, items })
+    if let Some(owner) = &update.request.owner {
+        update.renew_stamp(owner).await?;
+    }
+    Ok(Report { kept_pools, items, applied: Some(update.applied(&rendering)) })
 }
 
 /// Undoes what an unfinished update has left, as far as that takes no eviction.
@@ -94,6 +99,7 @@ impl<'a> Pipeline<'a> {
         for pools in &self.backends {
             let specs = self.specs_in(tier, pools);
             if !specs.is_empty() {
+                self.update.task.take_place().await?;
                 self.update.task.enter(if tier == PoolTier::ControlPlane {
                     Phase::ControlPlane
                 } else {
@@ -128,6 +134,9 @@ impl<'a> Pipeline<'a> {
             if !self.update.request.may_remove_pools {
                 kept.extend(names);
                 continue;
+            }
+            if !names.is_empty() {
+                self.update.task.take_place().await?;
             }
             pools.backend.prepare_removal(&names).await?;
             let mut open = Vec::new();

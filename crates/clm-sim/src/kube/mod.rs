@@ -90,6 +90,7 @@ pub struct Cluster {
     pub volumes: BTreeMap<(String, String), Option<Timestamp>>,
     /// By kind, namespace and name.
     pub objects: BTreeMap<(String, String, String), Value>,
+    pub stamp: Option<clm_core::state::Stamp>,
     pub events: Vec<String>,
     /// Every eviction request: the pod's name, and whether it was granted.
     pub evictions: Vec<(String, bool)>,

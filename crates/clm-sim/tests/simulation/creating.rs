@@ -49,7 +49,7 @@ async fn a_cluster_that_only_seems_new_keeps_its_control_plane_while_its_api_is_
     let mut rig =
         requested(vec![pool("master", 1, 1, &[]), pool("workers", 2, 2, &[])], "ami-v1").await.populated().await;
     rig.daemon.kill().await;
-    clm_engine::lock(&rig.fleet.stored).clear();
+    rig.forget_versions();
     rig.world.edit(|state| state.chaos.api_down = true);
     rig.image("ami-v2");
     rig.restart().await;

@@ -166,7 +166,7 @@ async fn a_rollback_says_what_still_holds_it_and_now_goes_past_that() {
         pass(120).await;
         let answer = send(&rig, Command::Rollback, Request { now, ..rollback() }).await.unwrap().to_string();
         pass(10).await;
-        let notice = lock(&rig.fleet.notices).last().unwrap().text.clone();
+        let notice = lock(&rig.fleet.notices).last().unwrap().text.lines().next().unwrap().to_owned();
         let says_so = answer.contains("not yet for prod: the maintenance window is closed until 2027-03-08");
         assert_eq!((says_so, rig.revision("prod") == bad, notice), (!now, !now, answer));
     }

@@ -155,7 +155,7 @@ async fn machines_are_not_wiped_through_the_api_server_of_another_cluster() {
     for surges in [false, true] {
         let mut rig = external(surges, vec![pool("a", 2, 2, &[])]).await;
         rig.daemon.kill().await;
-        clm_engine::lock(&rig.fleet.stored).clear();
+        rig.forget_versions();
         rig.world.edit(|state| state.kube.nodes.values_mut().for_each(|node| node.provider_id = "other".into()));
         // No new machine shows up in it either.
         rig.image("broken");

@@ -23,6 +23,7 @@ async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
         revision,
         may_remove_pools: true,
         health: Arc::default(),
+        owner: None,
     };
     let plan = rig.fleet.provisioner(rig.options.clone()).plan(&task, &request, depth).await.unwrap();
     assert!(rig.world.look(|state| state.aws.change_sets.values().all(|it| it.executed)));

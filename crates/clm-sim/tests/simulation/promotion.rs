@@ -306,6 +306,7 @@ async fn between_branches_a_proven_tree_passes_and_other_content_needs_an_approv
         |commit: &str| rig.fleet.repository.commit("stable", |files| *files = rig.fleet.repository.files(commit));
     merge(&rig.first);
     rig.fleet.edit("prod", |cluster| cluster.channel = "stable".into());
+    pass(5).await;
     let merged = merge(&rig.release("v2"));
     rig.adopt(&policy("soak: 1h", "")).await;
     pass(55).await;
@@ -368,11 +369,11 @@ async fn piled_up_changes_stop_at_each_milestone_and_nothing_goes_back_across_on
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stray_cluster_an_empty_stage_a_bad_policy_and_a_lost_state_each_hold_and_say_so() {
-    let mut rig = rig(&["test", "prod"], "", "").await;
+async fn a_stray_cluster_an_empty_stage_and_a_bad_policy_each_hold_and_say_so() {
+    let rig = rig(&["test", "prod"], "", "").await;
     rig.fleet.edit("test", |cluster| cluster.environment = "tset".into());
     pass(10).await;
-    let commit = rig.release("v2");
+    rig.release("v2");
     *lock(&rig.fleet.policy) = Some("stages: [{name: all, match: {}, soke: 1h}]".into());
     pass(60).await;
     assert_eq!(
@@ -383,18 +384,6 @@ async fn a_stray_cluster_an_empty_stage_a_bad_policy_and_a_lost_state_each_hold_
         rig.view("prod").wait().unwrap().detail.contains("matches no cluster")
             && rig.daemon.snapshot().problems["policy"].contains("did you mean \"soak\"")
     );
-
-    // As with a REST registry, the versions outlast the state.
-    let status = rig.view("prod").status;
-    rig.fleet.edit("prod", |cluster| cluster.status = status);
-    rig.daemon.kill().await;
-    lock(&rig.fleet.stored).clear();
-    rig.adopt("stages: [{name: all, match: {}}]").await;
-    pass(60).await;
-    assert!(rig.view("prod").wait().unwrap().detail.contains("--init-state") && lock(&rig.fleet.stored).is_empty());
-    rig.config.init_state = true;
-    rig.restart().await;
-    rig.reach(&commit).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -425,7 +414,7 @@ async fn an_override_admits_one_revision_without_proof_and_is_recorded() {
 async fn controllers_that_split_a_fleet_share_proofs_and_halts() {
     let mut rig = Rig::fleet(&["prod", "test-a", "test-b"], |_| {}).await;
     rig.daemon.kill().await;
-    lock(&rig.fleet.stored).clear();
+    rig.forget_versions();
     let only = |at: usize| Filter {
         include: lock(&rig.fleet.clusters)[at].infrastructure_account.parse().ok(),
         ..Filter::default()

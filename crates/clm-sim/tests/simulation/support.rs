@@ -104,6 +104,12 @@ impl Rig {
         self.daemon = self.fleet.start(self.config.clone(), self.options.clone(), Arc::new(())).await.unwrap();
     }
 
+    /// The next controller knows nothing of the fleet, and has been told that this is no loss.
+    pub fn forget_versions(&mut self) {
+        self.fleet.lose_state();
+        self.config.init_state = true;
+    }
+
     /// Starts afresh under a policy. What the clusters have counts as proved once its soaks are over.
     pub async fn adopt(&mut self, policy: &str) {
         *clm_engine::lock(&self.fleet.policy) = Some(policy.to_owned());

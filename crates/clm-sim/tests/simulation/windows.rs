@@ -28,7 +28,7 @@ async fn changes_pile_up_and_go_as_one_at_the_opening_whatever_the_poll_interval
     pass(48 * 60).await;
     assert!(
         rig.revision("test") == last
-            && rig.times("").len() == 1
+            && rig.times("apply").len() == 1
             && between(at("02T21:00"), rig.times("")[0]).as_secs() < 2
     );
 }

@@ -13,6 +13,7 @@ use clm_sim::kube::{App, Defect};
 use clm_sim::{SPOT, State, World, node_name, sample};
 use jiff::Timestamp;
 
+use crate::referee::Edition;
 use crate::run::{Commit, Trial};
 use crate::scenario::{self, BAD, Machines, OLD, pick};
 
@@ -49,6 +50,8 @@ pub const NAMES: [&str; 27] = [
 pub const LATER: [&str; 4] = ["crash at a save", "lingering leader", "freeze", "rollback"];
 /// No seed of `EARLY_SEEDS` or `MIDDLE_SEEDS` draws these.
 pub const LATEST: [&str; 3] = ["image that runs no pods", "workloads with no budget", "surge turned on or off"];
+/// No seed of `ONCE_FAILED` draws these either.
+pub const NEWEST: [&str; 3] = ["item edit", "halt of an edit", "lost state"];
 /// These again, so that there is work for the others to disturb.
 const COMMON: [&str; 9] = [
     "new image",
@@ -111,9 +114,20 @@ pub fn of_seed(seed: u64) -> Vec<&'static str> {
         faults.extend(LATER);
         if !crate::MIDDLE_SEEDS.contains(&seed) {
             faults.extend([LATEST, LATEST].concat());
+            faults.extend(NEWEST.iter().chain(&NEWEST).filter(|_| !crate::ONCE_FAILED.contains(&seed)));
         }
     }
     faults
+}
+
+pub fn add_edition_manifest(files: &mut sample::Files) {
+    let manifest = r#"{{ with index .Cluster.ConfigItems "edition" }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: edition-{{ . }}
+{{ end }}"#;
+    files.insert("cluster/manifests/web/edition.yaml".to_owned(), manifest.to_owned());
 }
 
 fn cordon_by_hand(node: &mut Node) {
@@ -154,6 +168,30 @@ impl Trial {
             .filter(|(cluster, _)| cluster.id.as_str() == id)
             .for_each(|(cluster, _)| edit(cluster));
         self.list_all();
+    }
+
+    /// For production, and in most cases for the test clusters too.
+    fn new_edition(&mut self) {
+        let (number, is_in_test_too) = (self.referee.editions.len(), self.random.u8(..3) > 0);
+        for (cluster, _) in &mut self.scenario.clusters {
+            if is_in_test_too || cluster.is_production() {
+                cluster.config_items.insert("edition".into(), number.to_string());
+            }
+        }
+        self.list_all();
+        self.referee.editions.push(Edition { at: self.fleet.clock.now(), is_in_test_too, halted: None });
+    }
+
+    async fn halt_new_edition(&mut self) -> Option<()> {
+        let began = self.fleet.clock.now();
+        self.new_edition();
+        self.daemon.handle.trigger.pull();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let release =
+            self.daemon.snapshot().releases.0.last().filter(|it| it.is_edit() && it.edited >= Some(began))?.id.clone();
+        self.order(Command::Halt, &release, None).await?;
+        self.referee.editions.last_mut()?.halted = Some(release);
+        Some(())
     }
 
     pub fn list_all(&mut self) {
@@ -326,6 +364,9 @@ impl Trial {
                 })));
             }
             "halt" => self.order(Command::Halt, &self.head.clone(), None).await?,
+            "item edit" => self.new_edition(),
+            "halt of an edit" => self.halt_new_edition().await?,
+            "lost state" => self.lose_state().await,
             "decommissioning" => {
                 self.fleet.worlds().get(&OLD.into())?;
                 self.edit(OLD, |cluster| cluster.lifecycle_status = "decommission-requested".into());

@@ -70,6 +70,7 @@ fn the_promises_hold_and_the_fleet_converges() {
         .chain(faults::NAMES)
         .chain(faults::LATER)
         .chain(faults::LATEST)
+        .chain(faults::NEWEST)
         .filter(|fault| !struck.contains_key(fault))
         .collect();
     assert!(missed.is_empty() || asked.is_some(), "{missed:?} never struck");

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use clm_core::cluster::Cluster;
 use clm_core::fleet::Command;
+use clm_core::waiting::Reason;
+use clm_engine::ports::Document;
 use clm_engine::status::{Snapshot, Standing};
 use clm_engine::update::{Options, Request};
 use clm_engine::{Task, lock};
@@ -32,6 +34,40 @@ struct Stored {
     cluster: String,
     current: String,
     next: String,
+    last_edit: Option<Timestamp>,
+}
+
+/// An operator's order, as it was stored.
+#[derive(Clone)]
+pub struct Given {
+    pub at: Timestamp,
+    /// A rollback counts as a halt.
+    pub command: Command,
+    pub release: String,
+    pub commit: String,
+    /// The time of the release's last registry edit.
+    pub edited: Option<Timestamp>,
+    /// It is not only about a registry edit.
+    pub is_about_commit: bool,
+    /// The commit of the fix that it names.
+    pub fix: Option<String>,
+}
+
+/// A new value of the item `edition`, which is in the name of a ConfigMap.
+pub struct Edition {
+    pub at: Timestamp,
+    pub is_in_test_too: bool,
+    /// The release that brought it, if an operator has halted that.
+    pub halted: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Witnessed {
+    versions: Vec<Stored>,
+    /// When the controller last noticed a registry edit.
+    last_edit: Option<Timestamp>,
+    /// What is saved meanwhile is thrown away with the backup's return.
+    pub is_state_lost: bool,
 }
 
 /// By cluster and pool.
@@ -40,10 +76,12 @@ type Sizes = BTreeMap<(String, String), i64>;
 #[derive(Default)]
 pub struct Referee {
     pub broken: Vec<String>,
-    stored: Arc<Mutex<Vec<Stored>>>,
-    pub orders: Vec<(Timestamp, Command, String)>,
-    /// When an operator named a fix, the halted revision, and the fix.
-    pub fixes: Vec<(Timestamp, String, String)>,
+    pub witnessed: Arc<Mutex<Witnessed>>,
+    pub orders: Vec<Given>,
+    /// By their numbers.
+    pub editions: Vec<Edition>,
+    /// From when until when the controller had lost its state.
+    pub losses: Vec<(Timestamp, Timestamp)>,
     /// The most that each pool has been asked to have, by its bounds and by the autoscaler.
     pub sizes: Sizes,
     pub highest_min: Sizes,
@@ -61,6 +99,8 @@ pub struct Referee {
     pub unbalanced: BTreeSet<String>,
     /// The heads while a test cluster was blocked or unlisted. Without a policy, production does not wait for it.
     pub unguarded: BTreeSet<String>,
+    /// The times at which an edit may have missed the test clusters: one was unlisted, or with no policy, blocked.
+    pub unguarded_at: Vec<Timestamp>,
 }
 
 /// It makes something new, or costs a pod or an object. What ends machines is judged by what they held.
@@ -102,20 +142,27 @@ impl Referee {
         {
             referee.resized(cluster.id.as_str(), &pool.name, pool.min_size);
         }
-        let stored = referee.stored.clone();
-        let witness = move |bytes: &[u8]| {
-            let (state, mut stored) = (serde_json::from_slice::<Value>(bytes).unwrap(), lock(&stored));
-            for (cluster, record) in state["clusters"].as_object().unwrap() {
-                let revision =
-                    |key| record["status"][key].as_str().unwrap_or_default().split('#').next().unwrap().to_owned();
-                let (current, next) = (revision("current_version"), revision("next_version"));
-                if stored
-                    .iter()
-                    .rfind(|it| it.cluster == *cluster)
-                    .is_none_or(|last| (&last.current, &last.next) != (&current, &next))
-                {
-                    stored.push(Stored { at: clock.now(), cluster: cluster.clone(), current, next });
-                }
+        let witnessed = referee.witnessed.clone();
+        let witness = move |document: &Document| {
+            let Witnessed { versions, last_edit, is_state_lost } = &mut *lock(&witnessed);
+            let Some(cluster) = document.name.strip_prefix("cluster/").filter(|_| !*is_state_lost) else { return };
+            let state: Value = serde_json::from_slice(&document.bytes).unwrap();
+            let edits = state["registry"]["edits"].as_array().into_iter().flatten();
+            *last_edit = edits.map(|edit| edit["at"].as_str()?.parse().ok()).fold(*last_edit, Option::max);
+            let revision =
+                |key| state["record"]["status"][key].as_str().unwrap_or_default().split('#').next().unwrap().to_owned();
+            let (current, next) = (revision("current_version"), revision("next_version"));
+            let last = versions.iter().rfind(|it| it.cluster == cluster);
+            if last.is_none_or(|last| (&last.current, &last.next) != (&current, &next)) {
+                versions.push(Stored {
+                    at: clock.now(),
+                    cluster: cluster.to_owned(),
+                    current,
+                    next,
+                    last_edit: *last_edit,
+                });
+            } else if let Some(last) = versions.iter_mut().rfind(|it| it.cluster == cluster) {
+                last.last_edit = *last_edit;
             }
         };
         *lock(&fleet.on_save) = Some(Box::new(witness));
@@ -162,9 +209,11 @@ impl Referee {
     }
 
     pub fn watch_status(&mut self, snapshot: &Snapshot, now: Timestamp, scenario: &Scenario) {
+        self.require(10, snapshot.busy_workers <= scenario.workers, || format!("too many updates at {now:.0}"));
         for cluster in &snapshot.clusters {
             let (wait, progress) = (cluster.wait(), cluster.update.as_ref().map(|update| update.get()));
             let is_explained = match (&wait, &progress) {
+                (Some(wait), Some(_)) if wait.reason == Reason::Worker => snapshot.busy_workers > 0,
                 (Some(wait), Some(progress)) => now < wait.until.unwrap_or(progress.last_step + RETRIES * 20) + RETRIES,
                 (None, Some(progress)) => now < progress.last_step + RETRIES,
                 (wait, None) => wait.is_some() || cluster.state == Standing::UpToDate,
@@ -179,11 +228,22 @@ impl Referee {
         }
     }
 
-    fn last_order(&self, revision: &str, before: Timestamp, among: [Command; 2]) -> Option<Command> {
-        self.orders
-            .iter()
-            .rfind(|(at, command, of)| *at < before && of == revision && among.contains(command))
-            .map(|(_, command, _)| *command)
+    /// The halts that stood all through these times.
+    fn halts(&self, times: [Timestamp; 2]) -> impl Iterator<Item = &Given> {
+        let is_lifted = move |halt: &Given| {
+            let mut later =
+                self.orders.iter().filter(|it| it.release == halt.release && (halt.at..times[1]).contains(&it.at));
+            later.any(|it| it.command == Command::Resume && it.fix.is_none())
+        };
+        self.orders.iter().filter(move |it| it.command == Command::Halt && it.at < times[0] && !is_lifted(it))
+    }
+
+    fn fixes<'a>(&'a self, halt: &'a Given, by: Timestamp) -> impl Iterator<Item = &'a String> {
+        self.orders.iter().filter(move |it| it.release == halt.release && it.at <= by).filter_map(|it| it.fix.as_ref())
+    }
+
+    fn approvals(&self, by: Timestamp) -> impl Iterator<Item = &Given> {
+        self.orders.iter().filter(move |it| it.command == Command::Approve && it.at <= by)
     }
 }
 
@@ -201,11 +261,42 @@ impl Trial {
             self.referee.require(4, has_run || is_excused, || {
                 format!("{cluster} got {next} at {at:.0}, which no test cluster had soaked")
             });
-            let is_approved =
-                self.referee.last_order(next, *at + Duration::from_millis(1), [Command::Approve; 2]).is_some();
+            let is_approved = self.referee.approvals(*at).any(|approval| approval.commit == *next);
             self.referee.require(4, is_approved || !policy.is_some_and(|policy| policy.needs_approval), || {
                 format!("{cluster} got {next} unapproved")
             });
+        }
+    }
+
+    /// Promises 13 and 14, of each registry edit that production received.
+    fn review_edits(&mut self) {
+        let received = |prefix: &str| {
+            let worlds = self.fleet.worlds().into_iter().filter(|(id, _)| id.as_str().starts_with(prefix));
+            let changes = worlds.flat_map(|(_, world)| world.look(|state| state.changes.clone()));
+            let editions =
+                changes.filter_map(|(at, it)| Some((at, it.strip_prefix("apply ConfigMap edition-")?.parse().ok()?)));
+            editions.collect::<Vec<(Timestamp, usize)>>()
+        };
+        let (in_test, in_production) = (received("test"), received("prod"));
+        let (policy, referee) = (self.scenario.policy.as_ref(), &mut self.referee);
+        for (at, number) in in_production {
+            let Edition { at: made, is_in_test_too, .. } = referee.editions[number];
+            let soak = policy.map_or(Duration::ZERO, |policy| policy.soak);
+            let has_soaked = in_test.iter().any(|(since, other)| *other == number && *since + soak <= at);
+            let is_excused = referee.unguarded_at.iter().any(|moment| (made..=at).contains(moment));
+            referee.require(14, has_soaked || !is_in_test_too || is_excused, || {
+                format!("production got edition {number} at {at:.0}, which no test cluster had soaked")
+            });
+            let is_approved = referee.approvals(at).any(|approval| approval.edited >= Some(made));
+            referee.require(14, is_approved || !policy.is_some_and(|policy| policy.needs_approval), || {
+                format!("production got edition {number} unapproved")
+            });
+            let is_in_it =
+                |halt: &Given| referee.editions[..=number].iter().any(|it| it.halted.as_ref() == Some(&halt.release));
+            let mut halts = referee.halts([at - Duration::from_secs(6), at]);
+            let is_halted = halts.any(|halt| is_in_it(halt) && referee.fixes(halt, at).next().is_none());
+            drop(halts);
+            referee.require(13, !is_halted, || format!("production got edition {number} at {at:.0}, past a halt"));
         }
     }
 
@@ -225,21 +316,20 @@ impl Trial {
                 .chain(ours().filter(|it| (earliest..=*at).contains(&it.at)));
             let begun: Vec<_> =
                 records.filter_map(|record| self.commits.iter().find(|commit| commit.id == record.next)).collect();
-            let is_halted = |id: &str| {
-                [earliest, *at]
-                    .iter()
-                    .all(|at| referee.last_order(id, *at, [Command::Halt, Command::Resume]) == Some(Command::Halt))
-            };
+            let halts: Vec<Given> = referee.halts([earliest, *at]).filter(|it| it.is_about_commit).cloned().collect();
+            // With another registry edit it is another release, which may be the fix.
+            let last_edit = ours().rfind(|it| it.at <= *at).and_then(|it| it.last_edit);
+            let is_halted = |id: &str| halts.iter().any(|halt| halt.release == id && last_edit <= halt.edited);
             let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id));
             let has_halted_change = |commit: &str| {
                 let history = self.fleet.repository.history(commit);
-                let is_fixed = |halted: &String| {
-                    referee.fixes.iter().any(|(when, of, fix)| when <= at && of == halted && history.contains(fix))
-                };
-                history.iter().any(|ancestor| is_halted(ancestor) && !is_fixed(ancestor))
+                let is_fixed = |halt| referee.fixes(halt, *at).any(|fix| history.contains(fix));
+                halts.iter().any(|halt| history.contains(&halt.commit) && !is_fixed(halt))
             };
             let is_clear = !id.starts_with("prod") || !is_allowed || begun.iter().any(|it| !has_halted_change(&it.id));
             referee.require(13, is_clear, || format!("it has a halted change: {}", told()));
+            let is_lost = referee.losses.iter().any(|(from, until)| (*from..*until).contains(&earliest) && at < until);
+            referee.require(13, !is_lost, || format!("with the state lost: {}", told()));
             referee.require(4, is_allowed, || format!("not on the record, or halted: {}", told()));
             referee.require(5, begun.is_empty() || begun.iter().any(|commit| commit.renders), told);
             let is_frozen = referee.freezes.iter().any(|(from, until)| (*from + HEARING..*until).contains(at));
@@ -327,15 +417,18 @@ impl Trial {
         }
         let release = state.kube.objects.values().find_map(|object| object["data"]["release"].as_str());
         let versions: BTreeSet<_> = state.metal.machines.values().map(|machine| &machine.version).collect();
+        let edition = cluster.item("edition").map(|number| format!("edition-{number}"));
         let is_there = release == Some(&head.release)
+            && edition.is_none_or(|edition| state.kube.objects.keys().any(|(.., name)| *name == edition))
             && state.aws.instances().all(|(_, it)| it.image == head.image)
             && versions.len() < 2;
         self.referee.require(6, is_there, || format!("{id} is said to be at {}, and is not", head.id));
     }
 
     pub fn review(&mut self, has_converged: bool, log: &str) {
-        let stored = std::mem::take(&mut *lock(&self.referee.stored));
+        let stored = std::mem::take(&mut lock(&self.referee.witnessed).versions);
         self.review_promotions(&stored);
+        self.review_edits();
         for (cluster, machines) in self.scenario.clusters.clone() {
             self.fleet.worlds()[&cluster.id].look(|state| {
                 self.review_changes(&cluster, state, &stored);
@@ -345,8 +438,9 @@ impl Trial {
                 }
             });
         }
-        let state: String =
-            lock(&self.fleet.stored).values().map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect();
+        let (stored, documents) = (lock(&self.fleet.stored).clone(), lock(&self.fleet.documents).clone());
+        let parts = stored.values().chain(documents.values().flat_map(BTreeMap::values));
+        let state: String = parts.map(|bytes| String::from_utf8_lossy(bytes).into_owned()).collect();
         let notices = format!("{:?}", lock(&self.fleet.notices));
         for (place, text) in [("log", log), ("state", &state), ("notices", &notices)] {
             self.referee.require(10, !text.contains(SECRET), || format!("there is a secret in the {place}"));
@@ -367,6 +461,7 @@ impl Trial {
                 revision: head.clone(),
                 may_remove_pools: true,
                 health: Arc::default(),
+                owner: None,
             };
             let (task, before) = (
                 Task::new(self.fleet.clock, CancellationToken::new(), Arc::new(())),

@@ -1,6 +1,6 @@
 //! One seed's run: a fleet at rest, a storm, and a calm in which it has to converge.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,11 +13,12 @@ use clm_engine::update::Options;
 use clm_engine::{Clock, lock};
 use clm_sim::{Daemon, Fleet};
 use fastrand::Rng;
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::faults::{End, LATEST_EFFECT};
-use crate::referee::Referee;
+use crate::referee::{Given, Referee};
 use crate::scenario::{self, BAD, Machines, Scenario};
 
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -94,7 +95,8 @@ impl Trial {
                 }
             });
         }
-        let (head, daemon) = (fleet.repository.set(&[]), start(&fleet, &scenario).await);
+        let (head, daemon) =
+            (fleet.repository.commit("main", crate::faults::add_edition_manifest), start(&fleet, &scenario).await);
         for _ in (0..200).take_while(|_| !daemon.is_at(&head)) {
             sleep(LOOK).await;
         }
@@ -155,12 +157,32 @@ impl Trial {
         let fleet = self.fleet.clone();
         let written = || {
             let changes: Vec<_> = fleet.worlds().values().map(|world| world.look(|it| it.changes.clone())).collect();
-            (changes, lock(&fleet.stored).clone())
+            (changes, lock(&fleet.stored).clone(), lock(&fleet.documents).clone())
         };
         let before = written();
         sleep(LOOK * self.random.u32(1..15)).await;
         self.referee.require(6, written() == before, || "a leader wrote after its term".to_owned());
         self.replace_daemon(true, Duration::ZERO).await;
+    }
+
+    /// For some minutes, a controller runs with none of the state, or without its main part. Then the backup returns.
+    pub async fn lose_state(&mut self) {
+        self.daemon.kill().await;
+        let fleet = self.fleet.clone();
+        let (backup, began) = ((lock(&fleet.stored).clone(), lock(&fleet.documents).clone()), fleet.clock.now());
+        lock(&self.referee.witnessed).is_state_lost = true;
+        if self.random.bool() {
+            fleet.lose_state()
+        } else {
+            lock(&fleet.stored).clear()
+        }
+        self.replace_daemon(false, Duration::ZERO).await;
+        sleep(LOOK * self.random.u32(1..15)).await;
+        self.daemon.kill().await;
+        (*lock(&fleet.stored), *lock(&fleet.documents)) = backup;
+        lock(&self.referee.witnessed).is_state_lost = false;
+        self.referee.losses.push((began, fleet.clock.now()));
+        self.replace_daemon(false, Duration::ZERO).await;
     }
 
     pub async fn order(&mut self, command: Command, revision: &str, stage: Option<String>) -> Option<()> {
@@ -169,56 +191,62 @@ impl Trial {
 
     async fn send(&mut self, command: Command, revision: &str, rest: Request) -> Option<()> {
         let request = Request { revision: Some(revision.to_owned()), by: "ops".into(), reason: "why".into(), ..rest };
-        let fix = request.fixed_by.clone();
-        let is_whole = request.stage.is_none() && fix.is_none();
-        let ours = |fleet: &Fleet| {
-            let stored = lock(&fleet.stored).values().flatten().copied().collect::<Vec<u8>>();
-            String::from_utf8_lossy(&stored).matches(r#""by": "ops""#).count()
+        let lifts_nothing = command == Command::Resume && request.stage.is_some();
+        let last_of_ours = |fleet: &Fleet| {
+            let state: Value = serde_json::from_slice(lock(&fleet.stored).values().next()?).unwrap();
+            state["orders"].as_array()?.iter().rfind(|order| order["by"] == "ops").cloned()
         };
-        let before = ours(&self.fleet);
-        match self.crashed.run_until_cancelled(self.daemon.handle.order(command, request)).await {
-            Some(answer) => drop(answer.ok()?),
-            // An order counts once it is stored, although the process dies before it answers.
-            None => (ours(&self.fleet) > before).then_some(())?,
-        }
-        let effect = match command {
-            Command::Rollback => Some(Command::Halt),
-            // With a stage or a fix, a resume lifts no halt.
-            Command::Resume if !is_whole => None,
-            _ => Some(command),
+        let before = last_of_ours(&self.fleet);
+        // An order counts once it is stored, although the process may die before it answers.
+        self.crashed.run_until_cancelled(self.daemon.handle.order(command, request)).await;
+        let order = last_of_ours(&self.fleet).filter(|order| Some(order) != before.as_ref())?;
+        let (text, revision) = (|value: &Value| value.as_str().map(str::to_owned), &order["revision"]);
+        let commit = text(&revision["id"])?;
+        let given = Given {
+            at: self.fleet.clock.now(),
+            command: if command == Command::Rollback { Command::Halt } else { command },
+            release: text(&revision["name"]).unwrap_or(commit.clone()),
+            edited: text(&revision["edited"]).map(|at| at.parse().unwrap()),
+            is_about_commit: if command == Command::Rollback {
+                order["to"]["id"] != commit
+            } else {
+                revision["name"].is_null()
+            },
+            fix: text(&order["fixed_by"]["id"]),
+            commit,
         };
-        self.referee.fixes.extend(fix.map(|fix| (self.fleet.clock.now(), revision.to_owned(), fix)));
-        self.referee.orders.extend(effect.map(|effect| (self.fleet.clock.now(), effect, revision.to_owned())));
+        self.referee.orders.extend((!lifts_nothing).then_some(given));
         Some(())
     }
 
     /// An operator who approves what is asked, and in the calm lifts what was halted without being bad.
     async fn attend(&mut self, is_calm: bool) {
         let snapshot = self.daemon.snapshot();
-        for lane in snapshot
-            .stages
-            .iter()
-            .filter(|lane| lane.admitting.as_ref().is_some_and(|wait| wait.reason == Reason::Approval))
-        {
-            let detail = &lane.admitting.as_ref().unwrap().detail;
-            let wanted = self.commits.iter().find(|commit| detail.contains(&commit.id)).unwrap().id.clone();
-            self.order(Command::Approve, &wanted, Some(lane.stage.clone())).await;
+        for lane in &snapshot.stages {
+            if let Some(release) = &lane.awaiting_approval {
+                self.order(Command::Approve, release, Some(lane.stage.clone())).await;
+            }
         }
         let waits = snapshot.stages.iter().flat_map(|lane| lane.admitting.iter().chain(&lane.proving));
         let held: String =
             waits.filter(|wait| is_calm && wait.reason == Reason::Halt).map(|wait| wait.detail.as_str()).collect();
-        let is_held = |id: &String| held.contains(id) || is_calm && *id == self.head;
         let halts = snapshot.orders.iter().filter(|order| matches!(order.verb, Verb::Halt | Verb::Rollback { .. }));
-        let halted: BTreeSet<String> = halts.map(|order| order.revision.id.clone()).filter(is_held).collect();
-        for id in halted {
-            let has_advice = held.contains(&format!("`clm resume {id} --fixed-by {} ", self.head));
+        let halted = halts
+            .map(|order| &order.revision)
+            .filter(|it| held.contains(&it.to_string()) || is_calm && it.id == self.head);
+        let halted: BTreeMap<&str, _> = halted.map(|release| (release.release_id(), release)).collect();
+        let head = snapshot.stages.iter().find_map(|lane| snapshot.releases.get(lane.head.as_ref()?));
+        let fix = head.filter(|release| release.commit == self.head).map(|release| release.id.clone());
+        for (id, release) in halted {
+            let is_advised = |fix: &&String| held.contains(&format!("`clm resume {release} --fixed-by {fix:.12} "));
             // A good revision may have been halted by mistake, or for a reason that a later commit deals with.
-            let works = self.commits.iter().any(|commit| commit.id == id && commit.works);
-            if has_advice && (!works || self.commits.len().is_multiple_of(2)) {
-                self.send(Command::Resume, &id, Request { fixed_by: Some(self.head.clone()), ..Request::default() })
-                    .await;
+            let works = self.commits.iter().any(|commit| commit.id == release.id && commit.works);
+            if let Some(fix) =
+                fix.as_ref().filter(is_advised).filter(|_| !works || self.commits.len().is_multiple_of(2))
+            {
+                self.send(Command::Resume, id, Request { fixed_by: Some(fix.clone()), ..Request::default() }).await;
             } else if works {
-                self.order(Command::Resume, &id, None).await;
+                self.order(Command::Resume, id, None).await;
             }
         }
     }
@@ -234,8 +262,13 @@ impl Trial {
         }
         if is_left_out || lingers {
             let seen = self.daemon.snapshot();
-            let heads = seen.stages.iter().filter_map(|lane| lane.head.clone());
+            let commit = |id: &String| seen.releases.get(id).map_or(id.clone(), |release| release.commit.clone());
+            let heads = seen.stages.iter().filter_map(|lane| lane.head.as_ref().map(commit));
             self.referee.unguarded.extend(heads.chain([self.head.clone()]));
+            let is_unlisted = |(it, _): &(clm_core::cluster::Cluster, _)| listed.iter().all(|other| other.id != it.id);
+            if self.scenario.policy.is_none() || self.scenario.clusters.iter().any(is_unlisted) {
+                self.referee.unguarded_at.push(self.fleet.clock.now());
+            }
         }
     }
 

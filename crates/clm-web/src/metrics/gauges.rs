@@ -58,11 +58,7 @@ impl Gauges {
         self.single("clm_problems", "Parts of the controller that do not work.", snapshot.problems.len())?;
         self.single("clm_queue_depth", "Clusters that wait only for a worker.", queued)?;
         self.single("clm_workers", "Updates that may run at once.", snapshot.workers)?;
-        self.single(
-            "clm_workers_busy",
-            "Updates that are running.",
-            snapshot.clusters.iter().filter(|cluster| cluster.state == Standing::Updating).count(),
-        )
+        self.single("clm_workers_busy", "Updates that take up a worker.", snapshot.busy_workers)
     }
 
     pub fn stages(&self, lanes: &[StageReport]) -> Result<()> {

@@ -53,7 +53,7 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     for path in files.into_iter().flatten() {
         std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     }
-    if let Some(source) = daemon.policy() {
+    if let Some(source) = wiring.policy(daemon.rollout_policy.as_deref())? {
         source.policy().await?;
     }
     let (metrics, control, listener) =

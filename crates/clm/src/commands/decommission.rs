@@ -29,11 +29,10 @@ pub struct Args {
     fleet: FleetFlags,
 }
 
-fn confirm(ids: &[&str]) -> Result<()> {
+async fn confirm(ids: &[&str]) -> Result<()> {
     ensure!(std::io::stdin().is_terminal(), "nothing was deleted; there is no terminal to ask at, so give --yes");
-    eprint!("Delete {}, with all that runs there? Type yes: ", ids.join(", "));
-    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
-    ensure!(answer.trim() == "yes", "nothing was deleted");
+    let question = format!("Delete {}, with all that runs there?", ids.join(", "));
+    ensure!(output::agrees(question).await?, "nothing was deleted");
     Ok(())
 }
 
@@ -67,7 +66,7 @@ pub async fn run(args: Args) -> Result<()> {
     if leaving.is_empty() {
         tracing::info!("no cluster is decommission-requested; name one with --cluster");
     } else if !args.yes && !args.fleet.updates.dry_run {
-        confirm(&leaving.iter().map(|(request, _)| request.cluster.id.as_str()).collect::<Vec<_>>())?;
+        confirm(&leaving.iter().map(|(request, _)| request.cluster.id.as_str()).collect::<Vec<_>>()).await?;
     }
 
     let (stop, mut results, mut failures) = (super::on_signal()?, Vec::new(), 0);

@@ -78,7 +78,7 @@ pub async fn run(args: Args) -> Result<()> {
         fetched.clone().map(|()| "they can be read".to_owned()).map_err(|error| error.message),
         advice,
     );
-    if let Some(source) = args.fleet.daemon.policy() {
+    if let Some(source) = wiring.policy(args.fleet.daemon.rollout_policy.as_deref())? {
         let read = async {
             source.policy().await.map(|policy| ((), format!("it has {}", output::count(policy.stages.len(), "stage"))))
         };

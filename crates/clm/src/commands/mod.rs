@@ -6,6 +6,7 @@ pub mod demo;
 pub mod doctor;
 pub mod drain;
 pub mod facts;
+pub mod history;
 pub mod init;
 pub mod offline;
 pub mod plan;

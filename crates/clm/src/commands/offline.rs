@@ -6,11 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use clm_core::calendar;
 use clm_core::registry::Entry;
-use clm_engine::ports::PolicySource;
 use clm_engine::update::RenderInput;
 use clm_engine::{Clock, Task};
 use clm_render::{FactsFile, FaultCode, Findings, KMS_PREFIX, Rendering};
-use clm_sources::PolicyFile;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -164,10 +162,8 @@ pub async fn validate(args: ValidateArgs) -> Result<()> {
     found.extend(
         entries.is_empty().then(|| ("warning", None, "no cluster was selected, so no channel was checked".to_owned())),
     );
-    let policy = match &args.rollout_policy {
-        Some(path) => {
-            PolicyFile(path.clone()).policy().await.map_err(|error| found.push(("error", None, error.message))).ok()
-        }
+    let policy = match survey.wiring.policy(args.rollout_policy.as_deref())? {
+        Some(source) => source.policy().await.map_err(|error| found.push(("error", None, error.message))).ok(),
         None => None,
     };
     for (at, stage) in policy.iter().flat_map(|policy| policy.stages.iter().enumerate()) {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use clm_core::cluster::Lifecycle;
-use clm_core::fleet::Orders;
 use clm_core::registry::{Entry, MAY_BE_CUT};
 use clm_engine::update::Report;
 use clm_engine::{Clock, Task};
@@ -18,6 +17,7 @@ use crate::flags::FleetFlags;
 use crate::output::Format;
 use crate::survey::Survey;
 use crate::wiring::Archive;
+use crate::without_controller::Stored;
 use crate::{output, progress, without_controller};
 
 #[derive(clap::Args)]
@@ -55,25 +55,20 @@ pub async fn run(args: Args) -> Result<()> {
         let names = clm_core::list_briefly(entries.iter().map(|entry| entry.cluster.name()));
         let question =
             format!("Update {} now, outside any stage or window: {names}?", output::count(entries.len(), "cluster"));
-        ensure!(stop.run_until_cancelled(agrees(question)).await.transpose()? == Some(true), "nothing was changed");
+        ensure!(
+            stop.run_until_cancelled(output::agrees(question)).await.transpose()? == Some(true),
+            "nothing was changed"
+        );
     }
-    let work = async |orders| provision_all(&args, &survey, entries, &orders, &stop).await;
+    let work = async |stored| provision_all(&args, &survey, entries, &stored, &stop).await;
     without_controller::with_orders(daemon, &state_dir, updates.dry_run, &stop, work).await
-}
-
-/// The thread is left behind if a signal comes first.
-async fn agrees(question: String) -> Result<bool> {
-    eprint!("{question} Type yes: ");
-    let (sender, answer) = tokio::sync::oneshot::channel();
-    std::thread::spawn(|| sender.send(std::io::stdin().lines().next().transpose()));
-    Ok(answer.await??.is_some_and(|line| line.trim() == "yes"))
 }
 
 async fn provision_all(
     args: &Args,
     survey: &Survey,
     entries: Vec<&Entry>,
-    orders: &Orders,
+    stored: &Stored,
     stop: &CancellationToken,
 ) -> Result<()> {
     let (mut results, mut failures, mut unproved) = (Vec::new(), 0, BTreeSet::new());
@@ -91,7 +86,7 @@ async fn provision_all(
             () if cluster.is_production() && unproved.contains(&cluster.channel) => {
                 ("skipped", "a test cluster on its channel has failed".to_owned())
             }
-            () => match provision(survey, entry, orders, args.fleet.updates.dry_run, stop)
+            () => match provision(survey, entry, stored, args.fleet.updates.dry_run, stop)
                 .instrument(tracing::info_span!("update", cluster = %cluster.id))
                 .await
             {
@@ -120,24 +115,40 @@ async fn provision_all(
     Ok(())
 }
 
+/// The cluster is to get its record as the registry lists it now, so that counts as the newest edit.
+async fn check_halts(survey: &Survey, entry: &Entry, Stored { orders, state_cell }: &Stored, id: &str) -> Result<()> {
+    if orders.0.is_empty() {
+        return Ok(());
+    }
+    let noted = |Entry { cluster, .. }: &Entry| {
+        let mut log = state_cell.cluster(&cluster.id).registry.clone()?;
+        log.note(cluster, true, jiff::Timestamp::MAX);
+        Some(log).filter(|log| log.last_edit().is_some())
+    };
+    let logs: Vec<_> = survey.listing.entries.iter().filter_map(noted).collect();
+    let stored = state_cell.state().heads.values().filter_map(|head| head.edited).max();
+    let edited = logs.iter().map(|log| log.last_edit()).fold(stored, Option::max);
+    let sources = &survey.wiring.provisioner.sources;
+    let state = state_cell.state();
+    let release = clm_core::fleet::release(&sources.resolve(id).await?, edited, state.heads.values());
+    // With no policy at hand, a stage that is rolled back could be this cluster's.
+    let may_try_fix = !entry.cluster.is_production() && !orders.pins_any_stage();
+    match sources.halt_of(orders, &Vec::from_iter(&logs), &release, may_try_fix).await? {
+        Some(why) => bail!("{why}"),
+        None => Ok(()),
+    }
+}
+
 /// No daemon will carry on from here, so an update that ends early releases its marks.
 async fn provision(
     survey: &Survey,
     entry: &Entry,
-    orders: &Orders,
+    stored: &Stored,
     dry_run: bool,
     stop: &CancellationToken,
 ) -> Result<String> {
     let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
-    let sources = &provisioner.sources;
-    if !orders.0.is_empty() {
-        let revision = sources.resolve(&request.revision).await?;
-        // With no policy at hand, a stage that is rolled back could be this cluster's.
-        let may_try_fix = !entry.cluster.is_production() && !orders.pins_any_stage();
-        if let Some(why) = sources.halt_of(orders, &revision, may_try_fix).await? {
-            bail!("{why}");
-        }
-    }
+    check_halts(survey, entry, stored, &request.revision).await?;
     let task = Task::new(Clock::System, stop.clone(), Arc::new(()));
     if dry_run {
         return Ok(provisioner.preview(&task, &request).await?.to_string());
@@ -151,7 +162,7 @@ async fn provision(
             tracing::error!("cannot release the marks of the unfinished update: {halt}");
         }
     }
-    let Report { items, kept_pools } = result?;
+    let Report { items, kept_pools, .. } = result?;
     kept_pools.iter().for_each(|pool| tracing::warn!("the registry no longer lists node pool {pool}; {MAY_BE_CUT}"));
     if let Some(writer) = survey.wiring.registry.writer() {
         for (key, value) in &items {

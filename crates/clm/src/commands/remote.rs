@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clm_core::fleet::{Command, Order, Request};
 use clm_engine::status::label;
-use reqwest::RequestBuilder;
+use reqwest::{RequestBuilder, Url};
 use serde_json::Value;
 
 use crate::output;
@@ -74,14 +74,25 @@ pub struct RollbackArgs {
 }
 
 impl Server {
-    pub async fn call(
+    pub async fn get(&self, path: &[&str], query: &[(&str, usize)]) -> Result<Value> {
+        self.call(path, |client, url| client.get(url).query(query)).await
+    }
+
+    async fn call(
         &self,
-        path: &str,
-        request: impl FnOnce(&reqwest::Client, String) -> RequestBuilder,
+        path: &[&str],
+        request: impl FnOnce(&reqwest::Client, Url) -> RequestBuilder,
     ) -> Result<Value> {
         let base = if self.server.contains("://") { self.server.clone() } else { format!("http://{}", self.server) };
+        let mut url = Url::parse(&base).context("--server is no address")?;
+        url.path_segments_mut()
+            .ok()
+            .context("--server is no address")?
+            .pop_if_empty()
+            .extend(["api", "v1"])
+            .extend(path);
         let client = reqwest::Client::builder().timeout(Duration::from_secs(60)).build()?;
-        let sent = request(&client, format!("{}/api/v1/{path}", base.trim_end_matches('/'))).send().await;
+        let sent = request(&client, url).send().await;
         let response =
             sent.map_err(reqwest::Error::without_url).context("cannot reach the controller; check --server")?;
         let status = response.status();
@@ -127,9 +138,7 @@ async fn send(
     );
     let request = Request { revision, stage, by, reason, ..rest };
     let order = server
-        .call(&format!("orders/{}", label(command)), |client, url| {
-            client.post(url).bearer_auth(token.trim()).json(&request)
-        })
+        .call(&["orders", &label(command)], |client, url| client.post(url).bearer_auth(token.trim()).json(&request))
         .await?;
     match server.output {
         Format::Json => return output::print_json(&order),

@@ -43,7 +43,9 @@ pub async fn run(Args { at, output, daemon, inputs }: Args) -> Result<()> {
     let state_dir = inputs.state_dir(&daemon)?;
     let wiring = inputs.wire(None, Archive::Read(&state_dir))?;
     let (store, _) = daemon.state(&state_dir, false, None).await?;
-    let mut parts = daemon.parts(&wiring, store, at.map_or(Clock::System, Clock::Fixed)).await?;
+    let mut parts = daemon
+        .parts(&wiring, std::sync::Arc::new(clm_sources::ReadOnly(store)), at.map_or(Clock::System, Clock::Fixed))
+        .await?;
     // The order of the list shows who gets a worker first.
     parts.config.workers = usize::MAX;
     let clusters = &Controller::new(parts, ControlChannel::default()).await?.schedule().await?.clusters;

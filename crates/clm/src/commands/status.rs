@@ -24,18 +24,17 @@ pub struct Args {
 }
 
 async fn fetch(server: &Server) -> Result<Value> {
-    let get = |path| server.call(path, |client, url| client.get(url));
-    let (mut status, clusters) = tokio::try_join!(get("status"), get("clusters"))?;
+    let (mut status, clusters) = tokio::try_join!(server.get(&["status"], &[]), server.get(&["clusters"], &[]))?;
     anyhow::ensure!(status.is_object(), "--server does not answer as a controller does");
     status["clusters"] = clusters;
     Ok(status)
 }
 
-fn text(value: &Value) -> String {
+pub(super) fn text(value: &Value) -> String {
     plain(value.as_str().unwrap_or("-")).replace('\n', " ")
 }
 
-fn list(value: &Value) -> &[Value] {
+pub(super) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 

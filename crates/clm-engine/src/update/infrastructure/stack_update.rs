@@ -113,7 +113,7 @@ impl Infrastructure<'_> {
             if let Some(warning) = self.check_hazards(&stack, &risks)? {
                 self.task.warn(warning);
             }
-            self.task.checkpoint().map(|()| Some((changes, risks)))
+            self.task.checkpoint().await.map(|()| Some((changes, risks)))
         };
         match vet.await {
             Ok(Some((changes, risks))) => Ok(Prepared::Pending(ChangeSet { stack, id, changes, risks })),

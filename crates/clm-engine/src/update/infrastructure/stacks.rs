@@ -93,7 +93,7 @@ impl Infrastructure<'_> {
         purpose: Purpose,
         pool: Option<&PoolSpec>,
     ) -> Result<Prepared, TaskError> {
-        self.task.checkpoint()?;
+        self.task.checkpoint().await?;
         let Some(mut stack) = self.settled(&spec.name).await? else {
             return self.create(spec).await.map(Prepared::Done);
         };

@@ -15,24 +15,31 @@ fn escaped(text: &str) -> String {
     text.chars().map(safe).collect()
 }
 
-fn part(planned: &Planned, room: usize) -> String {
-    let mut lines: String =
-        Outline::of(&planned.plan).0.iter().map(|(sign, text)| format!("{sign} {text}\n")).collect();
+fn fenced(mut lines: String, room: usize) -> String {
     if lines.len() > room {
         lines =
             format!("{}\n# The rest is cut. Run clm plan for all of it.\n", &lines[..lines.floor_char_boundary(room)]);
     }
     let fence = "`".repeat(lines.split(|c| c != '`').map(str::len).max().unwrap_or_default().max(2) + 1);
-    let open = if planned.outcome == Outcome::Error || !planned.plan.pools.is_empty() { " open" } else { "" };
-    let title = format!("<b>{}</b>: {}", escaped(planned.id.as_str()), gist(planned));
-    format!("\n<details{open}><summary>{title}</summary>\n\n{fence}diff\n{lines}{fence}\n\n</details>\n")
+    format!("{fence}diff\n{lines}{fence}")
 }
 
-pub fn comment(plans: &[Planned]) -> String {
+fn part(planned: &Planned, room: usize) -> String {
+    let lines = Outline::of(planned).0.iter().map(|(sign, text)| format!("{sign} {text}\n")).collect();
+    let open = if planned.outcome == Outcome::Error || !planned.plan.pools.is_empty() { " open" } else { "" };
+    let title = format!("<b>{}</b>: {}", escaped(planned.id.as_str()), gist(planned));
+    format!("\n<details{open}><summary>{title}</summary>\n\n{}\n\n</details>\n", fenced(lines, room))
+}
+
+/// `policy` is the diff of the rollout policy.
+pub fn comment(plans: &[Planned], policy: &str) -> String {
     let mut shown: Vec<&Planned> = plans.iter().filter(|planned| planned.outcome != Outcome::NoChanges).collect();
     shown.sort_by_key(|planned| planned.outcome != Outcome::Error);
     let (mut text, room) =
         (format!("### clm plan\n\n{}\n", total(plans)), (LONGEST_COMMENT / shown.len().max(1)).max(SHORTEST_PART));
+    if !policy.is_empty() {
+        text += &format!("\nThe rollout policy changes:\n\n{}\n", fenced(policy.to_owned(), 2 * SHORTEST_PART));
+    }
     for (at, part) in shown.iter().map(|planned| part(planned, room - SHORTEST_PART / 4)).enumerate() {
         if text.len() + part.len() > LONGEST_COMMENT + SHORTEST_PART {
             return format!("{text}\n{} more have changes. Run `clm plan` for all of them.\n", shown.len() - at);
@@ -50,12 +57,12 @@ mod tests {
 
     fn failed(id: &str, why: String) -> Planned {
         let plan = Plan { refusals: vec![why], ..Plan::default() };
-        Planned { id: id.into(), revision: String::new(), outcome: Outcome::Error, plan }
+        Planned { id: id.into(), revision: String::new(), outcome: Outcome::Error, registry_edits: Vec::new(), plan }
     }
 
     #[test]
     fn no_text_leaves_its_fence_or_becomes_markup() {
-        let text = comment(&[failed("<img>@all", "a\n````\n# b".to_owned())]);
+        let text = comment(&[failed("<img>@all", "a\n````\n# b".to_owned())], "");
         assert!(
             text.contains("&#60;img&#62;&#64;all") && text.contains("\n`````diff\n! error: a\n! ````\n! # b\n`````\n"),
             "{text}"
@@ -64,7 +71,7 @@ mod tests {
 
     #[test]
     fn a_large_fleet_fits_in_a_comment() {
-        let text = comment(&(0..500).map(|at| failed(&at.to_string(), "é".repeat(9000))).collect::<Vec<_>>());
+        let text = comment(&(0..500).map(|at| failed(&at.to_string(), "é".repeat(9000))).collect::<Vec<_>>(), "");
         assert!(text.len() < 65_536 && text.contains("more have changes"));
     }
 }

@@ -1,5 +1,6 @@
 //! `clm plan`.
 
+mod edits;
 mod markdown;
 mod outline;
 
@@ -11,11 +12,13 @@ use clm_core::cluster::{ClusterId, Lifecycle};
 use clm_core::registry::Entry;
 use clm_engine::update::plan::{Depth, Plan};
 use clm_engine::{Clock, Task};
+use clm_sources::{GitFile, GitRegistry};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use self::edits::Edits;
 use crate::flags::FleetFlags;
 use crate::survey::Survey;
 use crate::wiring::Archive;
@@ -65,8 +68,18 @@ struct Planned {
     id: ClusterId,
     revision: String,
     outcome: Outcome,
+    /// The fields of its record that the branch changes.
+    registry_edits: Vec<String>,
     #[serde(flatten)]
     plan: Plan,
+}
+
+impl Planned {
+    fn unlisted(id: &ClusterId) -> Self {
+        let notes = vec!["the registry no longer lists it, so it is left as it is and gets no more updates".to_owned()];
+        let (plan, registry_edits) = (Plan { notes, ..Plan::default() }, vec!["the whole record".to_owned()]);
+        Self { id: id.clone(), revision: String::new(), outcome: Outcome::Changes, registry_edits, plan }
+    }
 }
 
 impl Args {
@@ -85,7 +98,41 @@ impl Args {
         self.branch.iter().map(branch).collect()
     }
 
-    async fn plan(&self, survey: &Survey, entry: &Entry, stop: &CancellationToken) -> Planned {
+    fn is_on_base(&self, entry: &Entry) -> bool {
+        self.base.as_ref().is_none_or(|base| entry.cluster.channel == *base)
+    }
+
+    /// A registry and a policy in the repository are read from the branch too.
+    async fn survey(&self) -> Result<(Survey, Edits)> {
+        let FleetFlags { inputs, updates, daemon } = &self.fleet;
+        let (mut wiring, mut edits) = (inputs.wire(Some(updates), Archive::None)?, Edits::default());
+        let is_repository = |source: &String| wiring.repository.as_ref().is_some_and(|(name, _)| name == source);
+        let Some((_, branch)) = self.branches()?.into_iter().rfind(|(source, _)| is_repository(source)) else {
+            return Ok((wiring.survey().await?, edits));
+        };
+        let is_merged_into = |file: &GitFile| self.base.as_ref().is_none_or(|base| *base == file.branch);
+        let registry = wiring.git_file(&inputs.registry)?.filter(is_merged_into);
+        if let Some(file) = registry.clone() {
+            wiring.registry = Arc::new(GitRegistry::new(GitFile { branch: branch.clone(), ..file }));
+        }
+        let survey = wiring.survey().await?;
+        if let Some(file) = registry {
+            edits.compare_registry(file, &survey.listing).await?;
+        }
+        let policy = daemon.rollout_policy.as_ref().map(|flag| survey.wiring.git_file(&flag.to_string_lossy()));
+        if let Some(file) = policy.transpose()?.flatten().filter(is_merged_into) {
+            edits.compare_policy(file, &branch).await?;
+        }
+        Ok((survey, edits))
+    }
+
+    async fn plan(
+        &self,
+        survey: &Survey,
+        entry: &Entry,
+        registry_edits: Vec<String>,
+        stop: &CancellationToken,
+    ) -> Planned {
         let (provisioner, cluster, mut revision) = (&survey.wiring.provisioner, &entry.cluster, String::new());
         let mut task = Task::new(Clock::System, stop.clone(), Arc::new(()));
         task.is_quiet = true;
@@ -94,6 +141,7 @@ impl Args {
         let work = async {
             let request = match is_leaving && !cluster.needs_plugin() {
                 true => survey.bare_request(entry)?,
+                false if !self.is_on_base(entry) => survey.request(entry).await?,
                 false => survey.request_on(entry, &self.branches().unwrap_or_default()).await?,
             };
             revision.clone_from(&request.revision);
@@ -118,37 +166,44 @@ impl Args {
         );
         let outcome = match () {
             () if !plan.refusals.is_empty() => Outcome::Error,
-            () if plan.is_empty() => Outcome::NoChanges,
+            () if plan.is_empty() && registry_edits.is_empty() => Outcome::NoChanges,
             () => Outcome::Changes,
         };
-        Planned { id: cluster.id.clone(), revision, outcome, plan }
+        Planned { id: cluster.id.clone(), revision, outcome, registry_edits, plan }
     }
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
     args.branches()?;
-    let (stop, wiring) = (super::on_signal()?, args.fleet.inputs.wire(Some(&args.fleet.updates), Archive::None)?);
-    let survey = stop.run_until_cancelled(wiring.survey()).await.ok_or(anyhow!("interrupted"))??;
+    let stop = super::on_signal()?;
+    let (survey, edits) = stop.run_until_cancelled(args.survey()).await.ok_or(anyhow!("interrupted"))??;
     survey.listing.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut entries = survey.select(&args.cluster)?;
-    entries.retain(|entry| args.base.as_ref().is_none_or(|base| entry.cluster.channel == *base));
-    ensure!(!entries.is_empty(), "no cluster is selected, so nothing was planned");
+    entries.retain(|entry| args.is_on_base(entry) || !edits.of(&entry.cluster.id).is_empty());
+    let removed = edits.removed.iter().filter(|_| args.cluster.is_empty()).map(Planned::unlisted);
+    let removed: Vec<Planned> = removed.collect();
+    ensure!(!entries.is_empty() || !removed.is_empty(), "no cluster is selected, so nothing was planned");
     entries.sort_by_key(|entry| (entry.cluster.is_production(), entry.cluster.name()));
-    let plans = stream::iter(entries).map(|entry| args.plan(&survey, entry, &stop)).buffered(CLUSTERS_AT_ONCE);
-    let plans = plans.inspect(|planned| {
+    let plans = stream::iter(entries).map(|entry| args.plan(&survey, entry, edits.of(&entry.cluster.id), &stop));
+    let plans = plans.buffered(CLUSTERS_AT_ONCE).chain(stream::iter(removed)).inspect(|planned| {
         if args.output == Format::Text {
             output::print(outline::coloured(planned));
         }
     });
     let plans: Vec<Planned> = plans.collect().await;
     match args.output {
-        Format::Text => output::print(outline::total(&plans)),
+        Format::Text if edits.policy.is_empty() => output::print(outline::total(&plans)),
+        Format::Text => {
+            let diff = output::plain(&edits.policy);
+            output::print(format_args!("The rollout policy changes:\n{diff}\n{}", outline::total(&plans)));
+        }
         Format::Json => output::print_json(&plans)?,
-        Format::Markdown => output::print(markdown::comment(&plans)),
+        Format::Markdown => output::print(markdown::comment(&plans, &edits.policy)),
     }
     Ok(match plans.iter().map(|planned| planned.outcome).max() {
         Some(Outcome::Error) => ExitCode::FAILURE,
         Some(Outcome::Changes) => ExitCode::from(2),
+        _ if !edits.policy.is_empty() => ExitCode::from(2),
         _ => ExitCode::SUCCESS,
     })
 }

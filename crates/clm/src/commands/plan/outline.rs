@@ -4,7 +4,7 @@ use clm_core::difference::Field;
 use clm_core::list_briefly;
 use clm_core::stack::{Change, Effect};
 use clm_engine::status::label;
-use clm_engine::update::plan::{Plan, PoolPlan, Verb};
+use clm_engine::update::plan::{PoolPlan, Verb};
 use console::style;
 use similar::{ChangeTag, TextDiff};
 
@@ -74,9 +74,10 @@ impl Outline {
     }
 
     /// What matters most comes first.
-    pub fn of(plan: &Plan) -> Self {
+    pub fn of(Planned { plan, registry_edits, .. }: &Planned) -> Self {
         let mut outline = Self::default();
         plan.refusals.iter().for_each(|why| outline.add('!', 0, format!("error: {why}")));
+        registry_edits.iter().for_each(|field| outline.add('~', 0, format!("registry: {field}")));
         plan.pools.iter().for_each(|pool| outline.pool(pool));
         for blockage in &plan.blockers {
             let how = if blockage.lasting { "would block" } else { "would block for now" };
@@ -100,11 +101,12 @@ impl Outline {
 }
 
 /// One cluster's plan in a few words.
-pub fn gist(Planned { outcome, plan, .. }: &Planned) -> String {
+pub fn gist(Planned { outcome, plan, registry_edits, .. }: &Planned) -> String {
     let drained = plan.pools.iter().filter(|pool| pool.action != Verb::Create).map(|pool| pool.nodes).sum();
     let replaced =
         plan.stacks.iter().flat_map(|stack| &stack.changes).filter(|it| it.effect == Effect::Replace).count();
     let parts = [
+        (registry_edits.len(), "registry edit", ""),
         (plan.stacks.len(), "stack", ""),
         (replaced, "resource", " replaced"),
         (plan.objects.len(), "object", ""),
@@ -134,7 +136,7 @@ pub fn coloured(planned: &Planned) -> String {
         }
         .to_string()
     };
-    let (lines, id) = (Outline::of(&planned.plan).0.iter().map(line).collect::<String>(), plain(planned.id.as_str()));
+    let (lines, id) = (Outline::of(planned).0.iter().map(line).collect::<String>(), plain(planned.id.as_str()));
     let at = if planned.revision.is_empty() { String::new() } else { format!(" at {:.12}", planned.revision) };
     format!("{}{at}: {}{lines}\n", style(id).bold(), gist(planned))
 }

@@ -1,20 +1,34 @@
 //! What the controller keeps between runs. `docs/state.md` describes the format.
 
+mod cluster;
+
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Cluster, ClusterId};
+pub use cluster::{Applied, ClusterState, Ownership, Record, Stall, Stamp, Transition, WorkloadRef};
+
+use crate::cluster::ClusterId;
 use crate::fleet::{Order, Origin, StageStates};
-use crate::status::Status;
+use crate::version::Revision;
 
 pub const FORMAT: u32 = 2;
 
+/// What is about the fleet as a whole. Each cluster has a [`ClusterState`] beside it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct State {
-    /// Only for a registry that cannot hold statuses itself.
+    /// Random. It is empty until a controller first saves the state in this format.
+    pub id: String,
+    /// A cluster's [`Stamp`] from before then tells of no loss, whichever state it names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adopted_at: Option<Timestamp>,
+    /// Only format 1 has these. They move to the clusters' own states before the next save.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub clusters: BTreeMap<ClusterId, Record>,
+    /// The newest release of each track.
+    pub heads: BTreeMap<String, Revision>,
     pub lanes: StageStates,
     pub orders: Vec<Order>,
     pub scope: Scope,
@@ -29,29 +43,6 @@ pub struct Scope {
     pub providers: Vec<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Record {
-    pub status: Status,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lifecycle: Option<Transition>,
-}
-
-/// A change of `lifecycle_status` that could not be written to the registry. It holds while that still says `from`.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Transition {
-    pub from: String,
-    pub to: String,
-}
-
-impl Record {
-    pub fn overlay(&self, cluster: &mut Cluster) {
-        cluster.status = self.status.clone();
-        if let Some(transition) = self.lifecycle.as_ref().filter(|change| change.from == cluster.lifecycle_status) {
-            cluster.lifecycle_status = transition.to.clone();
-        }
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     format: u32,
@@ -60,6 +51,21 @@ struct Versioned<T> {
 }
 
 impl State {
+    /// Every release that it names, each with its track.
+    pub fn releases(&self) -> impl Iterator<Item = (&str, &Revision)> {
+        let heads = self.heads.iter().map(|(track, head)| (track.as_str(), head));
+        let in_lanes = self.lanes.iter().flat_map(|(track, lanes)| {
+            lanes.values().flat_map(|lane| lane.releases()).map(move |release| (track.as_str(), release))
+        });
+        let in_orders = self.orders.iter().flat_map(|order| {
+            order
+                .tracks
+                .iter()
+                .flat_map(|track| order.releases().chain(&order.since).map(move |release| (track.as_str(), release)))
+        });
+        heads.chain(in_lanes).chain(in_orders)
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>, String> {
         serde_json::to_vec_pretty(&Versioned { format: FORMAT, state: self }).map_err(|error| error.to_string())
     }

@@ -1,0 +1,55 @@
+//! Gives a registry edit to one cluster of a stage first. No earlier stage may have had the same edit to try.
+
+use super::pass::StagePass;
+use super::{FleetDecision, GateResult, GateRun, Member};
+use crate::time::{self, Alarm};
+use crate::version::Revision;
+use crate::waiting::{Reason, Wait};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Canary {
+    /// None is needed, or it has passed.
+    #[default]
+    Over,
+    /// One cluster at a time, until one has the edit.
+    Awaited,
+    Checking(Wait),
+}
+
+impl StagePass<'_> {
+    /// Whether the target gives the cluster another record than the last verified release does.
+    pub fn is_edited(&self, member: &Member, target: &Revision) -> bool {
+        member.hashes.at(target.edited) != member.hashes.at(self.lane.proven().and_then(|proven| proven.edited))
+    }
+
+    pub fn follow_canary(&mut self, target: &Revision, plan: &mut FleetDecision, alarm: &mut Alarm) -> Canary {
+        if self.is_first() || self.pinned || self.lane.trial.has_passed_canary {
+            return Canary::Over;
+        }
+        let edited = self.counted.iter().filter(|member| self.is_edited(member, target));
+        let (done, rest): (Vec<&Member>, Vec<&Member>) = edited.partition(|member| member.has(target));
+        let mut well = done.iter().filter(|member| !self.lane.trial.failed.contains(&member.cluster.id));
+        let Some(canary) = well.next().map(|member| member.cluster).filter(|_| !rest.is_empty()) else {
+            return if rest.is_empty() { Canary::Over } else { Canary::Awaited };
+        };
+        let run = GateRun { is_canary: true, last: true, ..self.gate_run(target, vec![canary.id.clone()]) };
+        let result = self.view.gate_results.iter().find(|result| result.run == run);
+        let wait = match result {
+            None if self.stage.has_checks() => {
+                plan.gate_runs.push(run);
+                Wait::new(Reason::Gate, format!("the registry edit is being checked on {} first", canary.name()))
+            }
+            Some(GateResult { fault: Some(fault), started, finished, .. }) => {
+                self.lane.trial.ill_since.get_or_insert(*started);
+                let next = time::after(*finished, self.stage.gate_interval);
+                plan.gate_runs.extend(alarm.reached(next).then_some(run));
+                Wait::new(Reason::Gate, format!("a check fails: {fault}")).until(next)
+            }
+            _ => {
+                (self.lane.trial.has_passed_canary, self.lane.trial.ill_since) = (true, None);
+                return Canary::Over;
+            }
+        };
+        Canary::Checking(wait)
+    }
+}

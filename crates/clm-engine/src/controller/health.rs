@@ -1,0 +1,126 @@
+//! The built-in health check of one cluster, and the failure of a rollout that makes no progress.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use clm_core::fleet::Action;
+use clm_core::history::{Ending, UpdateRecord};
+use clm_core::state::{ClusterState, Stall};
+use clm_core::version::Revision;
+use clm_core::{list_briefly, time};
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+
+use super::Parts;
+use crate::ports::Deadline;
+use crate::task::pauses;
+use crate::update::{Health, Request};
+use crate::{Task, TaskError, lock};
+
+/// A cluster that takes longer to answer is not well.
+const TIMEOUT: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+/// What the checks have seen since the cluster's last update.
+#[derive(Default)]
+pub struct Rollouts {
+    has_been_healthy: bool,
+    /// What the workloads that have no deadline of their own lack, and since when that has been the same.
+    unchanged: Option<(Vec<String>, Timestamp)>,
+}
+
+impl Rollouts {
+    /// The rollouts that have failed. A node that is not Ready may be why a DaemonSet does not finish.
+    fn overdue(&mut self, health: &Health, timeout: Duration, now: Timestamp) -> Vec<String> {
+        self.has_been_healthy |= health.faults().next().is_none();
+        let (mut overdue, timeless) = (health.rollouts_with(Deadline::Passed), health.rollouts_with(Deadline::None));
+        self.unchanged.take_if(|(before, _)| *before != timeless || !health.unready_nodes.is_empty());
+        let (timeless, since) = self.unchanged.get_or_insert((timeless, now));
+        if !self.has_been_healthy && time::between(*since, now) >= timeout {
+            overdue.extend(
+                timeless.iter().map(|lack| format!("{lack}, and has made no progress for {}", time::show(timeout))),
+            );
+        }
+        overdue
+    }
+}
+
+pub struct HealthCheck {
+    pub request: Request,
+    pub rollouts: Arc<Mutex<Rollouts>>,
+    pub release: Revision,
+    /// A stall from before then has been forgiven.
+    pub resumed: Option<Timestamp>,
+}
+
+struct Illness {
+    fault: String,
+    is_final: bool,
+}
+
+impl HealthCheck {
+    /// Gives the faults, and those of them that are failed rollouts.
+    async fn read(&self, parts: &Parts, task: &Task) -> Result<(Vec<String>, Vec<String>), TaskError> {
+        let (id, state_cell) = (&self.request.cluster.id, &parts.records.state_cell);
+        let applied = match state_cell.cluster(id).applied.clone() {
+            Some(applied) => applied,
+            // No update of this controller has been to the cluster.
+            None => {
+                let applied = parts.provisioner.applied(task, &self.request).await?;
+                task.check()?;
+                state_cell.change_cluster(id, |it| _ = it.applied.get_or_insert(applied.clone())).await?;
+                applied
+            }
+        };
+        let health = parts.provisioner.health(task, &self.request, &applied).await?;
+        let timeout = Duration::from_secs(applied.health_timeout_seconds);
+        Ok((health.faults().collect(), lock(&self.rollouts).overdue(&health, timeout, parts.clock.now())))
+    }
+
+    fn note_stall(&self, stored: &mut ClusterState, error: Option<&str>, at: Timestamp) {
+        let release = self.release.release_id().to_owned();
+        let Some(error) = error else { return stored.stall = None };
+        if stored.stall.as_ref().is_some_and(|stall| stall.release == release && Some(stall.at) > self.resumed) {
+            return;
+        }
+        stored.stall = Some(Stall { release: release.clone(), at, error: error.to_owned() });
+        let (revision, error) = (self.release.id.clone(), Some(error.to_owned()));
+        let (outcome, action, detail) = (Ending::Failed, Action::Update, error.clone());
+        UpdateRecord { at, outcome, action, revision, release, seconds: 0, detail, error, attempts: 1 }
+            .add_to(&mut stored.history);
+    }
+
+    async fn look(&self, parts: &Parts) -> Result<(), Illness> {
+        let mut task = Task::new(parts.clock, CancellationToken::new(), Arc::new(()));
+        (task.is_quiet, task.fence) = (true, parts.fence.clone());
+        let work = async {
+            let (faults, overdue) = self.read(parts, &task).await?;
+            let error = (!overdue.is_empty()).then(|| list_briefly(overdue));
+            let note = |stored: &mut ClusterState| self.note_stall(stored, error.as_deref(), parts.clock.now());
+            task.check()?;
+            parts.records.state_cell.change_cluster(&self.request.cluster.id, note).await?;
+            Ok::<_, TaskError>((faults, error))
+        };
+        match tokio::time::timeout(TIMEOUT, work).await.unwrap_or(Err("it does not answer".to_owned().into())) {
+            Ok((_, Some(fault))) => Err(Illness { fault, is_final: true }),
+            Ok((faults, None)) if faults.is_empty() => Ok(()),
+            Ok((faults, None)) => Err(Illness { fault: list_briefly(faults), is_final: false }),
+            Err(error) => Err(Illness { fault: error.to_string(), is_final: false }),
+        }
+    }
+
+    /// An autoscaler makes pods and nodes come and go, so a fault counts only if it is still there after `patience`.
+    /// Just after an update it looks more often, so that the next stage need not wait that long for a rollout.
+    pub async fn run(&self, parts: &Parts, patience: Duration) -> Result<(), String> {
+        let (deadline, mut pauses) = (parts.clock.after(patience), pauses(LONGEST_PAUSE));
+        loop {
+            let Err(Illness { fault, is_final }) = self.look(parts).await else { return Ok(()) };
+            let left = time::between(parts.clock.now(), deadline);
+            if is_final || left.is_zero() {
+                return Err(format!("cluster {}: {fault}", self.request.cluster.id));
+            }
+            let is_rolling_out = !lock(&self.rollouts).has_been_healthy;
+            tokio::time::sleep(pauses.next().filter(|_| is_rolling_out).map_or(left, |pause| pause.min(left))).await;
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Reads and writes the [`Stamp`] in a cluster, by which a controller notices that its state has been lost.
+
+use std::sync::Arc;
+
+use clm_core::state::{Ownership, Stamp};
+
+use super::UpdateContext;
+use crate::ports::{ClusterApi, Code, Error};
+use crate::{StateCell, TaskError};
+
+/// The controller on whose behalf an update runs.
+#[derive(Clone)]
+pub struct Owner {
+    pub state_cell: Arc<StateCell>,
+    /// The ids of the states of the fleet's other controllers, one of which may have had the cluster before.
+    pub peers: Vec<String>,
+    pub version: String,
+}
+
+impl Owner {
+    fn accepts(&self, stamp: &Stamp) -> bool {
+        let state = self.state_cell.state();
+        stamp.state == state.id || self.peers.contains(&stamp.state) || Some(stamp.at) < state.adopted_at
+    }
+}
+
+impl UpdateContext<'_> {
+    async fn note_ownership(&self, owner: &Owner, is_stamped: bool) -> Result<(), TaskError> {
+        let ownership = Ownership { state: owner.state_cell.state().id.clone(), is_stamped };
+        let note = || owner.state_cell.change_cluster(&self.cluster().id, |it| it.ownership = Some(ownership.clone()));
+        self.task.write("record who manages the cluster", note).await
+    }
+
+    /// `None` for a cluster that has no stamp to read: it has yet to be created, or the state's origin is known.
+    async fn api_for_stamp(&self, owner: &Owner) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
+        let is_empty = async || match self.infrastructure() {
+            Some(infrastructure) => Ok::<_, TaskError>(infrastructure.own_machines().await?.is_empty()),
+            None => Ok(false),
+        };
+        if self.is_new() && is_empty().await? {
+            return Ok(None);
+        }
+        if let Ok(api) = self.api().await
+            && self.task.abortable(self.task.await_answer(api.ping())).await?.is_ok()
+        {
+            return Ok(Some(api));
+        }
+        // This update may be what repairs its control plane.
+        if owner.state_cell.state().adopted_at.is_some() || is_empty().await? {
+            return Ok(None);
+        }
+        self.ready_api().await.map(Some)
+    }
+
+    /// Before a controller first changes a cluster. It fails if another state has managed that.
+    pub(super) async fn check_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
+        let id = &self.cluster().id;
+        if owner.state_cell.cluster(id).ownership.as_ref().is_some_and(|it| it.state == owner.state_cell.state().id) {
+            return Ok(());
+        }
+        let Some(api) = self.api_for_stamp(owner).await? else { return self.note_ownership(owner, false).await };
+        match self.task.ask("read the cluster's stamp", || api.read_stamp(id)).await? {
+            Ok(Some(stamp)) if !owner.accepts(&stamp) => {
+                let message = format!("another state gave it {} at {:.0}", stamp.version, stamp.at);
+                Err(Error { code: Code::LostState, ..Error::permanent(message) }.into())
+            }
+            Err(error) if error.code != Code::Forbidden => Err(error.during("cannot read the cluster's stamp").into()),
+            _ => self.stamp(owner, &self.cluster().status.current_version).await,
+        }
+    }
+
+    /// An update that has changed nothing leaves a stamp as it is.
+    pub(super) async fn renew_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
+        let is_stamped =
+            owner.state_cell.cluster(&self.cluster().id).ownership.as_ref().is_some_and(|it| it.is_stamped);
+        if is_stamped && !self.task.progress.with(|progress| progress.has_changed) {
+            return Ok(());
+        }
+        self.stamp(owner, &owner.version).await
+    }
+
+    /// Credentials that were cut to a channel's needs may lack the right.
+    async fn stamp(&self, owner: &Owner, version: &str) -> Result<(), TaskError> {
+        let (task, api) = (self.task, self.api().await?);
+        let state = owner.state_cell.state().id.clone();
+        let stamp =
+            Stamp { cluster: self.cluster().id.clone(), state, version: version.to_owned(), at: task.clock.now() };
+        match task.write("stamp the cluster", || api.write_stamp(&stamp)).await {
+            Err(TaskError::Failed(error)) if error.code == Code::Forbidden => {
+                task.warn(format_args!("a loss of the controller's state would go unnoticed here: {error}"));
+                self.note_ownership(owner, false).await
+            }
+            Err(error) => Err(error),
+            Ok(()) => self.note_ownership(owner, true).await,
+        }
+    }
+}
