@@ -91,12 +91,21 @@ describe("the demo", () => {
     await page.goBack();
   });
 
-  test("the timeline leads to the commit before, which every stage now includes", async () => {
-    const { id, subject } = (await api.call("api/v1/revisions")).body.revisions[1];
-    await page.locator(".timeline li").nth(1).filter({ hasText: subject }).getByRole("link").click();
+  test("the timeline leads to the first commit, which every stage now includes", async () => {
+    const { id, subject } = (await api.call("api/v1/revisions")).body.revisions.at(-1);
+    await page.locator(".timeline li").last().filter({ hasText: subject }).getByRole("link").click();
     await page.getByRole("heading", { name: `${id.slice(0, 7)} is on 12 of 12 clusters, through a later` }).waitFor();
     assert.deepEqual(await page.locator(".standings .mark").allTextContents(), Array(3).fill("Included"));
     await rows(page).nth(11).waitFor({ state: "attached" });
+  });
+
+  test("a search finds the broken commit that was superseded", async () => {
+    const { id } = (await api.call("api/v1/revisions")).body.revisions.find(({ subject }) => /broken/.test(subject));
+    await page.getByRole("searchbox").fill(id.slice(0, 7));
+    const card = page.getByRole("region", { name: "Release", exact: true });
+    await assertText(card, new RegExp(`Commit ${id.slice(0, 7)} .*broken.*Superseded`, "s"));
+    await card.getByRole("link", { name: "test-eu" }).click();
+    await assertText(page.locator(".history li", { hasText: id.slice(0, 7) }), /Preempted.*has not joined/s);
   });
 
   test("on a phone the counts are on the first screen, and a search shows its results and can be undone", async () => {

@@ -105,6 +105,7 @@ describe("a large and hostile fleet", () => {
       assert.equal(await rows(page).count(), 1);
       assert.equal(new URL(page.url()).hash, `#q=${text}`);
     }
+    await page.getByText("The history lacks it").waitFor();
     await page.getByRole("searchbox").fill("no such thing");
     await page.getByText("No cluster matches.").waitFor();
     await page.getByRole("link", { name: "Clear filters" }).click();

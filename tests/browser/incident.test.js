@@ -89,6 +89,7 @@ describe("an incident", () => {
     await assertText(card().getByRole("region", { name: "Orders" }), /Halted.*by clm: it failed on test-2/s);
     assert.deepEqual(await listed(), ["test-2", "test-1"]);
     await assertText(rows(page).first(), new RegExp(`Failed on ${short(ids.bad)}`));
+    await assertText(rows(page).last(), new RegExp(`Got ${short(ids.bad)} \\d+\\w.* ago`));
 
     await error.getByRole("link").click();
     await page.locator(".history li", { hasText: short(ids.bad) }).filter({ hasText: REFUSAL }).waitFor();
@@ -255,7 +256,7 @@ describe("an incident", () => {
     const { awaiting_approval: edit } = await controller.stage("production", (stage) => stage.awaiting_approval);
     await search(edit);
     await assertText(card(), new RegExp(`Registry edit ${short(edit)}.*on commit ${short(fix)}`, "s"));
-    await assertText(card().getByRole("region", { name: "Registry edits" }), /prod-1: config_items.replicas/);
+    await assertText(card().getByRole("region", { name: "Edits" }), /prod-1: config_items.replicas/);
     await assertText(standing("production"), new RegExp(`Needs approval.*clm approve ${short(edit)}`, "s"));
     await approve(edit);
     await assertText(stageCard("production"), new RegExp(`Done.*${short(edit)}.*3 of 3 done`, "s"));
@@ -267,6 +268,7 @@ describe("an incident", () => {
     for (const { id } of revisions) assert.equal((await controller.read(`revisions/${id}`)).id, id);
     assert.equal((await controller.read("revisions?limit=2")).revisions.length, 2);
     assert.equal((await controller.api.call("api/v1/revisions/0000000")).status, 404);
+    assert.equal((await controller.api.call("api/v1/revisions?limit=many")).status, 400);
     await controller.read("clusters");
   });
 

@@ -6,7 +6,7 @@ import { count, duration, moment, revisionOf, words } from "./format.js";
 import { pools } from "./nodes.js";
 import { nameOf } from "./query.js";
 import { link } from "./route.js";
-import { needsPerson, reasonLabel, stateLook } from "./vocabulary.js";
+import { needsPerson, stateLook, waitLabel } from "./vocabulary.js";
 import { age, badge, fact, icon, journey, notice, prose, relative, revisionLink } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
@@ -122,7 +122,8 @@ function wait({ waiting, state }, now) {
   if (!waiting) return null;
   const { reason, detail, until } = waiting;
   const tone = state === "failed" ? "bad" : needsPerson(reason) ? "warn" : state === "updating" ? "busy" : "idle";
-  return notice({ label: reasonLabel(reason), tone, icon: tone === "bad" || tone === "warn" ? "alert" : "clock" },
+  const label = waitLabel(state, reason);
+  return notice({ label, tone, icon: tone === "bad" || tone === "warn" ? "alert" : "clock" },
     h("p", {}, prose(detail)),
     until && h("small", {},
       state === "updating" ? "At most until " : "Until ", moment(until), ", ", relative(until, now)));

@@ -58,13 +58,13 @@ export function isNamed(row, query) {
  * @param {Row} row
  * @param {string} query In lower case.
  */
-export function runsCommit(row, query) {
+function runsCommit(row, query) {
   return isCommit(row.revision, query) || isCommit(row.release, query);
 }
 
 /**
  * The clusters that have the query in their name, and those that have one of the releases, are getting it, or failed on
- * it. A commit that the history lacks is still found where it runs.
+ * it. Until the releases have been read, a commit is found where it runs.
  * @param {Row[]} rows
  * @param {string} query In lower case.
  * @param {Release[]} releases What the query names.

@@ -3,9 +3,9 @@
 import { h } from "./dom.js";
 import { count, number } from "./format.js";
 import { orderList } from "./orders.js";
-import { nameOf } from "./query.js";
+import { isCommit, nameOf } from "./query.js";
 import { link, NO_FILTERS } from "./route.js";
-import { standing } from "./standing.js";
+import { standing, wasCutShort } from "./standing.js";
 import { badge, folded, notice, prose, relative, revision, revisionLink } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
@@ -24,37 +24,46 @@ const MOST_NAMES = 6;
  * @param {Stage[]} stages
  * @param {Status} status
  */
-export function searchView({ found, more, fault }, stages, status) {
+export function searchView({ query, found, more, fault }, stages, status) {
   return [
     fault && (fault.status === 409
       ? notice({ label: "Several releases match.", tone: "idle", icon: "alert" }, "Type more of the id.")
       : notice({ label: "The release cannot be read now.", tone: "warn", icon: "alert" }, fault.message)),
-    ...found.map((release) => card(release, stages, status)),
+    ...found.map((release) => card(release, query, stages, status)),
     more > 0 && h("p", { class: "faint" }, `The search also matches ${count(more, "older release")}.`),
   ];
 }
 
 /**
  * @param {Release} release
+ * @param {string} query
  * @param {Stage[]} stages
  * @param {Status} status
  */
-function card(release, stages, status) {
+function card(release, query, stages, status) {
   const { id, commit, halt, is_edit: isEdit, seen_at: seenAt } = release;
   const { now } = status;
+  const unfinished = release.clusters.filter(wasCutShort);
+  const earlier = release.commits.find((it) => it.id !== commit && isCommit(it.id, query));
   return h("section", { key: id, class: `release card ${halt ? "is-halted" : ""}`, "aria-label": "Release" },
     h("header", {},
       h("h2", {}, isEdit ? "Registry edit " : "Commit ", revision(id), reach(release)),
       halt && badge({ label: "Halted", tone: "bad", icon: "pause" })),
-    h("p", { class: "subject" }, release.subject),
+    // An edit's subject only repeats its list of edits.
+    !(isEdit && release.edits.length > 0) && h("p", { class: "subject" }, release.subject),
     h("p", { class: "byline" },
       release.author && h("span", {}, `by ${release.author}`),
       isEdit && h("span", {}, "on commit ", revisionLink(commit)),
-      seenAt && h("span", {}, "first seen ", relative(seenAt, now))),
+      earlier && h("span", {}, "brought ", revision(earlier.id), " in the same push"),
+      seenAt
+        ? h("span", {}, "first seen ", relative(seenAt, now))
+        : h("span", {}, "The history lacks it, so it is unknown which later releases include it.")),
     h("ul", { class: "standings" }, stageLines(release, stages, status)),
     part("Errors", errors(release.clusters, now)),
+    part("Unfinished", unfinished.length > 0 &&
+      [h("p", {}, "The update to it was preempted or stopped on ", names(unfinished), ".")]),
     part("Orders", release.orders.length > 0 && folded(orderList(release.orders, now), OPEN_ITEMS, "earlier order")),
-    part("Registry edits", release.edits.length > 0 &&
+    part("Edits", release.edits.length > 0 &&
       folded(release.edits.map((edit) => h("li", {}, h("code", {}, edit))), OPEN_ITEMS, "more edit")),
     part("Commits", release.commits.length > 1 && folded(release.commits.map((it) =>
       h("li", { key: it.id }, revision(it.id), ` ${it.subject}`, it.author && h("small", {}, ` by ${it.author}`))),
@@ -70,8 +79,8 @@ function part(title, content) {
 }
 
 /** @param {Release} release */
-function reach({ clusters, counts: { total, having } }) {
-  const running = clusters.filter(({ has }) => has === "runs").length;
+function reach({ clusters, tracks, counts: { total, having } }) {
+  const running = clusters.filter(({ has, track }) => has === "runs" && tracks.includes(track)).length;
   const share = `${number(having)} of ${count(total, "cluster")}`;
   if (running === having) return ` runs on ${share}`;
   return ` is on ${share}, ${running > 0 ? `${number(having - running)} of them ` : ""}through a later release`;
@@ -98,6 +107,15 @@ function stageLines(release, stages, status) {
   });
 }
 
+/** @param {ReleaseCluster[]} clusters */
+function names(clusters) {
+  return [
+    ...clusters.slice(0, MOST_NAMES).flatMap((cluster, at) =>
+      [at > 0 && ", ", h("a", { href: link({ cluster: cluster.id }) }, nameOf(cluster))]),
+    clusters.length > MOST_NAMES && ` and ${number(clusters.length - MOST_NAMES)} more`,
+  ];
+}
+
 /**
  * Each error once, with its clusters. The commonest comes first.
  * @param {ReleaseCluster[]} clusters
@@ -113,11 +131,7 @@ function errors(clusters, now) {
     const latest = failed.flatMap(({ at }) => at ?? []).sort().at(-1);
     return h("li", { key: error, class: "message bad" },
       h("p", {}, prose(error)),
-      h("small", {}, "on ",
-        failed.slice(0, MOST_NAMES).flatMap((cluster, at) =>
-          [at > 0 && ", ", h("a", { href: link({ cluster: cluster.id }) }, nameOf(cluster))]),
-        failed.length > MOST_NAMES && ` and ${number(failed.length - MOST_NAMES)} more`,
-        latest && [", ", relative(latest, now)]));
+      h("small", {}, "on ", names(failed), latest && [", ", relative(latest, now)]));
   });
   return items.length > 0 && [
     ...folded(items, OPEN_ITEMS, "more error"),

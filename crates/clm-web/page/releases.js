@@ -2,7 +2,7 @@
 // so they are read apart from it, and less often.
 
 import { get, unlessMissing } from "./api.js";
-import { isCommit, isNamed, looksLikeCommit, runsCommit } from "./query.js";
+import { isCommit, isNamed, looksLikeCommit } from "./query.js";
 
 /** @import {Fault, Reading} from "./api.js" */
 /** @import {Release, ReleaseSummary, Row} from "./types.js" */
@@ -23,7 +23,8 @@ import { isCommit, isNamed, looksLikeCommit, runsCommit } from "./query.js";
  */
 
 const PAUSE_MS = 5000;
-const LONGEST_LIST = 200;
+/** Up to this size the list is cheap, and is read at each change so that its counts agree with the stages'. */
+const SMALL_FLEET = 200;
 /** With several sources, one commit can be part of many releases. */
 const MOST_FOUND = 3;
 
@@ -41,12 +42,10 @@ function schedule() {
 /**
  * The list lacks old releases, and the earlier commits of a push. But a search for clusters needs no request.
  * @param {string} query
- * @param {ReleaseSummary[]} list
  * @param {Row[]} rows
  */
-function mayBeUnlisted(query, list, rows) {
-  if (!looksLikeCommit(query) || rows.some((row) => isNamed(row, query))) return false;
-  return list.length >= LONGEST_LIST || !rows.some((row) => runsCommit(row, query));
+function mayBeUnlisted(query, rows) {
+  return looksLikeCommit(query) && !rows.some((row) => isNamed(row, query));
 }
 
 /**
@@ -75,7 +74,7 @@ export function watchReleases(wanted, deliver) {
 
   async function readList() {
     try {
-      releases.list = (await get(`revisions?limit=${LONGEST_LIST}`)).revisions;
+      releases.list = (await get("revisions")).revisions;
       releases.fault = undefined;
     } catch (fault) {
       releases.fault = /** @type {Fault} */ (fault);
@@ -91,7 +90,7 @@ export function watchReleases(wanted, deliver) {
     const list = releases.list ?? [];
     const attempt = `${query} ${list.at(0)?.id}`;
     const ids = listed(query, list);
-    if (ids.length === 0 && attempt !== unknown && mayBeUnlisted(query, list, rows)) ids.push(query);
+    if (ids.length === 0 && attempt !== unknown && mayBeUnlisted(query, rows)) ids.push(query);
     try {
       const answers = await Promise.all(ids.slice(0, MOST_FOUND).map((id) =>
         get(`revisions/${encodeURIComponent(id)}`).catch(unlessMissing)));
@@ -109,9 +108,10 @@ export function watchReleases(wanted, deliver) {
     isBusy = true;
     const { status: { stages, orders }, rows } = reading;
     const targets = [stages.map(({ head, target, proven }) => [head, target, proven]), orders.at(-1)?.at];
-    const hasNewList = isListDue(targets);
+    const isSmall = rows.length <= SMALL_FLEET;
+    const progress = (isSmall || query) && rows.map((row) => row.release + row.state);
+    const hasNewList = isListDue([targets, isSmall && progress]);
     if (hasNewList) await readList();
-    const progress = query && rows.map((row) => row.release + row.state);
     const hasNewSearch = isSearchDue([query, targets, progress, listed(query, releases.list ?? [])]);
     if (hasNewSearch) releases.search = await search(query, rows);
     isBusy = false;

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { count, short, words } from "./format.js";
 import { nameOf } from "./query.js";
 import { link } from "./route.js";
-import { needsPerson, reasonLabel, stateLook } from "./vocabulary.js";
+import { needsPerson, stateLook, waitLabel } from "./vocabulary.js";
 import { age, badge, bar, icon, journey, relative } from "./widgets.js";
 
 /** @import {Child} from "./dom.js" */
@@ -88,7 +88,7 @@ function headline(row, now) {
   const { reason, old_nodes: old, new_nodes: fresh } = row;
   const label = row.blocked_pods
     ? `${count(row.blocked_pods, "pod")} blocking`
-    : reason ? reasonLabel(reason) : words(row.phase ?? "");
+    : reason ? waitLabel(row.state, reason) : words(row.phase ?? "");
   const isUrgent = row.state === "failed" || row.blocked_pods > 0 || needsPerson(reason);
   return h("span", { class: "headline" },
     isUrgent && label

@@ -21,6 +21,14 @@ const NOT_YET = { label: "Not here yet", tone: "idle", icon: "clock" };
 const REPLACED = { label: "Being replaced", tone: "idle", icon: "arrow" };
 
 /**
+ * Its update to the release was given up, with no error. It may have been stuck.
+ * @param {ReleaseCluster} cluster
+ */
+export function wasCutShort({ outcome, error, is_updating: isUpdating }) {
+  return (outcome === "preempted" || outcome === "stopped") && !error && !isUpdating;
+}
+
+/**
  * @param {Release} release
  * @param {Stage} stage
  * @param {ReleaseCluster[]} clusters The stage's.
@@ -82,8 +90,8 @@ function leaving({ target }, having) {
  * @param {boolean} isEverywhere
  * @returns {Standing}
  */
-function included({ halt, counts }, target, isEverywhere) {
-  const isGood = isEverywhere && !halt && counts.failed === 0;
+function included({ halt, counts, clusters }, target, isEverywhere) {
+  const isGood = isEverywhere && !halt && counts.failed === 0 && !clusters.some(wasCutShort);
   return {
     look: isGood
       ? { label: "Included", tone: "good", icon: "check" }
@@ -99,12 +107,13 @@ function included({ halt, counts }, target, isEverywhere) {
  * @param {Status} status
  * @returns {Standing}
  */
-function outside({ id, halt }, stage, status) {
+function outside({ id, halt, seen_at: seenAt }, stage, status) {
   const { admitting, awaiting_approval: awaited } = stage;
   if (halt) return { look: HALTED, detail: ["The halt keeps it out of this stage."] };
   if (awaited === id) {
     return { look: { label: "Needs approval", tone: "warn", icon: "alert" }, detail: prose(admitting?.detail ?? "") };
   }
+  if (!seenAt && stage.head !== id) return { look: { label: "On another release", tone: "idle", icon: "dash" } };
   if (awaited) return { look: NOT_YET, detail: ["The stage waits for ", revisionLink(awaited), " to be approved."] };
   if (stage.head !== id || !admitting) return { look: { label: "Not here", tone: "idle", icon: "dash" } };
   if (admitting.reason === "halt") {

@@ -34,7 +34,7 @@ function entry(release, { stages, now }, hasTracks, isChosen) {
   const targeting = [...new Set(stages.filter(({ target }) => target === id).map(({ stage }) => stage))];
   const isAwaited = stages.some((stage) => stage.awaiting_approval === id);
   const tone = halt ? "bad" : isAwaited ? "warn" : having === 0 ? "idle" : having < total ? "busy" : "good";
-  const source = [release.is_edit && "Registry edit", release.author, hasTracks && release.tracks.join(", ")];
+  const source = [release.author, hasTracks && release.tracks.join(", ")];
   return h("li", { key: id, class: tone, "aria-current": isChosen },
     h("div", { class: "timeline-head" },
       revisionLink(id),

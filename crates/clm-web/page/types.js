@@ -172,6 +172,7 @@
  * @property {string} track
  * @property {"runs" | "includes" | "lacks"} has
  * @property {boolean} is_updating
+ * @property {Outcome | null} outcome
  * @property {string | null} at
  * @property {string | null} error
  * @property {string | null} got_at

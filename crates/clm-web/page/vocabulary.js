@@ -58,6 +58,14 @@ export function reasonLabel(reason) {
 }
 
 /**
+ * @param {State} state
+ * @param {string} reason
+ */
+export function waitLabel(state, reason) {
+  return state === "failed" && reason === "gate" ? "Failing its health check" : reasonLabel(reason);
+}
+
+/**
  * Whether a wait is likely to last until someone acts. A block is left out, since someone has chosen it.
  * @param {string | null} reason
  */
