@@ -60,8 +60,10 @@ function card(release, query, stages, status) {
         : h("span", {}, "The history lacks it, so it is unknown which later releases include it.")),
     h("ul", { class: "standings" }, stageLines(release, stages, status)),
     part("Errors", errors(release.clusters, now)),
-    part("Unfinished", unfinished.length > 0 &&
-      [h("p", {}, "The update to it was preempted or stopped on ", names(unfinished), ".")]),
+    part("Unfinished", unfinished.length > 0 && [
+      h("p", {}, "The update to it was preempted or stopped on ", names(unfinished), "."),
+      h("p", { class: "faint" }, unfinished[0].detail),
+    ]),
     part("Orders", release.orders.length > 0 && folded(orderList(release.orders, now), OPEN_ITEMS, "earlier order")),
     part("Edits", release.edits.length > 0 &&
       folded(release.edits.map((edit) => h("li", {}, h("code", {}, edit))), OPEN_ITEMS, "more edit")),

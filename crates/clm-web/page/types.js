@@ -175,6 +175,7 @@
  * @property {Outcome | null} outcome
  * @property {string | null} at
  * @property {string | null} error
+ * @property {string | null} detail
  * @property {string | null} got_at
  */
 

@@ -138,7 +138,8 @@ fn outcome(cluster: &ClusterView, release: &Release, including: &BTreeSet<&str>)
         "id": cluster.id, "alias": cluster.alias, "stage": cluster.stage, "track": cluster.track, "has": has,
         "is_updating": cluster.state == Standing::Updating && cluster.desired_release.as_ref() == Some(&release.id),
         "outcome": last.map(|update| update.outcome), "at": last.map(|update| update.at),
-        "error": last.and_then(|update| update.error.as_ref()), "got_at": got.map(|update| update.at),
+        "error": last.and_then(|update| update.error.as_ref()), "detail": last.and_then(|update| update.detail.as_ref()),
+        "got_at": got.map(|update| update.at),
     })
 }
 

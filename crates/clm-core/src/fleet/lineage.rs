@@ -108,15 +108,18 @@ impl<'a> Lineage<'a> {
         })
     }
 
+    fn kinship_by_files(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
+        let before = halt.before.clone().unwrap_or_default();
+        self.ask(Question::Change { halted: halt.revision.id.clone(), before, revision: revision.id.clone() })
+    }
+
     pub(super) fn kinship(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
         let by_edits = self.kinship_by_edits(halt, revision);
         let is_only_edit = halt.since.as_ref().is_some_and(|since| since.id == halt.revision.id);
         if is_only_edit {
             return Some(by_edits.unwrap_or(Kinship::Lacks));
         }
-        let before = halt.before.clone().unwrap_or_default();
-        let question = Question::Change { halted: halt.revision.id.clone(), before, revision: revision.id.clone() };
-        Some(match (self.ask(question)?, by_edits) {
+        Some(match (self.kinship_by_files(halt, revision)?, by_edits) {
             (Kinship::Follows, by_edits) => by_edits.unwrap_or(Kinship::Has),
             (by_files, None) => by_files,
             (Kinship::Repeats, _) | (_, Some(Kinship::Repeats)) => Kinship::Repeats,
@@ -129,10 +132,14 @@ impl<'a> Lineage<'a> {
     pub(super) fn follows_fix(&self, halt: &Order, revision: &Revision, wants_revert: bool) -> Option<bool> {
         for order in self.orders.fixes(halt) {
             let Verb::Fix { fixed_by, is_revert } = &order.verb else { continue };
-            // Everything follows a commit from before the halted one, so that is no fix.
-            if *is_revert == wants_revert
-                && self.follows(fixed_by, revision)?
-                && !self.follows(fixed_by, &halt.revision)?
+            if *is_revert != wants_revert || !self.follows(fixed_by, revision)? {
+                continue;
+            }
+            // Everything follows a commit from before the halted one, so that vouches only for the registry edits.
+            let lacks_files =
+                || Some(matches!(self.kinship_by_files(halt, revision)?, Kinship::Lacks | Kinship::Reverts));
+            if !self.follows(fixed_by, &halt.revision)?
+                || self.kinship_by_edits(halt, revision).is_some() && lacks_files()?
             {
                 return Some(true);
             }
@@ -182,8 +189,11 @@ impl<'a> Lineage<'a> {
 
     /// How to go on from a halt. It names no command that would let the halted revision itself through.
     pub(super) fn advice(&self, halt: &Order, head: Option<&Revision>) -> String {
-        let is_fix =
-            |head: &&Revision| self.orders.halt(head).is_none() && self.follows_fix(halt, head, false) != Some(true);
+        let is_about_commit = halt.since.as_ref().is_none_or(|since| since.id != halt.revision.id);
+        let is_fix = |head: &&Revision| {
+            let is_same_commit = is_about_commit && head.id == halt.revision.id;
+            !is_same_commit && self.orders.halt(head).is_none() && self.follows_fix(halt, head, false) != Some(true)
+        };
         match head.filter(is_fix) {
             Some(head) => format!(
                 "if {head} fixes it, run `clm resume {} --fixed-by {} --reason fixed`",

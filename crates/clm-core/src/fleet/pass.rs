@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::canary::Canary;
-use super::{Clearance, FleetDecision, FleetInput, GateRun, Head, Member, Notice, StageState, StageStates};
+use super::{Clearance, FleetDecision, FleetInput, GateRun, Head, Member, Notice, Order, StageState, StageStates};
 use crate::cluster::ClusterId;
 use crate::policy::Stage;
 use crate::time::Alarm;
@@ -94,7 +94,10 @@ impl<'a> StagePass<'a> {
     }
 
     pub fn clearance(&self, revision: &Revision) -> Clearance<'a> {
-        self.view.lineage.clearance_for(self.is_first(), revision)
+        // An edit of other clusters does not make a halted commit a new release, which the first stage could try.
+        let is_same = |halt: &Order| halt.revision.name.is_none() && self.is_alike(&halt.revision, revision);
+        let may_try = self.is_first() && !self.view.orders.lasting_halts().any(|(_, halt)| is_same(halt));
+        self.view.lineage.clearance_for(may_try, revision)
     }
 
     /// Why a halt keeps the revision out of this lane, or may.

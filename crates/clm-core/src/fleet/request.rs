@@ -125,7 +125,8 @@ impl Request {
         known
     }
 
-    /// Revisions that no stage has had as a release. They get the registry as it is now.
+    /// Revisions whose first release no stage remembers. They get the registry as it is now, or as it was before the
+    /// edits that were made on them.
     fn unreleased<'a>(view: &'a FleetInput, resolved: &[Revision], command: Command) -> Vec<(Revision, &'a str)> {
         let edited = view.members.iter().filter_map(|member| member.head.ok()?.revision.edited).max();
         let mut seen = BTreeMap::new();
@@ -138,7 +139,13 @@ impl Request {
                 seen.extend(view.lanes.keys().map(|track| ((&revision.id, track.as_str()), revision)));
             }
         }
-        seen.into_iter().map(|((_, track), revision)| (revision.with_edits(edited), track)).collect()
+        let known = Self::known(view);
+        let release = |revision: &Revision| {
+            let first_edit = known.iter().filter(|(it, _)| it.id == revision.id).filter_map(|(it, _)| it.edited).min();
+            let before = first_edit.and_then(|at| at.checked_sub(Duration::from_nanos(1)).ok());
+            Revision { name: None, ..revision.with_edits(before.or(edited)) }
+        };
+        seen.into_iter().map(|((_, track), revision)| (release(revision), track)).collect()
     }
 
     /// The release that the request is about, with its tracks.

@@ -119,6 +119,7 @@ impl Fleet {
             account: self.account(&known.cluster.infrastructure_account, edited),
             revision: revision.to_owned(),
             may_remove_pools: known.may_remove_pools(parts),
+            later_pools: known.cluster.node_pools.iter().map(|pool| pool.name.clone()).collect(),
             health: Arc::default(),
             owner: None,
         }

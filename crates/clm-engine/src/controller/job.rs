@@ -101,6 +101,10 @@ impl Controller {
     pub(super) fn start_update(&mut self, id: &ClusterId, decision: &Decision, shutdown: &CancellationToken) {
         let (Some(version), Some(release)) = (decision.desired.clone(), decision.revision.clone()) else { return };
         let Some(mut request) = self.request(id, &version, release.edited) else { return };
+        // Only a rollback removes a pool that the registry lists.
+        if self.orders().pin(&self.fleet.clusters[id].track, &decision.stage).is_some() {
+            request.later_pools.clear();
+        }
         request.owner = Some(self.owner(&version.to_string()));
         self.fleet.revisions.insert(version.revision.clone(), Some(release.clone()));
         let last_step = self.parts.clock.now();

@@ -66,6 +66,8 @@ pub struct Request {
     pub revision: String,
     /// Its list of pools has been the same for long enough to believe that a missing one is meant to go.
     pub may_remove_pools: bool,
+    /// Pools that are left as they are if the record lacks them, since a later release has them.
+    pub later_pools: Vec<String>,
     pub health: Arc<HealthMemory>,
     /// `None` for a command that acts without a controller.
     pub owner: Option<Owner>,

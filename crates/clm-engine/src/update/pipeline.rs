@@ -130,7 +130,8 @@ impl<'a> Pipeline<'a> {
         let mut kept = Vec::new();
         for pools in &self.backends {
             self.update.task.enter(Phase::Removal);
-            let names = pools.unlisted().await?;
+            let mut names = pools.unlisted().await?;
+            names.retain(|name| !self.update.request.later_pools.contains(name));
             if !self.update.request.may_remove_pools {
                 kept.extend(names);
                 continue;

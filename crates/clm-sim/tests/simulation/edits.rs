@@ -126,6 +126,20 @@ async fn an_edit_does_not_carry_a_halted_commit_to_production() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_halt_stops_its_commit_although_other_clusters_were_edited_since_and_no_edit_is_advised_as_the_fix() {
+    let rig = rig(&["test", "prod"], "", "").await;
+    let bad = rig.image("ami-v2");
+    pass(2).await;
+    rig.set_item("prod", "other", "1");
+    pass(1).await;
+    rig.order(Command::Halt, &bad, None).await.unwrap();
+    pass(60).await;
+    assert_eq!(rig.revision("test"), rig.first);
+    let advice = rig.daemon.snapshot().stages[1].admitting.clone().unwrap().detail;
+    assert!(!advice.contains("--fixed-by"), "{advice}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_edit_of_production_alone_skips_the_soak_and_is_checked_on_one_cluster_first() {
     let gate = "gates: [{http: {url: 'http://gate'}}]";
     let rig = rig(&["test", "prod-a", "prod-b", "prod-c"], "soak: 30m", gate).await;

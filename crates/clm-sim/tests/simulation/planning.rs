@@ -23,6 +23,7 @@ async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
         revision,
         may_remove_pools: true,
         health: Arc::default(),
+        later_pools: Vec::new(),
         owner: None,
     };
     let plan = rig.fleet.provisioner(rig.options.clone()).plan(&task, &request, depth).await.unwrap();

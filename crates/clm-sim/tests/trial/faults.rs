@@ -346,6 +346,8 @@ impl Trial {
                 self.referee.resized(&id, "b", new.min_size);
                 if had {
                     self.referee.shrink(&id, "b", 0);
+                } else {
+                    self.referee.added_pools.push(id.clone());
                 }
                 self.edit(&id, |cluster| {
                     if had {

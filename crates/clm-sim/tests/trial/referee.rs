@@ -93,6 +93,8 @@ pub struct Referee {
     pub freezes: Vec<(Timestamp, Timestamp)>,
     /// For the pools that the operator has made smaller or removed, the lowest maximum. Down to that, nodes may go.
     pub shrunk: Sizes,
+    /// The clusters that got a pool `b` by an edit, which a rollback removes again.
+    pub added_pools: Vec<String>,
     /// At each resize of a pool `a`: the cluster, how many gambles it had had, and the maximum until then.
     pub maxima: Vec<(String, usize, i64)>,
     /// The clusters whose zones something other than `clm` has made uneven.
@@ -429,6 +431,12 @@ impl Trial {
         let stored = std::mem::take(&mut lock(&self.referee.witnessed).versions);
         self.review_promotions(&stored);
         self.review_edits();
+        if lock(&self.fleet.stored)
+            .values()
+            .any(|state| String::from_utf8_lossy(state).contains(r#""order": "rollback""#))
+        {
+            self.referee.added_pools.clone().iter().for_each(|id| self.referee.shrink(id, "b", 0));
+        }
         for (cluster, machines) in self.scenario.clusters.clone() {
             self.fleet.worlds()[&cluster.id].look(|state| {
                 self.review_changes(&cluster, state, &stored);
@@ -461,6 +469,7 @@ impl Trial {
                 revision: head.clone(),
                 may_remove_pools: true,
                 health: Arc::default(),
+                later_pools: Vec::new(),
                 owner: None,
             };
             let (task, before) = (

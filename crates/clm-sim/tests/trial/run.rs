@@ -208,7 +208,7 @@ impl Trial {
             release: text(&revision["name"]).unwrap_or(commit.clone()),
             edited: text(&revision["edited"]).map(|at| at.parse().unwrap()),
             is_about_commit: if command == Command::Rollback {
-                order["to"]["id"] != commit
+                !self.fleet.repository.history(order["to"]["id"].as_str()?).contains(&commit)
             } else {
                 revision["name"].is_null()
             },
