@@ -26,7 +26,8 @@ knownHosts: ""
 
 # The text of a rollout policy: --set-file policy=policy.yaml
 policy: ""
-# With a policy, start although there is no stored state and the fleet has versions. Turn it off again afterwards.
+# After the state is lost, take over the clusters that it managed; its halts no longer hold. Turn it off again
+# afterwards. A first installation does not need it.
 initState: false
 
 # The name of the IAM role to assume in each cluster's account.
@@ -57,8 +58,8 @@ secrets:
   # The address that notices are posted to.
   notifyUrl: {name: "", key: notify-url}
 
-# The name of the objects, the Lease and the state's ConfigMap. By default the release's, with -clm unless it has
-# clm in it. A new name starts with no state.
+# The name of the objects, the Lease and the state's main ConfigMap. By default the release's, with -clm unless it has
+# clm in it. A new name starts with no state, which the controller takes for a loss.
 fullnameOverride: ""
 replicas: 2
 
@@ -70,7 +71,7 @@ serviceAccount:
   annotations: {}
 
 rbac:
-  # The Role for the Lease and the state.
+  # The Role for the Lease and the state. It can read and update every ConfigMap in the namespace.
   create: true
 
 service:
