@@ -47,7 +47,7 @@ pub struct Pod {
     pub ready: bool,
     /// It fits on no node, or a container keeps crashing or cannot be started.
     pub failing: bool,
-    /// When it last turned Ready or unready, or else when it was made.
+    /// When it last turned Ready or unready, or came to its node, or else when it was made.
     pub ready_changed: Timestamp,
     pub restarts: u32,
     /// What its status says keeps it from running, such as `ImagePullBackOff`.

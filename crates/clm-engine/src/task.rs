@@ -22,6 +22,8 @@ pub const PATIENCE: Duration = Duration::from_secs(5 * 60);
 /// A wait is first logged after this long, and then each time that it has doubled.
 pub const FIRST_REMINDER: Duration = Duration::from_secs(30);
 pub const RAREST_REMINDER: Duration = Duration::from_secs(30 * 60);
+/// Other controllers write the same objects all the time, so conflicts are shown only if they last longer than this.
+const ROUTINE_CONFLICTS: Duration = Duration::from_secs(5);
 const MOST_WARNINGS: usize = 50;
 
 /// Why work ended early.
@@ -294,8 +296,10 @@ impl Retry {
             // No caller is to try it all over again.
             return Err(ports::Error { kind: Kind::Permanent, ..error }.into());
         }
-        task.leave_place_if_failing(*since, &error);
-        task.waiting(Wait::new(Reason::Retry, error.message).until(deadline));
+        if error.kind != Kind::Conflict || time::between(*since, task.clock.now()) > ROUTINE_CONFLICTS {
+            task.leave_place_if_failing(*since, &error);
+            task.waiting(Wait::new(Reason::Retry, error.message).until(deadline));
+        }
         task.sleep(pauses.next().unwrap_or(PATIENCE)).await
     }
 

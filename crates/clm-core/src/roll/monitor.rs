@@ -20,7 +20,7 @@ use crate::{marks, time};
 
 /// A roll that has more new nodes than this has got past its proof.
 const MOST_UNPROVED: usize = 20;
-/// A pod that is younger, and not failing, says nothing against its node.
+/// A pod that has been unready for less, and is not failing, says nothing against its node.
 const STARTING: Duration = Duration::from_secs(5 * 60);
 
 /// What the monitor says of one pool. The default holds nothing back.
@@ -130,7 +130,7 @@ impl<'a> PoolNodes<'a> {
         let now = seen.alarm.now;
         let is_stuck = |pod: &Pod| {
             let has_had_time =
-                pod.failing || suspects.contains_key(&pod.node) || time::between(pod.created, now) > STARTING;
+                pod.failing || suspects.contains_key(&pod.node) || time::between(pod.ready_changed, now) > STARTING;
             pod.is_alive() && !pod.ready && has_had_time
         };
         let is_idle = |pods: &[Pod]| pods.iter().all(|pod| !must_leave(pod) || !pod.is_alive() || is_stuck(pod));
@@ -219,6 +219,10 @@ impl Monitor {
                 Some(Ok(verdict)) => pool.verdict = verdict,
                 Some(Err(failure)) => failures.push((at, failure)),
                 None => {}
+            }
+            for (controller, since) in monitor.rescues.under_way() {
+                // The pod moves only once its node has left the load balancers.
+                recovery.excuse(controller, time::after(since, pool.settings.deregistration_timeout));
             }
             // A shrink may be what frees a stuck pod, and the roll that follows it waits for the workloads.
             let is_shrink = pool.goal == Goal::Shrink;

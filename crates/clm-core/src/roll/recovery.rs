@@ -167,7 +167,7 @@ impl MovedWorkload {
         };
         self.stalled_since = self.shortfall.as_ref().and(self.stalled_since.or(Some(now)));
         if self.lacks_room() && is_room_coming || self.has_stand_in && self.stuck_on().is_none() {
-            self.excused_at = Some(now);
+            self.excused_at = self.excused_at.max(Some(now));
         }
     }
 }
@@ -205,6 +205,13 @@ impl Recovery {
 
     pub fn is_empty(&self) -> bool {
         self.workloads.is_empty()
+    }
+
+    /// The time until then does not count against the workload whose controller has this UID.
+    pub fn excuse(&mut self, controller: &str, until: Timestamp) {
+        if let Some(workload) = self.workloads.get_mut(controller) {
+            workload.excused_at = workload.excused_at.max(Some(until));
+        }
     }
 
     /// For a pool with no name, all of them.

@@ -46,6 +46,11 @@ fn holds_roll_up(workload: &MovedWorkload, drains: &[Report]) -> bool {
 }
 
 impl Rescues {
+    /// For each, the UID of the pod's controller, and when it began.
+    pub fn under_way(&self) -> impl Iterator<Item = (&str, Timestamp)> {
+        self.by_node.values().map(|rescue| (rescue.controller.as_str(), rescue.since))
+    }
+
     /// Gives the old nodes to cordon, each with the UID of the pod to move.
     pub fn assess(
         &mut self,
@@ -57,20 +62,26 @@ impl Rescues {
     ) -> BTreeMap<String, String> {
         let now = seen.alarm.now;
         let began = *self.began.get_or_insert(now);
+        // Long enough for the pod to be moved on from each of the other nodes too.
+        let longest = (pool.settings.deregistration_timeout + pool.settings.health_timeout) * MOST_NODES as u32;
         self.by_node.retain(|name, rescue| {
             let workload = recovery.moved_by("").find(|it| it.before.owner.uid == rescue.controller);
             let is_under_way = workload.is_some_and(|it| {
                 it.shortfall.is_some()
                     || !it.unready.is_empty() && !seen.alarm.elapsed(rescue.since, pool.drain.ready_timeout)
             });
-            is_under_way && old_nodes.iter().any(|node| node.name == *name)
+            is_under_way
+                && !seen.alarm.elapsed(rescue.since, longest)
+                && old_nodes.iter().any(|node| node.name == *name)
         });
         for workload in recovery.moved_by("").filter(|workload| holds_roll_up(workload, drains)) {
             for pod in workload.unready.iter().filter(|pod| pod.is_alive()) {
                 let is_on_old_node = old_nodes.iter().any(|node| node.name == pod.node && !marks::is_draining(node));
                 let has_room = self.by_node.len() < MOST_NODES && !self.by_node.contains_key(&pod.node);
+                // A pod may have waited long for its node, which is not the node's fault.
+                let since = pod.ready_changed;
                 let mut is_stuck =
-                    || pod.failing || pod.created < began || seen.alarm.elapsed(pod.created, pool.drain.ready_timeout);
+                    || pod.failing || since < began || seen.alarm.elapsed(since, pool.drain.ready_timeout);
                 if is_on_old_node && has_room && is_stuck() && self.tried.insert(pod.uid.clone()) {
                     let rescue =
                         Rescue { controller: workload.before.owner.uid.clone(), pod: pod.uid.clone(), since: now };

@@ -103,6 +103,23 @@ pub async fn run<'a>(update: &'a UpdateContext<'a>, mut pools: Vec<OpenPool<'a>>
     Ok(())
 }
 
+/// A watch that nobody reads falls behind, and catches up only a little at each pass.
+async fn keeping_current<T>(
+    nodes: &mut WatchCache<Node>,
+    pods: &mut pods::PodWatches,
+    work: impl Future<Output = T>,
+) -> T {
+    tokio::pin!(work);
+    loop {
+        tokio::select! {
+            biased;
+            result = &mut work => return result,
+            () = nodes.changed() => {}
+            () = pods.changed() => {}
+        }
+    }
+}
+
 /// Stands for no pool in particular.
 #[derive(Default)]
 struct NoMachines(OnDemandPlanner);
@@ -146,7 +163,9 @@ impl Roll<'_> {
             match self.pass().await {
                 Ok(true) => return Ok(()),
                 Ok(false) => retry.end(),
-                Err(TaskError::Failed(error)) => retry.pause_after(self.task, error).await?,
+                Err(TaskError::Failed(error)) => {
+                    keeping_current(&mut self.nodes, &mut self.pods, retry.pause_after(self.task, error)).await?
+                }
                 Err(TaskError::Cancelled) => return Err(TaskError::Cancelled),
             }
         }
@@ -164,7 +183,8 @@ impl Roll<'_> {
         });
         match roll::next_step(&self.pools, &decisions, unfinished.clone(), self.is_winding_down()) {
             // Turning back only undoes, and so waits for nobody.
-            Next::Act if self.monitor.failure.is_none() && self.task.take_place().await? => {
+            Next::Act if self.monitor.failure.is_none() && !self.task.claim_place() => {
+                keeping_current(&mut self.nodes, &mut self.pods, self.task.take_place()).await?;
                 self.polls.fill_with(|| Poll::AT_ONCE);
             }
             Next::Act => self.act(decisions).await?,
@@ -196,7 +216,7 @@ impl Roll<'_> {
         if now < due {
             return Ok(Some(due));
         }
-        if self.update.apply_manifests_ahead().await? {
+        if keeping_current(&mut self.nodes, &mut self.pods, self.update.apply_manifests_ahead()).await? {
             task.progress.with(|progress| progress.place_since = task.clock.now());
             return Ok(Some(now));
         }
@@ -331,7 +351,7 @@ impl Roll<'_> {
             () = task.wind_down.cancelled(), if !is_winding_down => {}
             _ = self.reports.changed() => {}
             () = self.nodes.changed() => {}
-            () = self.pods.changed() => tokio::time::sleep(GATHERING).await,
+            () = self.pods.changed() => keeping_current(&mut self.nodes, &mut self.pods, tokio::time::sleep(GATHERING)).await,
             () = task.clock.sleep_until(alarms.into_iter().flatten().min()) => {}
         }
         // The machine of a new Node is about to be in service.

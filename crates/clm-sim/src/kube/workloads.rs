@@ -90,7 +90,8 @@ impl Cluster {
             if let Some(node) = node {
                 self.volumes.extend(pod.claims.iter().map(|claim| ((node.clone(), claim.clone()), None)));
                 self.starting.insert(pod.uid.clone(), time::after(self.now, self.delays.start));
-                pod.node = node;
+                // Its kubelet gives it the condition Ready, as false.
+                (pod.node, pod.ready_changed) = (node, self.now);
             }
         }
     }

@@ -132,7 +132,8 @@ impl<'a> PoolMachines<'a> {
                 node.is_some(),
                 machine.is_available(),
                 context.is_own(*node),
-                was_tried,
+                // Of the cordoned ones, only the chosen one has a drain clock. Of the others, one that has it was stuck.
+                was_tried != machine.is_draining(),
                 (instance.current, Reverse(instance.launched), &instance.id),
             )
         });

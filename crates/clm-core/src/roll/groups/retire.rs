@@ -119,9 +119,10 @@ impl GroupPass<'_> {
         queue.begin_drains(width, |entry, cordoned| find(entry.id).is_some_and(|it| has_room(it, cordoned)));
     }
 
-    /// Ends surge instances that never joined, since they hold no pods.
+    /// Ends surge instances that never joined, since they hold no pods. One that takes requests is about to join.
     pub fn discard_unjoined(&mut self) {
-        let mut unjoined: Vec<&Machine> = self.machines.all.iter().filter(|machine| machine.node.is_none()).collect();
+        let is_unused = |machine: &&Machine| machine.node.is_none() && machine.instance.balancing != Balancing::Healthy;
+        let mut unjoined: Vec<&Machine> = self.machines.all.iter().filter(is_unused).collect();
         unjoined.sort_by_key(|machine| Reverse(machine.instance.launched));
         for machine in unjoined {
             let is_surge =
