@@ -1,4 +1,4 @@
-# Needed: image.repository, one of registry.file and registry.url, and configSources.
+# Needed: image.repository, one of registry.file, registry.git and registry.url, and configSources.
 
 image:
   repository: ""
@@ -14,6 +14,8 @@ registry:
   # The text of a clusters.yaml: --set-file registry.file=clusters.yaml
   # It is text so that Helm does not turn 1.10 into 1.1. A change needs no restart.
   file: ""
+  # BRANCH:PATH of a clusters.yaml in the config source, such as main:clusters.yaml
+  git: ""
   # The address of a REST registry, whose token is secrets.registryToken.
   url: ""
 
@@ -26,6 +28,8 @@ knownHosts: ""
 
 # The text of a rollout policy: --set-file policy=policy.yaml
 policy: ""
+# Or BRANCH:PATH of one in the config source, such as main:policy.yaml
+policyInGit: ""
 # After the state is lost, take over the clusters that it managed; its halts no longer hold. Turn it off again
 # afterwards. A first installation does not need it.
 initState: false

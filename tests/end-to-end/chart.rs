@@ -45,10 +45,10 @@ async fn mount(plane: &ControlPlane, pod: &Value, root: &Path) -> Result<()> {
         let folder = root.join(text(&mount["mountPath"]).trim_start_matches('/'));
         let volume = items(&pod["spec"]["volumes"]).find(|volume| volume["name"] == mount["name"]).unwrap();
         std::fs::create_dir_all(&folder)?;
-        if let Some(name) = volume["configMap"]["name"].as_str() {
-            let map = plane.get(&format!("{NAMESPACE}/configmaps/{name}")).await?;
-            for (file, content) in map["data"].as_object().unwrap() {
-                std::fs::write(folder.join(file), text(content))?;
+        if let Some(name) = volume["secret"]["secretName"].as_str() {
+            let secret = plane.get(&format!("{NAMESPACE}/secrets/{name}")).await?;
+            for (file, content) in secret["data"].as_object().unwrap() {
+                std::fs::write(folder.join(file), BASE64_STANDARD.decode(text(content))?)?;
             }
         }
         for source in items(&volume["projected"]["sources"]) {
@@ -105,10 +105,16 @@ async fn the_chart_lints_and_says_what_its_values_lack() -> Result<()> {
     assert!(rendered.contains(concat!("registry.example.org/clm:", env!("CARGO_PKG_VERSION"))), "{rendered}");
     assert!(!rendered.contains("monitoring.coreos.com"));
 
+    let in_git = "--set-string registry.file=,registry.git=main:clusters.yaml,policyInGit=main:policy.yaml";
+    let rendered = run(&mut helm(&format!("template clm CHART {LEAST} {in_git}"))?, "").await?;
+    assert!(rendered.contains("--registry=git:main:clusters.yaml") && rendered.contains("policy=git:main:policy.yaml"));
+
     let complaint = fail(&mut helm("template clm CHART")?).await?;
     assert!(["image.repository", "registry.file", "configSources"].iter().all(|it| complaint.contains(it)));
     for (slip, hint) in [
         ("registry.url=https://registry.example.org", "exactly one registry"),
+        ("registry.git=main:clusters.yaml", "exactly one registry"),
+        ("policy=x,policyInGit=main:policy.yaml", "not both"),
         ("secrets.sshKey.name=git", "knownHosts"),
         ("configSources[0].url=https://user:password@example.org/channel.git", "secrets.gitConfig"),
         ("assumedRole=arn:aws:iam::111111111111:role/clm", "assumedRole"),
@@ -190,7 +196,7 @@ async fn an_installed_chart_gives_restricted_pods_that_lead_and_keep_their_state
     assert_eq!(standby.json("/api/v1/status").await?["problems"], json!({}));
     assert!(leader.log().contains("updating to") && !standby.log().contains("updating to"), "{}", standby.log());
 
-    for beyond in ["get secrets", "update configmaps/clm-config", "delete configmaps/clm", "update leases/other"] {
+    for beyond in ["get secrets", "update secrets/clm-config", "delete configmaps/clm", "update leases/other"] {
         let question = format!("-n fleet auth can-i {beyond} --as system:serviceaccount:fleet:clm");
         assert_eq!(attempt(&mut plane.kubectl_as("lab", &question)?, "").await?.stdout.trim(), "no", "{beyond}");
     }

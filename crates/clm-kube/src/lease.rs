@@ -52,10 +52,11 @@ impl Lease {
         Some(self.holder.as_str()).filter(|holder| !holder.is_empty() && *holder != self.identity)
     }
 
-    /// What a leader needs of the Lease and of the ConfigMap beside it, and these credentials may not do.
+    /// What a leader needs of the Lease and of the ConfigMaps beside it, and these credentials may not do.
     pub async fn lacking_rights(&self) -> Result<Vec<String>> {
         let (leases, maps, name) = (("coordination.k8s.io", "leases"), ("", "configmaps"), self.name.as_str());
-        let both = [leases, maps].map(|kind| [(kind, "get", name), (kind, "update", name), (kind, "create", "")]);
+        let both = [(leases, name), (maps, "")]
+            .map(|(kind, name)| [(kind, "get", name), (kind, "update", name), (kind, "create", "")]);
         let mut lacking = Vec::new();
         for ((group, resource), verb, name) in both.into_iter().flatten().chain([(maps, "list", "")]) {
             let wanted =

@@ -43,8 +43,11 @@ notifyUrl: notify-url
 {{- if not .image.repository -}}
 {{- $faults = append $faults "Set image.repository to where you keep clm's image." -}}
 {{- end -}}
-{{- if eq (empty .registry.file) (empty .registry.url) -}}
-{{- $faults = append $faults "Give exactly one registry: --set-file registry.file=clusters.yaml, or registry.url." -}}
+{{- if ne (len (compact (list .registry.file .registry.git .registry.url))) 1 -}}
+{{- $faults = append $faults "Give exactly one registry: --set-file registry.file=clusters.yaml, registry.git or registry.url." -}}
+{{- end -}}
+{{- if and .policy .policyInGit -}}
+{{- $faults = append $faults "Give policy or policyInGit, not both." -}}
 {{- end -}}
 {{- if and .registry.url (not .secrets.registryToken.name) (not .extraEnv) (not .extraArgs) -}}
 {{- $faults = append $faults "Set secrets.registryToken.name: a REST registry needs a token." -}}

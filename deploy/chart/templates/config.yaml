@@ -1,5 +1,6 @@
+# A Secret, since the addresses in it may be private, and clm may write every ConfigMap here.
 apiVersion: v1
-kind: ConfigMap
+kind: Secret
 metadata:
   name: {{ include "clm.name" . }}-config
   namespace: {{ .Release.Namespace | quote }}
@@ -7,11 +8,11 @@ metadata:
     {{- include "clm.labels" . | nindent 4 }}
 data:
   {{- with .Values.registry.file }}
-  clusters.yaml: {{ toJson . }}
+  clusters.yaml: {{ b64enc . | quote }}
   {{- end }}
   {{- with .Values.policy }}
-  policy.yaml: {{ toJson . }}
+  policy.yaml: {{ b64enc . | quote }}
   {{- end }}
   {{- with .Values.knownHosts }}
-  known_hosts: {{ toJson . }}
+  known_hosts: {{ b64enc . | quote }}
   {{- end }}

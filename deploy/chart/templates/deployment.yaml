@@ -70,7 +70,9 @@ spec:
             - --listen=:9090
             - --workdir=/var/lib/clm/work
             - --credentials-dir=/etc/clm/secrets
-            - {{ printf "--registry=%s" (.Values.registry.url | default "/etc/clm/config/clusters.yaml") | quote }}
+            {{- $registry := .Values.registry.url | default "/etc/clm/config/clusters.yaml" }}
+            {{- with .Values.registry.git }}{{ $registry = printf "git:%s" . }}{{ end }}
+            - {{ printf "--registry=%s" $registry | quote }}
             {{- range .Values.configSources }}
             - {{ printf "--config-source=%s:git:%s" .name .url | quote }}
             {{- end }}
@@ -79,6 +81,8 @@ spec:
             - --log-format={{ .Values.logFormat }}
             {{- if .Values.policy }}
             - --rollout-policy=/etc/clm/config/policy.yaml
+            {{- else if .Values.policyInGit }}
+            - {{ printf "--rollout-policy=git:%s" .Values.policyInGit | quote }}
             {{- end }}
             {{- if .Values.initState }}
             - --init-state
@@ -148,7 +152,7 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: config
-          configMap: {name: {{ include "clm.name" . }}-config}
+          secret: {secretName: {{ include "clm.name" . }}-config}
         {{- if $secrets }}
         - name: secrets
           projected:
