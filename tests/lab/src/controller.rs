@@ -44,6 +44,12 @@ impl Controller {
         Ok(self.client.get(format!("{}{path}", self.url)).send().await?.error_for_status()?.text().await?)
     }
 
+    /// As a webhook does.
+    pub async fn poll_now(&self, secret: &str) -> Result<()> {
+        let request = self.client.post(format!("{}/api/v1/webhook", self.url)).header("x-gitlab-token", secret);
+        Ok(request.send().await?.error_for_status().map(drop)?)
+    }
+
     pub async fn json(&self, path: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.text(path).await?)?)
     }

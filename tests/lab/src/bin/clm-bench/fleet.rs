@@ -111,8 +111,7 @@ pub async fn idle(bench: &Bench) -> Result<()> {
             json!({"current_version": format!("{first}#{}", cluster_hash(&serde_json::from_value(record.clone())?))});
     }
     let registry = RestRegistry::start(records, "token").await?;
-    let flags =
-        format!("controller --interval 3s --init-state --state-dir state --token token --registry {}", registry.url);
+    let flags = format!("controller --interval 3s --state-dir state --token token --registry {}", registry.url);
     let mut command = clm(bench, folder.path(), &server, &flags)?;
     count_fetches(folder.path(), &mut command)?;
     let (controller, fetches) = (Controller::start(&mut command).await?, folder.path().join("fetches"));

@@ -8,6 +8,7 @@ mod refusals;
 mod render;
 mod requests;
 mod roll;
+mod rollout;
 mod simulated;
 
 use std::path::PathBuf;
@@ -31,6 +32,7 @@ enum Case {
     Render,
     Schedule,
     Idle,
+    Rollout,
     Crowd,
     Month,
     Refusals,
@@ -45,6 +47,9 @@ struct Bench {
     cases: Vec<Case>,
     #[arg(long, default_value_t = 3)]
     runs: usize,
+    /// For the case `rollout`: the size of the larger fleet
+    #[arg(long, default_value_t = 2000)]
+    clusters: usize,
     /// For the case `refusals`: only those that have this in their name
     #[arg(long, default_value = "")]
     only: String,
@@ -141,6 +146,7 @@ async fn main() -> Result<()> {
             Case::Render => render::time(&bench).await?,
             Case::Schedule => fleet::schedule(&bench).await?,
             Case::Idle => fleet::idle(&bench).await?,
+            Case::Rollout => rollout::compare(&bench).await?,
             Case::Crowd => simulated::crowd().await?,
             Case::Month => tokio::task::spawn_blocking(simulated::month).await??,
             Case::Refusals => refusals::measure_all(&bench).await?,

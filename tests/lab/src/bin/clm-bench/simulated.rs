@@ -160,7 +160,8 @@ async fn rollouts(days: usize) -> Result<String> {
         webhook_secret_file: None,
     };
     let series = web.exposition()?.lines().filter(|line| !line.starts_with('#')).count();
-    let stored: usize = lock(&fleet.stored).values().map(Vec::len).sum();
+    let documents: usize = lock(&fleet.documents).values().flat_map(|all| all.values()).map(Vec::len).sum();
+    let stored = documents + lock(&fleet.stored).values().map(Vec::len).sum::<usize>();
     // The simulation's own records grow. What ending the controller sets free is the controller's.
     let in_use = || (HEAP.current_usage(), tokio::runtime::Handle::current().metrics().num_alive_tasks());
     let before = in_use();
