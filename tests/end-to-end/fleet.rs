@@ -95,20 +95,22 @@ async fn commits_roll_test_and_then_production_through_a_bad_image_and_a_crash()
     assert_rolled(&lab, &controller, &last, "ami-v4").await?;
     assert!(controller.end(Signal::TERM).await?.success());
 
-    // A further pass, by a controller that has forgotten everything.
+    // A further pass, by a controller that has forgotten everything. It changes nothing but its own stamp.
     let writes = |lab: &Lab| {
         let requests = lab.sites.iter().flat_map(|site| site.cluster.plane.requests("clm").unwrap());
         (
             lock(&lab.aws.control).changes().len(),
             requests
                 .filter(|(verb, path, _)| {
-                    !["get", "list", "watch"].contains(&verb.as_str()) && !path.contains("dryRun=All")
+                    !["get", "list", "watch"].contains(&verb.as_str())
+                        && !path.contains("dryRun=All")
+                        && !path.contains("/kube-system/configmaps/clm-")
                 })
                 .count(),
         )
     };
     let before = writes(&lab);
-    let controller = Controller::start(&mut lab.clm(CLM, &format!("{FLAGS} --state-dir other"))).await?;
+    let controller = Controller::start(&mut lab.clm(CLM, &format!("{FLAGS} --state-dir other --init-state"))).await?;
     assert_rolled(&lab, &controller, &last, "ami-v4").await?;
     assert!(writes(&lab) == before && controller.log().contains("updated to") && lock(&lab.aws.control).throttled > 10);
     Ok(())

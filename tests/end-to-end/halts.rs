@@ -13,7 +13,7 @@ const CONTROLLER: &str = "controller --interval 200ms --api-token-file token";
 const SETTINGS: &str = "{apiVersion: v1, kind: ConfigMap, metadata: {name: {{ .Cluster.ID }} }, data: {release: {{ .Cluster.ConfigItems.release }} }}";
 
 /// Two entries of the provider `kubernetes` on one API server. Each has a ConfigMap with its release.
-async fn lab() -> Result<Lab> {
+pub async fn lab() -> Result<Lab> {
     let mut lab = Lab::start(&["test"], &[]).await?;
     let record = |id: &str| json!({"id": id, "provider": "kubernetes", "channel": "main", "environment": id, "lifecycle_status": "ready"});
     lab.records = vec![record("test"), record("production")];
@@ -28,19 +28,19 @@ async fn lab() -> Result<Lab> {
 }
 
 /// Runs a command line as a person would paste it.
-async fn paste(lab: &Lab, controller: &Controller, line: &str) -> Result<String> {
+pub async fn paste(lab: &Lab, controller: &Controller, line: &str) -> Result<String> {
     let mut shell = Command::new("sh");
     shell.current_dir(&lab.folder).env("CLM", CLM).arg("-c").arg(format!("clm() {{ \"$CLM\" \"$@\"; }}; {line}"));
     run(shell.env("CLM_SERVER", &controller.url).env("CLM_API_TOKEN_FILE", "token").env("USER", "ops"), "").await
 }
 
-async fn await_releases(lab: &Lab, expected: &str) -> Result<()> {
+pub async fn await_releases(lab: &Lab, expected: &str) -> Result<()> {
     let question = "get configmaps test production -o jsonpath={.items[*].data.release}";
     eventually(expected, async || Ok(lab.sites[0].cluster.plane.kubectl(question).await? == expected)).await
 }
 
 /// The command that `clm status` gives, once it is for the head and test has proved that.
-async fn advice(lab: &Lab, controller: &Controller, head_before: &str) -> Result<String> {
+pub async fn advice(lab: &Lab, controller: &Controller, head_before: &str) -> Result<String> {
     let mut command = String::new();
     let look = async || {
         let test = &controller.json("/api/v1/status").await?["stages"][0];
@@ -52,7 +52,7 @@ async fn advice(lab: &Lab, controller: &Controller, head_before: &str) -> Result
     Ok(command)
 }
 
-async fn head(controller: &Controller) -> Result<String> {
+pub async fn head(controller: &Controller) -> Result<String> {
     Ok(controller.json("/api/v1/status").await?["stages"][0]["head"].as_str().unwrap().to_owned())
 }
 
@@ -127,4 +127,20 @@ async fn the_default_state_is_in_the_home_and_one_in_the_temporary_directory_is_
     assert!(advice(&lab, &controller, &first).await?.contains(&first[..12]));
     assert!(lab.path("home/.local/state/clm/revisions").join(first).exists());
     Ok(())
+}
+
+#[tokio::test]
+async fn on_a_terminal_provision_asks_before_it_takes_several_clusters() -> Result<()> {
+    let lab = &lab().await?;
+    let answer = async |text: &str| {
+        let mut terminal = Command::new("script");
+        let line = format!("{CLM} provision {}", Lab::FLAGS);
+        terminal.current_dir(&lab.folder).args(["--quiet", "--return", "--command", &line, "/dev/null"]);
+        clm_lab::aws::confine(&mut terminal, &lab.aws.url);
+        run(&mut terminal, text).await
+    };
+    answer("no\n").await.unwrap_err();
+    lab.sites[0].cluster.plane.kubectl("get configmap test").await.unwrap_err();
+    assert!(answer("yes\n").await?.contains("Update 2 clusters now"));
+    await_releases(lab, "v1 v1").await
 }

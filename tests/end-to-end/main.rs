@@ -11,6 +11,7 @@ mod drain;
 mod fleet;
 mod halts;
 mod image;
+mod incident;
 mod inputs;
 mod leadership;
 mod life;

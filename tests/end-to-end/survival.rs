@@ -123,8 +123,11 @@ async fn a_full_disk_loses_nothing_and_the_roll_finishes_once_there_is_room() ->
         )
     };
     let stored = async || {
-        let stored =
-            clm_engine::StateCell::open(std::sync::Arc::new(clm_sources::StateFile::for_reading(&state))).await?;
+        // SQLite would resolve the link into the controller's namespace to a path in this one.
+        let copy = tempfile::tempdir()?;
+        run(Command::new("cp").arg("-rT").arg(&state).arg(copy.path()), "").await?;
+        let store = clm_sources::StateFile::for_reading(copy.path());
+        let stored = clm_engine::StateCell::open(std::sync::Arc::new(store)).await?;
         anyhow::Ok((stored.state(), stored.cluster(&"test".into()).record.clone().unwrap().status))
     };
     controller.until("test", |cluster| cluster["lifecycle_status"] == "ready").await?;

@@ -131,3 +131,22 @@ async fn milestones_are_the_commits_that_first_name_them() {
     assert_eq!((stops, head.revision.milestone.as_str()), (vec![(&commits[1], "1.30"), (&commits[3], "1.31")], "1.30"));
     assert_eq!(head.milestones[1], sources.resolve(&commits[3]).await.unwrap());
 }
+
+#[tokio::test]
+async fn a_directory_keeps_the_revisions_that_are_needed_and_the_newest_and_deletes_the_rest() {
+    let (channel, archive) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    std::fs::create_dir(channel.path().join("cluster")).unwrap();
+    let mut ids = Vec::new();
+    for number in 0..15 {
+        std::fs::write(channel.path().join("cluster/file"), number.to_string()).unwrap();
+        let source = Directory::new(channel.path().into(), Some(archive.path().into()));
+        source.refresh().await.unwrap();
+        ids.push(source.resolve("").await.unwrap().id);
+    }
+    let source = Directory::new(channel.path().into(), Some(archive.path().into()));
+    source.keep_only(&[ids[2].clone()].into()).await.unwrap();
+    let deleted: Vec<usize> = (0..15).filter(|at| !archive.path().join(&ids[*at]).exists()).collect();
+    assert_eq!(deleted, [0, 3, 4]);
+    assert!(source.descends_from(&ids[14], &ids[0]).await.unwrap());
+    assert_eq!(source.log(&ids[2], None, 1).await.unwrap()[0].subject, "Changed cluster/file");
+}

@@ -11,13 +11,11 @@ const POOLS: &str = "node_pools";
 const ITEM: &str = "config_items.";
 
 /// They say how to reach a cluster, when to leave it alone, and what may be deleted. `clm` writes the last three itself.
-const IMMEDIATE_ITEMS: [&str; 9] = [
+const IMMEDIATE_ITEMS: [&str; 7] = [
     "kubeconfig_context",
     "cluster_update_block",
     "maintenance_window",
     "allow_destructive_changes",
-    "dns_owner_id",
-    "dns_txt_prefix",
     "eks_endpoint",
     "eks_certificate_authority_data",
     "eks_oidc_issuer_url",

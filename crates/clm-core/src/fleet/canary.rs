@@ -16,10 +16,35 @@ pub enum Canary {
     Checking(Wait),
 }
 
+impl Member<'_> {
+    /// Whether an unfinished update to the release has changed the cluster.
+    pub(super) fn has_part_of(&self, release: &Revision) -> bool {
+        let version = self.version(release);
+        self.failure.is_some_and(|failure| failure.has_changed && failure.version == version)
+            || self.running.is_some_and(|running| running.is_halfway && running.version == version)
+    }
+}
+
 impl StagePass<'_> {
     /// Whether the target gives the cluster another record than the last verified release does.
     pub fn is_edited(&self, member: &Member, target: &Revision) -> bool {
         member.hashes.at(target.edited) != member.hashes.at(self.lane.proven().and_then(|proven| proven.edited))
+    }
+
+    /// A cluster that was in order until it got part of the edit stays the canary, even if it stops answering. With a
+    /// policy, the failure budget decides what follows its failure.
+    fn await_canary(&self, edited: &[&Member], target: &Revision) -> Canary {
+        let was_well = |member: &Member| {
+            let had = |proven: &Revision| member.cluster.status.current_version == member.version(proven).to_string();
+            self.lane.proven().is_some_and(had)
+        };
+        let is_canary = |member: &&&Member| {
+            member.has_part_of(target) && was_well(member) && (member.failure.is_none() || self.view.policy.implicit)
+        };
+        edited.iter().find(is_canary).map_or(Canary::Awaited, |canary| {
+            let detail = format!("the registry edit must succeed on {} first", canary.cluster.name());
+            Canary::Checking(Wait::new(Reason::Gate, detail))
+        })
     }
 
     pub fn follow_canary(&mut self, target: &Revision, plan: &mut FleetDecision, alarm: &mut Alarm) -> Canary {
@@ -30,7 +55,7 @@ impl StagePass<'_> {
         let (done, rest): (Vec<&Member>, Vec<&Member>) = edited.partition(|member| member.has(target));
         let mut well = done.iter().filter(|member| !self.lane.trial.failed.contains(&member.cluster.id));
         let Some(canary) = well.next().map(|member| member.cluster).filter(|_| !rest.is_empty()) else {
-            return if rest.is_empty() { Canary::Over } else { Canary::Awaited };
+            return if rest.is_empty() { Canary::Over } else { self.await_canary(&rest, target) };
         };
         let run = GateRun { is_canary: true, last: true, ..self.gate_run(target, vec![canary.id.clone()]) };
         let result = self.view.gate_results.iter().find(|result| result.run == run);

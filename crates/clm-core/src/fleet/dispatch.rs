@@ -7,7 +7,7 @@ use super::canary::Canary;
 use super::milestones::Route;
 use super::pass::StagePass;
 use super::queue::{Queue, Rank};
-use super::{Action, Decision, FleetInput, Member, Step, Verb};
+use super::{Action, Decision, FleetInput, Member, Place, Step, Verb};
 use crate::calendar::{self, Freeze, Opening};
 use crate::cluster::Lifecycle;
 use crate::time::Alarm;
@@ -100,12 +100,19 @@ impl<'a> Dispatcher<'a> {
                     format!("{failing} of the stage's clusters are failing, which is over its failure budget"),
                 ));
             }
-            if let (Step::Start, Canary::Checking(wait), Some(revision)) = (&step, &turn.canary, &revision)
+            if let (Canary::Checking(wait), Some(revision)) = (&turn.canary, &revision)
                 && action == Action::Update
                 && turn.is_edited(member, revision)
                 && !member.has_got(revision)
+                && !member.has_part_of(revision)
             {
-                step = Step::Wait(wait.clone());
+                step = match step {
+                    Step::Start => Step::Wait(wait.clone()),
+                    Step::Continue if member.running.is_some_and(|it| it.place != Place::Held) => {
+                        Step::Stop(wait.clone())
+                    }
+                    step => step,
+                };
             }
             let current = Version::revision_of(&member.cluster.status.current_version);
             let rank = Rank::of(member, stage, turn.lane.history.iter().position(|id| id == current));

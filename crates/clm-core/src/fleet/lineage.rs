@@ -115,8 +115,7 @@ impl<'a> Lineage<'a> {
 
     pub(super) fn kinship(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
         let by_edits = self.kinship_by_edits(halt, revision);
-        let is_only_edit = halt.since.as_ref().is_some_and(|since| since.id == halt.revision.id);
-        if is_only_edit {
+        if halt.is_only_edit() {
             return Some(by_edits.unwrap_or(Kinship::Lacks));
         }
         Some(match (self.kinship_by_files(halt, revision)?, by_edits) {
@@ -138,7 +137,10 @@ impl<'a> Lineage<'a> {
             // Everything follows a commit from before the halted one, so that vouches only for the registry edits.
             let lacks_files =
                 || Some(matches!(self.kinship_by_files(halt, revision)?, Kinship::Lacks | Kinship::Reverts));
-            if !self.follows(fixed_by, &halt.revision)?
+            // A reset branch is such a commit, whatever edits it comes with.
+            let is_other_commit = fixed_by.id != halt.revision.id && !halt.is_only_edit();
+            let commit = fixed_by.with_edits(if is_other_commit { halt.revision.edited } else { fixed_by.edited });
+            if !self.follows(&commit, &halt.revision)?
                 || self.kinship_by_edits(halt, revision).is_some() && lacks_files()?
             {
                 return Some(true);
@@ -189,9 +191,8 @@ impl<'a> Lineage<'a> {
 
     /// How to go on from a halt. It names no command that would let the halted revision itself through.
     pub(super) fn advice(&self, halt: &Order, head: Option<&Revision>) -> String {
-        let is_about_commit = halt.since.as_ref().is_none_or(|since| since.id != halt.revision.id);
         let is_fix = |head: &&Revision| {
-            let is_same_commit = is_about_commit && head.id == halt.revision.id;
+            let is_same_commit = !halt.is_only_edit() && head.id == halt.revision.id;
             !is_same_commit && self.orders.halt(head).is_none() && self.follows_fix(halt, head, false) != Some(true)
         };
         match head.filter(is_fix) {

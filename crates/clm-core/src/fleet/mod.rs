@@ -110,6 +110,8 @@ pub struct Failure {
     pub at: Timestamp,
     pub attempts: u32,
     pub retry_at: Timestamp,
+    /// One of the attempts has changed the cluster.
+    pub has_changed: bool,
 }
 
 /// A lane's checks are due.

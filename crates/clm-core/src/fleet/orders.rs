@@ -87,6 +87,11 @@ impl Order {
         }
     }
 
+    /// Whether a halt or rollback is about a registry edit, and not the commit that the edit was made on.
+    pub(super) fn is_only_edit(&self) -> bool {
+        self.since.as_ref().is_some_and(|since| since.id == self.revision.id)
+    }
+
     /// Its own, and the one that it names as the fix or goes back to.
     pub fn releases(&self) -> impl Iterator<Item = &Revision> {
         let other = match &self.verb {

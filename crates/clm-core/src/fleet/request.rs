@@ -82,7 +82,9 @@ fn bound_change(order: &mut Order, view: &FleetInput) {
     let before = released_before(order, view);
     let mut ids: Vec<String> = before.iter().map(|proof| proof.id.clone()).collect();
     ids.dedup();
-    ids.truncate(MOST_BEFORE);
+    // A commit that edits the registry may change nothing else, and must not be taken for the commits before it.
+    let has_edit = before.first().is_some_and(|newest| newest.edited != order.revision.edited);
+    ids.truncate(if has_edit { 1 } else { MOST_BEFORE });
     order.before = Some(ids);
     // An operator who names a registry edit does not mean the commit that it was made on.
     order.since = match before.first() {

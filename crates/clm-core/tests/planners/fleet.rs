@@ -122,7 +122,8 @@ fn run(input: &Fleet) -> Vec<String> {
     let running =
         Running { version: version("new"), last_step: now(), wound_down: None, place: Place::Held, is_halfway: true };
     let hashes = clm_core::edits::Hashes::constant("hash".to_owned());
-    let failure = Failure { version: version("new"), at: now(), attempts: 1, retry_at: in_minutes(5) };
+    let failure =
+        Failure { version: version("new"), at: now(), attempts: 1, retry_at: in_minutes(5), has_changed: false };
     let mut members = Vec::new();
     for (cluster, progress) in &records {
         members.push(Member {

@@ -2,12 +2,18 @@
 
 use std::time::Duration;
 
+use clm_core::cluster::ClusterId;
 use clm_core::fleet::{GateResult, GateRun};
 use clm_core::policy::{Check, Stage};
+use clm_core::version::{Revision, Version};
 use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use tokio::task::JoinSet;
 
 use super::health::HealthCheck;
+use super::known::Known;
 use super::{Controller, Parts};
+use crate::lock;
 
 const CLUSTERS_AT_ONCE: usize = 8;
 
@@ -37,7 +43,54 @@ async fn examine(parts: &Parts, stage: &Stage, run: &GateRun, checks: &[HealthCh
     Ok(())
 }
 
+/// Health checks in the stages that are still being updated.
+#[derive(Default)]
+pub struct EarlyChecks {
+    pub running: JoinSet<Vec<ClusterId>>,
+    due: Option<Timestamp>,
+}
+
 impl Controller {
+    fn health_check(&self, known: &Known, release: &Revision, resumed: Option<Timestamp>) -> HealthCheck {
+        let request = self.fleet.request(&self.parts, known, &release.id, release.edited);
+        HealthCheck { request, rollouts: known.rollouts.clone(), release: release.clone(), resumed }
+    }
+
+    /// A stage's gates run only once all its clusters have the target, which can take days. A rollout that stalls on
+    /// the first ones must spend the budget before that. Gives the time of the next look.
+    pub(super) fn start_early_checks(&mut self) -> Option<Timestamp> {
+        let (state, orders) = (self.parts.records.state_cell.state(), self.orders());
+        let is_unseen = |known: &&Known| {
+            known.stored.stall.is_none() && !lock(&known.rollouts).has_been_healthy && !known.cluster.is_blocked()
+        };
+        let with_target = |known| {
+            let Known { cluster, track, hashes, .. }: &Known = known;
+            let stage = Some(&self.policy.stages[self.policy.stage_of(cluster)?]).filter(|it| it.checks_health)?;
+            let target = state.lanes.get(track)?.get(&stage.name).filter(|lane| !lane.is_proved())?.target.as_ref()?;
+            let version = Version { revision: target.id.clone(), cluster_hash: hashes.at(target.edited).to_owned() };
+            let is_gated = self.running_gates.iter().any(|(run, _)| run.track == *track && run.stage == stage.name);
+            let is_due = cluster.status.is_at(&version) && !self.jobs.contains_key(&cluster.id) && !is_gated;
+            is_due.then_some((known, target, stage.gate_interval))
+        };
+        let unseen: Vec<_> = self.fleet.clusters.values().filter(is_unseen).filter_map(with_target).collect();
+        let interval = unseen.iter().map(|(.., interval)| *interval).min().filter(|_| !self.parts.config.dry_run);
+        let due = interval.map(|interval| self.early_checks.due.unwrap_or(self.parts.clock.after(interval)));
+        if due.is_none_or(|due| self.parts.clock.now() < due) || !self.early_checks.running.is_empty() {
+            self.early_checks.due = due.filter(|_| self.early_checks.running.is_empty());
+            return self.early_checks.due;
+        }
+        let check = |(known, target, _)| self.health_check(known, target, orders.resumed(target));
+        let (checks, parts) = (Vec::from_iter(unseen.into_iter().map(check)), self.parts.clone());
+        self.early_checks.due = None;
+        self.early_checks.running.spawn(async move {
+            // What counts is stored with the cluster.
+            let looks: Vec<_> = checks.iter().map(|check| check.run(&parts, Duration::ZERO)).collect();
+            stream::iter(looks).buffer_unordered(CLUSTERS_AT_ONCE).count().await;
+            checks.iter().map(|check| check.request.cluster.id.clone()).collect()
+        });
+        None
+    }
+
     /// Starts the checks that are due, and ends those whose revision or clusters are no longer the lane's.
     pub(super) fn start_checks(&mut self, gate_runs: Vec<GateRun>) {
         self.running_gates.retain(|(running, handle)| {
@@ -55,14 +108,9 @@ impl Controller {
             else {
                 continue;
             };
-            let (release, resumed) = (&run.revision, self.orders().resumed(&run.revision));
-            let check = |known: &super::known::Known| HealthCheck {
-                request: self.fleet.request(&self.parts, known, &release.id, release.edited),
-                rollouts: known.rollouts.clone(),
-                release: release.clone(),
-                resumed,
-            };
-            let checks: Vec<_> = run.clusters.iter().filter_map(|id| self.fleet.clusters.get(id)).map(check).collect();
+            let clusters = run.clusters.iter().filter_map(|id| self.fleet.clusters.get(id));
+            let resumed = self.orders().resumed(&run.revision);
+            let checks: Vec<_> = clusters.map(|known| self.health_check(known, &run.revision, resumed)).collect();
             let (parts, asked) = (self.parts.clone(), run.clone());
             let handle = self.checks.spawn(async move {
                 let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &run, &checks).await.err());

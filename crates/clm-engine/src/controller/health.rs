@@ -24,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// What the checks have seen since the cluster's last update.
 #[derive(Default)]
 pub struct Rollouts {
-    has_been_healthy: bool,
+    pub has_been_healthy: bool,
     /// What the workloads that have no deadline of their own lack, and since when that has been the same.
     unchanged: Option<(Vec<String>, Timestamp)>,
 }
@@ -77,8 +77,12 @@ impl HealthCheck {
         Ok((health.faults().collect(), lock(&self.rollouts).overdue(&health, timeout, parts.clock.now())))
     }
 
-    fn note_stall(&self, stored: &mut ClusterState, error: Option<&str>, at: Timestamp) {
+    fn note_stall(&self, stored: &mut ClusterState, error: Option<&str>, [began, at]: [Timestamp; 2]) {
         let release = self.release.release_id().to_owned();
+        // An update may have come in between.
+        if stored.history.last().is_some_and(|update| update.at > began) {
+            return;
+        }
         let Some(error) = error else { return stored.stall = None };
         if stored.stall.as_ref().is_some_and(|stall| stall.release == release && Some(stall.at) > self.resumed) {
             return;
@@ -93,10 +97,12 @@ impl HealthCheck {
     async fn look(&self, parts: &Parts) -> Result<(), Illness> {
         let mut task = Task::new(parts.clock, CancellationToken::new(), Arc::new(()));
         (task.is_quiet, task.fence) = (true, parts.fence.clone());
+        let began = parts.clock.now();
         let work = async {
             let (faults, overdue) = self.read(parts, &task).await?;
             let error = (!overdue.is_empty()).then(|| list_briefly(overdue));
-            let note = |stored: &mut ClusterState| self.note_stall(stored, error.as_deref(), parts.clock.now());
+            let note =
+                |stored: &mut ClusterState| self.note_stall(stored, error.as_deref(), [began, parts.clock.now()]);
             task.check()?;
             parts.records.state_cell.change_cluster(&self.request.cluster.id, note).await?;
             Ok::<_, TaskError>((faults, error))

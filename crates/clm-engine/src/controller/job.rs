@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::attempt::{Attempt, ending};
+use super::ownership::shows_loss;
 use super::{Controller, Parts};
 use crate::ports::Code;
 use crate::status::{Ending, MetricEvent};
@@ -120,7 +121,7 @@ impl Controller {
         let is_due = !known.released
             && known.cluster.status.is_unfinished()
             && known.fault.is_none()
-            && !known.has_foreign_stamp
+            && !shows_loss(known, &self.parts.records.state_cell.state())
             && known.cluster.platform() != Some(Platform::Kubernetes);
         if !is_due
             || self.fleet.is_inherited(known, self.parts.clock.now())
@@ -159,8 +160,9 @@ impl Controller {
             return None;
         };
         let took = time::between(job.task.progress.with(|progress| progress.started), now);
-        let attempts =
-            known.failure.take().filter(|failure| failure.version == version).map_or(1, |failure| failure.attempts + 1);
+        let earlier = known.failure.take().filter(|failure| failure.version == version);
+        let attempts = earlier.as_ref().map_or(1, |failure| failure.attempts + 1);
+        let has_changed = earlier.is_some_and(|it| it.has_changed) || job.task.progress.with(|it| it.has_changed);
         (known.released, known.deferred, known.was_updated) = (result.is_ok(), None, true);
         let ending = ending(&job.task, result.as_deref());
         match result {
@@ -193,7 +195,8 @@ impl Controller {
                     _ => backoff(parts.config.first_retry, parts.config.longest_retry, attempts, fastrand::f64()),
                 };
                 tracing::error!("the update failed, and is tried again in {}: {why}", time::show(pause));
-                known.failure = Some(Failure { version, at: now, attempts, retry_at: time::after(now, pause) });
+                known.failure =
+                    Some(Failure { version, at: now, attempts, retry_at: time::after(now, pause), has_changed });
             }
             Err(TaskError::Cancelled) if ending == Ending::Paused => {
                 tracing::info!("the update is paused until the next window");

@@ -56,6 +56,7 @@ pub struct Controller {
     running_gates: Vec<(GateRun, AbortHandle)>,
     checks: JoinSet<GateResult>,
     gate_results: Vec<GateResult>,
+    early_checks: checks::EarlyChecks,
     lookups: lookups::Lookups,
     edit_clock: releases::EditClock,
     timeline: timeline::Timeline,
@@ -96,6 +97,7 @@ impl Controller {
             running_gates,
             checks,
             gate_results,
+            early_checks: Default::default(),
             lookups: Default::default(),
             edit_clock: Default::default(),
             timeline: Default::default(),
@@ -136,6 +138,7 @@ impl Controller {
                 Some(Ok(found)) = self.lookups.running.join_next() => self.finish_lookup(found),
                 Some(Ok(result)) = self.timeline.running.join_next() => self.finish_recording(result),
                 Some(Ok(ids)) = self.stamping.running.join_next() => self.fleet.reread(&self.parts, &ids),
+                Some(Ok(ids)) = self.early_checks.running.join_next() => self.fleet.reread(&self.parts, &ids),
                 Some(batch) = news.recv() => batch.into_iter().for_each(|news| self.learn(news)),
                 () = place_changed.notified() => {}
                 () = self.parts.clock.sleep_until(wake_at) => {}

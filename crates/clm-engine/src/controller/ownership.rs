@@ -75,8 +75,8 @@ impl Controller {
             return None;
         }
         let detail = format!(
-            "the state in {} is not the one that has managed {}, which may have had a halt; restore that one, or give \
-             its halts again and then start once with --init-state",
+            "the state in {} is not the one that has managed {}, which may have had a halt; restore that one, or halt \
+             or undo what it held back and then start once with --init-state",
             state_cell.store().place(),
             list_briefly(lost.iter().map(|known| known.cluster.name()))
         );

@@ -18,9 +18,9 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// For a cluster that the state has no note of. With a stamp of its own, the state has lost the cluster's document.
     fn accepts(&self, stamp: &Stamp) -> bool {
-        let state = self.state_cell.state();
-        stamp.state == state.id || self.peers.contains(&stamp.state) || Some(stamp.at) < state.adopted_at
+        self.peers.contains(&stamp.state) || Some(stamp.at) < self.state_cell.state().adopted_at
     }
 }
 
@@ -61,11 +61,15 @@ impl UpdateContext<'_> {
         let Some(api) = self.api_for_stamp(owner).await? else { return self.note_ownership(owner, false).await };
         match self.task.ask("read the cluster's stamp", || api.read_stamp(id)).await? {
             Ok(Some(stamp)) if !owner.accepts(&stamp) => {
-                let message = format!("another state gave it {} at {:.0}", stamp.version, stamp.at);
+                let message =
+                    format!("it was given {} at {:.0}, and the state has no record of that", stamp.version, stamp.at);
                 Err(Error { code: Code::LostState, ..Error::permanent(message) }.into())
             }
             Err(error) if error.code != Code::Forbidden => Err(error.during("cannot read the cluster's stamp").into()),
-            _ => self.stamp(owner, &self.cluster().status.current_version).await,
+            _ => {
+                self.note_ownership(owner, false).await?;
+                self.stamp(owner, &self.cluster().status.current_version).await
+            }
         }
     }
 

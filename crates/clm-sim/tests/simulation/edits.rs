@@ -154,6 +154,36 @@ async fn an_edit_of_production_alone_skips_the_soak_and_is_checked_on_one_cluste
 }
 
 #[tokio::test(start_paused = true)]
+async fn with_no_policy_an_edit_that_breaks_its_first_cluster_reaches_no_other() {
+    let rig = Rig::fleet(&["test", "prod-a", "prod-b"], |_| {}).await;
+    let changes = || rig.world_of("prod-b").look(|state| state.changes.len());
+    let before = changes();
+    ["prod-a", "prod-b"].iter().for_each(|id| rig.set_item(id, "node_image", "ami-broken"));
+    pass(120).await;
+    assert_eq!(changes(), before);
+    assert!(rig.view("prod-b").wait().unwrap().detail.contains("prod-a"));
+    ["prod-a", "prod-b"].iter().for_each(|id| rig.set_item(id, "node_image", "ami-good"));
+    pass(60).await;
+    assert_eq!((rig.view("prod-a").state, rig.view("prod-b").state), (Standing::UpToDate, Standing::UpToDate));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_branch_that_is_reset_after_an_edit_and_put_back_still_has_the_halted_change() {
+    let rig = rig(&["test", "prod"], "soak: 30m", "").await;
+    let (good, bad) = (head(&rig), rig.release("bad"));
+    pass(5).await;
+    rig.order(Command::Rollback, &bad, Some("test")).await.unwrap();
+    let later = rig.release("worse");
+    rig.set_item("test", "other", "1");
+    pass(5).await;
+    for commit in [good, later] {
+        rig.fleet.repository.reset("main", &commit);
+        pass(90).await;
+    }
+    assert_eq!((live(&rig, "test"), live(&rig, "prod")), ("worse".into(), "v1".into()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_edit_of_other_clusters_restarts_no_soak_and_needs_no_second_approval() {
     let rig = rig(&["test", "prod"], "soak: 30m", "").await;
     let (start, commit) = (rig.now(), rig.release("v2"));

@@ -75,3 +75,14 @@ async fn a_check_does_not_read_the_channel_even_after_a_restart() {
     assert!(rig.view("prod").wait().unwrap().detail.contains("Deployment a"));
     assert_eq!(rig.fleet.repository.loads.load(Relaxed), loads);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_rollout_is_noticed_before_the_rest_of_its_stage_has_the_commit() {
+    let mut rig = Rig::fleet(&["test-a", "test-b"], |_| {}).await;
+    rig.set_item("test-b", "maintenance_window", "Mon 00:00-00:30; Mon 03:00-04:00");
+    rig.adopt(&policy("", "")).await;
+    pass(60).await;
+    commit_workload(&rig, "Deployment", "unhealthy: true, overdue: true");
+    pass(240).await;
+    assert_eq!((rig.view("test-a").state, rig.revision("test-b")), (Standing::Failed, rig.first.clone()));
+}

@@ -27,8 +27,8 @@ fn changes(rig: &Rig) -> Vec<usize> {
 
 #[tokio::test(start_paused = true)]
 async fn whatever_part_is_lost_nothing_changes_until_the_state_is_restored() {
-    for (has_policy, loses_all, registry_has_versions) in
-        [(false, true, false), (true, true, false), (false, false, false), (false, true, true)]
+    for (has_policy, lost, registry_has_versions) in
+        [(false, "all", false), (true, "all", false), (false, "main document", false), (false, "all", true)]
     {
         let mut rig = Rig::fleet(&["test", "prod"], |_| {}).await;
         if has_policy {
@@ -41,17 +41,16 @@ async fn whatever_part_is_lost_nothing_changes_until_the_state_is_restored() {
         }
         rig.daemon.kill().await;
         let (backup, before) = ((lock(&rig.fleet.stored).clone(), lock(&rig.fleet.documents).clone()), changes(&rig));
-        if loses_all {
-            rig.fleet.lose_state()
-        } else {
-            lock(&rig.fleet.stored).clear()
+        match lost {
+            "all" => rig.fleet.lose_state(),
+            _ => lock(&rig.fleet.stored).clear(),
         }
         for _ in 0..2 {
             rig.restart().await;
             pass(60).await;
             assert_eq!(changes(&rig), before);
             assert!(rig.daemon.snapshot().problems["state store"].contains("--init-state"));
-            assert!(rig.daemon.snapshot().orders.is_empty(), "a loss is no failure");
+            assert!(rig.daemon.snapshot().orders.iter().all(|order| order.by != "clm"), "a loss is no failure");
         }
 
         rig.daemon.kill().await;
@@ -62,6 +61,21 @@ async fn whatever_part_is_lost_nothing_changes_until_the_state_is_restored() {
         rig.order(Command::Resume, &bad, None).await.unwrap();
         rig.reach(&bad).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_edit_that_awaits_approval_is_not_let_through_by_the_loss_of_the_clusters_documents() {
+    let mut rig = Rig::fleet(&["test", "prod"], |_| {}).await;
+    rig.adopt(&policy("", "approval: manual")).await;
+    rig.set_item("prod", "release", "edited");
+    pass(10).await;
+    rig.daemon.kill().await;
+    let before = changes(&rig);
+    lock(&rig.fleet.documents).clear();
+    rig.restart().await;
+    pass(60).await;
+    assert_eq!(changes(&rig), before);
+    assert!(rig.daemon.snapshot().problems["state store"].contains("--init-state"));
 }
 
 #[tokio::test(start_paused = true)]

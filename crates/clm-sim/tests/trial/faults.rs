@@ -185,6 +185,7 @@ impl Trial {
     async fn halt_new_edition(&mut self) -> Option<()> {
         let began = self.fleet.clock.now();
         self.new_edition();
+        self.note_unguarded();
         self.daemon.handle.trigger.pull();
         tokio::time::sleep(Duration::from_secs(1)).await;
         let release =

@@ -15,8 +15,10 @@ use run::Outcome;
 
 const QUICK: std::ops::Range<u64> = 0..40;
 /// Each of these once failed.
+const RECENT_SEEDS: &[u64] = &[74, 96, 116, 148, 177, 933, 1197, 1202, 1259, 2589, 3570, 3691, 4190, 4595];
+/// So did these, which do not draw the faults of `faults::NEWEST`.
 const ONCE_FAILED: &[u64] = &[143, 319, 477, 510, 519, 713, 869, 1083, 1499, 1790, 2395, 2642, 2856, 3316];
-/// So did these, which do not draw the faults of `faults::LATEST`.
+/// So did these, which do not draw those of `faults::LATEST` either.
 const MIDDLE_SEEDS: &[u64] = &[391, 685, 2162, 2494, 4010, 5584, 7370];
 /// So did these, which do not draw those of `faults::LATER` either.
 const EARLY_SEEDS: &[u64] = &[
@@ -78,7 +80,15 @@ fn the_promises_hold_and_the_fleet_converges() {
 
 #[test]
 fn the_seeds_that_once_failed_pass() {
-    run_all(EARLY_SEEDS.iter().chain(MIDDLE_SEEDS).chain(ONCE_FAILED).copied().filter(|seed| !QUICK.contains(seed)));
+    run_all(
+        EARLY_SEEDS
+            .iter()
+            .chain(MIDDLE_SEEDS)
+            .chain(ONCE_FAILED)
+            .chain(RECENT_SEEDS)
+            .copied()
+            .filter(|seed| !QUICK.contains(seed)),
+    );
 }
 
 #[test]

@@ -252,7 +252,7 @@ impl Trial {
     }
 
     /// A controller goes by what it last read, which is old while a source is down.
-    fn note_unguarded(&mut self) {
+    pub fn note_unguarded(&mut self) {
         let (listed, now) = (lock(&self.fleet.clusters).clone(), Instant::now());
         let mut tests = self.scenario.clusters.iter().filter(|(it, _)| it.id.as_str().starts_with("test"));
         let is_left_out = tests.any(|(it, _)| it.is_blocked() || listed.iter().all(|other| other.id != it.id));
