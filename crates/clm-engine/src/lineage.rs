@@ -18,6 +18,33 @@ struct ChangedFile {
     after: Option<Entry>,
 }
 
+fn lines(entry: Option<&Entry>) -> BTreeSet<&[u8]> {
+    let Some(Entry::File(bytes)) = entry else { return BTreeSet::new() };
+    bytes.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()).collect()
+}
+
+impl ChangedFile {
+    fn added_lines(&self) -> BTreeSet<&[u8]> {
+        &lines(self.after.as_ref()) - &lines(self.before.as_ref())
+    }
+}
+
+/// Where the halted change's own files are as they were before, whether one of the `later` changes has carried it into
+/// another file. As for a rename in git, more than half of its lines must be there.
+fn find_moved(halted: &[ChangedFile], later: &[ChangedFile]) -> Option<Kinship> {
+    let is_other = |file: &&ChangedFile| halted.iter().all(|it| (it.source, &it.path) != (file.source, &file.path));
+    let gained: Vec<_> = later.iter().filter(is_other).map(ChangedFile::added_lines).collect();
+    let mut kinship = None;
+    for added in halted.iter().map(ChangedFile::added_lines).filter(|added| !added.is_empty()) {
+        match gained.iter().map(|lines| lines.intersection(&added).count()).max().unwrap_or_default() {
+            all if all == added.len() => return Some(Kinship::Repeats),
+            some if some * 2 > added.len() => kinship = Some(Kinship::Has),
+            _ => {}
+        }
+    }
+    kinship
+}
+
 /// `None` if the source no longer has it.
 async fn load(source: &dyn ConfigSource, revision: &str) -> Result<Option<std::sync::Arc<Tree>>> {
     match source.load(revision).await {
@@ -88,7 +115,13 @@ impl Sources {
         let channel = self.load(revision).await?;
         let present = |file: &ChangedFile| channel.0[file.source].1.0.get(&file.path);
         if changed.iter().all(|file| present(file) == file.before.as_ref()) {
-            return Ok(Kinship::Reverts);
+            let later = self.compare(&halted_parts, &self.split(revision)?).await?;
+            return Ok(match find_moved(&changed, &later) {
+                // What came before it may have been moved the other way.
+                Some(kinship) if self.descends_from(revision, halted).await? => kinship,
+                Some(Kinship::Repeats) if !self.descends_from(halted, revision).await? => Kinship::Repeats,
+                _ => Kinship::Reverts,
+            });
         }
         if changed.iter().all(|file| present(file) == file.after.as_ref()) {
             return Ok(Kinship::Repeats);

@@ -190,6 +190,16 @@ impl Request {
         view.lanes.iter().filter_map(|(track, lanes)| Some((track.as_str(), lanes.get(self.stage.as_ref()?)?)))
     }
 
+    /// The rollback that this request only repeats, and where that leads. Taken afresh, it would halt the good release.
+    fn repeated_rollback<'a>(&'a self, view: &'a FleetInput) -> Option<(&'a Order, &'a Revision)> {
+        let stage = self.stage.as_ref()?;
+        let is_meant = |id: &String, release: &Revision| release.release_id().starts_with(id.as_str());
+        self.lanes(view).filter_map(|(track, _)| view.orders.pin(track, stage)).find(|(pin, to)| {
+            self.revision.as_ref().is_none_or(|id| is_meant(id, &pin.revision))
+                && self.to.as_ref().is_none_or(|id| is_meant(id, to))
+        })
+    }
+
     /// Makes the order one that takes the stage back from the order's release.
     fn roll_back(&self, order: &mut Order, view: &FleetInput) -> Result<Verb, String> {
         let stage = view.policy.stages.iter().position(|stage| Some(&stage.name) == self.stage.as_ref());
@@ -287,7 +297,11 @@ impl Request {
         if let Some(stage) = self.stage.as_deref().filter(|stage| names().all(|name| name != *stage)) {
             return Err(format!("there is no stage {stage:?}{}", suggestion(stage, names())));
         }
-        let (revision, tracks) = self.subject(command, view, resolved)?;
+        let repeated = self.repeated_rollback(view).filter(|_| command == Command::Rollback);
+        let (revision, tracks) = match repeated {
+            Some((pin, to)) => (to.clone(), pin.tracks.clone()),
+            None => self.subject(command, view, resolved)?,
+        };
         let mut order = Order {
             stage: self.stage.clone(),
             tracks,
@@ -347,6 +361,17 @@ impl Request {
                 until: time::after(now, self.duration.as_deref().map_or(Ok(OVERRIDE), parse_duration)?),
                 unproven: self.unproven,
             },
+            Command::Rollback if repeated.is_some() && self.now && halt.is_none() => {
+                Verb::Override { until: time::after(now, OVERRIDE), unproven: false }
+            }
+            // If its destination has been halted since, the stage goes further back.
+            Command::Rollback if let Some((pin, _)) = repeated.filter(|_| halt.is_none()) => {
+                return Err(format!(
+                    "the stage is rolled back already, from {} to {revision}; add --now to go past its windows, or name \
+                     {revision} to halt that too and go further back",
+                    pin.revision
+                ));
+            }
             Command::Rollback => self.roll_back(&mut order, view)?,
         };
         Ok(order)

@@ -91,6 +91,53 @@ async fn a_revert_goes_on_by_itself_and_the_same_change_again_does_not() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_halted_file_that_is_renamed_or_moved_into_another_is_not_reverted() {
+    const BAD: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: bad\ndata:\n  release: bad\n";
+    let edited = BAD.replace("release: bad", "release: as bad");
+    for (path, text) in
+        [("web/10-bad.yaml", BAD), ("other/bad.yaml", &edited), ("web/all.yaml", &format!("# all\n{BAD}"))]
+    {
+        let rig = rig("soak: 30m", "").await;
+        let commit = |from: &str, to: &str, text: &str| {
+            rig.fleet.repository.commit("main", |files| {
+                files.remove(&format!("cluster/manifests/{from}"));
+                files.insert(format!("cluster/manifests/{to}"), text.to_owned());
+            })
+        };
+        let bad = commit("none", "web/bad.yaml", BAD);
+        pass(3).await;
+        rig.order(Command::Halt, &bad, None).await.unwrap();
+        commit("web/bad.yaml", path, text);
+        pass(120).await;
+        assert_eq!(rig.revision("prod"), rig.first, "{path}");
+        rig.reach(&commit(path, "README.md", "Gone.")).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_that_is_given_again_goes_no_further_back_and_now_hurries_it() {
+    let rig = rig("", "windows: ['Mon 00:00-02:00']").await;
+    let good = rig.release("good");
+    rig.reach(&good).await;
+    pass(5).await;
+    let bad = rig.release("bad");
+    rig.reach(&bad).await;
+    pass(120).await;
+    send(&rig, Command::Rollback, rollback()).await.unwrap();
+    for revision in [None, Some(bad)] {
+        let again = Request { revision, ..rollback() };
+        let refusal = send(&rig, Command::Rollback, again.clone()).await.unwrap_err();
+        assert!(format!("{refusal:?}").contains("is rolled back already"), "{refusal:?}");
+        send(&rig, Command::Rollback, Request { now: true, ..again }).await.unwrap();
+        pass(10).await;
+        assert_eq!(rig.revision("prod"), good);
+    }
+    send(&rig, Command::Rollback, Request { revision: Some(good), now: true, ..rollback() }).await.unwrap();
+    pass(10).await;
+    assert_eq!(rig.revision("prod"), rig.first);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_revert_of_only_the_last_commit_of_a_push_is_not_enough_nor_does_a_rebase_shed_the_halt() {
     let rig = rig("soak: 30m", "").await;
     rig.release("bad");
