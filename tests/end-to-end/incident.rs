@@ -62,6 +62,18 @@ async fn a_bad_commit_a_bad_edit_and_a_lost_state_are_dealt_with_as_the_runbook_
     paste(lab, &controller, &advice(lab, &controller, &bad).await?).await?;
     await_verified(&controller, &fix).await?;
 
+    // A halt of a commit inside a push shows with that push.
+    lab.repository.git("checkout --quiet -b push").await?;
+    let inner = commit(lab, &[("note", "inner")]).await?;
+    let push = commit(lab, &[("note", "outer")]).await?;
+    lab.repository.git("checkout --quiet -B main").await?;
+    await_verified(&controller, &push).await?;
+    paste(lab, &controller, &format!("clm halt {inner} --reason 'a doubt'")).await?;
+    let story = paste(lab, &controller, &format!("clm history {inner:.7}")).await?;
+    assert!(story.contains("halted") && story.contains("a doubt"), "{story}");
+    paste(lab, &controller, &format!("clm resume {inner} --reason 'it was fine'")).await?;
+    let (first_fix, fix) = (fix, push);
+
     // A pull request that edits the registry and the policy.
     lab.repository.git("checkout --quiet -b edit").await?;
     lab.records[1]["config_items"] = json!({"release": "edited"});
@@ -92,7 +104,7 @@ async fn a_bad_commit_a_bad_edit_and_a_lost_state_are_dealt_with_as_the_runbook_
     let updates = paste(lab, &controller, "clm history --cluster production --output json").await?;
     let releases: Vec<Value> =
         serde_json::from_str::<Vec<Value>>(&updates)?.iter().map(|it| it["release"].clone()).collect();
-    assert_eq!(releases, [&good, &bad, &good, &fix, &edit, &fix].map(|id| json!(id)));
+    assert_eq!(releases, [&good, &bad, &good, &first_fix, &fix, &edit, &fix].map(|id| json!(id)));
 
     // The state is lost, and restored from a backup.
     let plane = &lab.sites[0].cluster.plane;

@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use clm_core::fleet::{Order, Orders};
 use clm_core::history::{Ending, MOST_RELEASES, Release, UpdateRecord};
 use clm_core::list_briefly;
+use clm_core::version::Revision;
 use clm_engine::status::{ClusterView, Snapshot, Standing};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -70,8 +71,14 @@ fn is_telling(update: &UpdateRecord) -> bool {
     update.error.is_some() || update.outcome == Ending::Succeeded
 }
 
+/// An order may name any commit of a push.
+fn is_part_of(revision: &Revision, release: &Release) -> bool {
+    let id = revision.release_id();
+    id == release.id || release.commits.iter().any(|commit| commit.id == id)
+}
+
 fn summary(release: &Release, orders: &Orders) -> Value {
-    let own = orders.0.iter().map(|order| &order.revision).filter(|it| it.release_id() == release.id);
+    let own = orders.0.iter().map(|order| &order.revision).filter(|it| is_part_of(it, release));
     let Release { id, commit, tracks, seen_at, author, subject, .. } = release;
     json!({
         "id": id, "commit": commit, "tracks": tracks, "seen_at": seen_at, "author": author, "subject": subject,
@@ -97,7 +104,7 @@ fn starts_with(id: &str, start: &str) -> bool {
     id.starts_with(start) || id.split(';').any(|part| part.rsplit('=').next().is_some_and(|id| id.starts_with(start)))
 }
 
-/// A release that the history does not have is still known by the clusters that run it or have tried it.
+/// A release that the history does not have is still known by the clusters that have tried it, and by orders.
 fn find(snapshot: &Snapshot, start: &str) -> Vec<Release> {
     let all = || snapshot.releases.0.iter();
     let mut found: Vec<Release> = all().filter(|release| release.id.starts_with(start)).cloned().collect();
@@ -114,6 +121,9 @@ fn find(snapshot: &Snapshot, start: &str) -> Vec<Release> {
         for id in ids.chain(&cluster.desired_release).filter(|id| starts_with(id, start)) {
             tracks.entry(id).or_default().insert(cluster.track.clone());
         }
+    }
+    for order in snapshot.orders.iter().filter(|it| it.revision.name.is_none() && starts_with(&it.revision.id, start)) {
+        tracks.entry(&order.revision.id).or_default().extend(order.tracks.iter().cloned());
     }
     let bare = |(id, tracks): (&String, BTreeSet<String>)| Release {
         id: id.clone(),
@@ -145,7 +155,10 @@ fn outcome(cluster: &ClusterView, release: &Release, including: &BTreeSet<&str>)
 
 pub async fn one(State(web): State<Web>, Path(id): Path<String>) -> Response {
     let snapshot = web.controller.status.borrow().clone();
-    let found = if id.len() < SHORTEST_ID { Vec::new() } else { find(&snapshot, &id) };
+    if id.len() < SHORTEST_ID {
+        return refuse(StatusCode::NOT_FOUND, format!("give at least {SHORTEST_ID} characters of the revision's id"));
+    }
+    let found = find(&snapshot, &id);
     let release = match &found[..] {
         [release] => release,
         [] => return refuse(StatusCode::NOT_FOUND, format!("the history has no revision {id:?}")),
@@ -155,7 +168,7 @@ pub async fn one(State(web): State<Web>, Path(id): Path<String>) -> Response {
         }
     };
     let including = snapshot.releases.including(release);
-    let is_about = |order: &&Order| order.releases().any(|it| it.release_id() == release.id);
+    let is_about = |order: &&Order| order.releases().any(|it| is_part_of(it, release));
     let lanes = snapshot.stages.iter().filter(|lane| release.tracks.contains(&lane.track));
     let stages = lanes.map(|lane| {
         let target = match lane.target.as_deref() {

@@ -12,13 +12,14 @@ use crate::output::{self, Format, plain};
 #[derive(clap::Args)]
 pub struct Args {
     /// A release or a commit, by at least 4 characters of its id [default: list the releases]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     revision: Option<String>,
     /// Show this cluster's updates; an id or an alias
     #[arg(long, value_name = "ID", conflicts_with = "revision")]
     cluster: Option<String>,
     /// How many releases to list
-    #[arg(long, value_name = "N", default_value_t = 20)]
-    limit: usize,
+    #[arg(long, value_name = "N", default_value = "20")]
+    limit: std::num::NonZeroUsize,
     #[command(flatten)]
     server: Server,
 }
@@ -120,9 +121,10 @@ pub async fn run(Args { revision, cluster, limit, server }: Args) -> Result<()> 
             (answer.clone(), release(&answer)?)
         }
         (_, Some(id)) => server.get(&["clusters", &id], &[]).await.map(|it| (it["history"].clone(), updates(&it)))?,
-        _ => {
-            server.get(&["revisions"], &[("limit", limit)]).await.map(|it| (it["revisions"].clone(), releases(&it)))?
-        }
+        _ => server
+            .get(&["revisions"], &[("limit", limit.get())])
+            .await
+            .map(|it| (it["revisions"].clone(), releases(&it)))?,
     };
     match server.output {
         Format::Json => return output::print_json(&answer),
