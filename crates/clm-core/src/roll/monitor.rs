@@ -118,6 +118,7 @@ impl<'a> PoolNodes<'a> {
         &self,
         among: &[&Node],
         suspects: &BTreeMap<String, String>,
+        wants_one: bool,
         seen: &mut Observation,
     ) -> Option<BTreeSet<String>> {
         if self.old.iter().any(|node| !node.is_ready() || node.annotations.contains_key(marks::REINSTALL)) {
@@ -139,7 +140,13 @@ impl<'a> PoolNodes<'a> {
         // One whose own pods are not Ready is the likeliest to be broken.
         let is_ailing = |pods: &[Pod]| pods.iter().any(is_stuck);
         let has_ailing = idle.iter().any(|(_, pods)| is_ailing(pods));
-        let chosen = idle.iter().filter(|(_, pods)| is_ailing(pods) || !has_ailing && idle.len() < lists.len());
+        // Otherwise it is the one that came up last. A reinstalled machine keeps its Node, and restarts its DaemonSets.
+        let came_up = |node: &Node, pods: &[Pod]| {
+            pods.iter().filter(|pod| !must_leave(pod)).map(|pod| pod.ready_changed).min().unwrap_or(node.created)
+        };
+        let since = idle.iter().map(|(node, pods)| came_up(node, pods)).max().filter(|_| wants_one);
+        let is_spare = |node: &Node, pods: &[Pod]| idle.len() < lists.len() && Some(came_up(node, pods)) >= since;
+        let chosen = idle.iter().filter(|(node, pods)| is_ailing(pods) || !has_ailing && is_spare(node, pods));
         Some(chosen.map(|(node, _)| node.name.clone()).collect())
     }
 
@@ -346,7 +353,7 @@ impl PoolMonitor {
             verdict.rescues = self.rescues.assess(pool, &all, drains, recovery, seen);
             if !nodes.old.is_empty() {
                 // One that the shrink has begun to drain keeps its place.
-                let found = nodes.idle_nodes(&all, &verdict.rescues, seen)?;
+                let found = nodes.idle_nodes(&all, &verdict.rescues, false, seen)?;
                 self.idle_nodes.retain(|name| nodes.draining.iter().any(|node| node.name == *name));
                 self.idle_nodes.extend(found);
                 verdict.idle_nodes.clone_from(&self.idle_nodes);
@@ -356,7 +363,7 @@ impl PoolMonitor {
             verdict.rescues = self.rescues.assess(pool, &nodes.old, drains, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             if nodes.spares == Spares::None && nodes.new.is_empty() {
-                verdict.idle_nodes = nodes.idle_nodes(&nodes.old, &verdict.rescues, seen)?;
+                verdict.idle_nodes = nodes.idle_nodes(&nodes.old, &verdict.rescues, true, seen)?;
                 if let Some(name) = verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name)).cloned()
                 {
                     verdict.rescues.remove(&name);

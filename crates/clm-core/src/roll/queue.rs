@@ -282,7 +282,9 @@ impl<'a> DrainQueue<'a> {
         self.waits.push(proof_wait.unwrap_or_else(|| {
             Wait::new(Reason::Drain, report.to_string()).until(report.deadline.max(self.alarm.now))
         }));
-        let may_park = !is_bad && (context.is_proved() || self.risks_node());
+        // If it serves nothing, an earlier image may have broken it, and a working node must not be risked in its place.
+        let is_suspect = self.memory.idle_node.as_ref() == Some(&node.name) && !context.contended;
+        let may_park = !is_bad && (context.is_proved() || self.risks_node() && !is_suspect);
         if may_park && (self.takers > 0 || context.contended) && self.has_stalled(report) {
             self.memory.parked.insert(id.to_owned(), self.alarm.now);
             self.takers = self.takers.saturating_sub(1);
