@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use clm_core::fleet::Orders;
-use clm_core::state::State;
+use clm_core::state::{Stamp, State};
 use clm_engine::ports::StateStore;
 use clm_engine::{Fence, StateCell};
 use clm_kube::Lease;
@@ -21,16 +21,28 @@ const LEASE_PATIENCE: Duration = Duration::from_secs(18);
 pub struct Stored {
     pub orders: Orders,
     pub state_cell: StateCell,
+    /// The ids of the other controllers' states.
+    peers: Vec<String>,
+}
+
+impl Stored {
+    /// Whether the controller that wrote the stamp has its halts here.
+    pub fn knows(&self, stamp: &Stamp) -> bool {
+        let state = self.state_cell.state();
+        stamp.state == state.id || self.peers.contains(&stamp.state) || Some(stamp.at) < state.adopted_at
+    }
 }
 
 async fn read(store: std::sync::Arc<dyn StateStore>) -> Result<Stored> {
     let peers = store.peers().await.context("cannot read the state of the other controllers")?;
     let state_cell = StateCell::open(store).await?;
-    let mut orders = state_cell.state().orders.clone();
+    let (mut orders, mut ids) = (state_cell.state().orders.clone(), Vec::new());
     for peer in peers {
-        orders.extend(State::decode(&peer.bytes).map_err(anyhow::Error::msg).context(peer.name)?.orders);
+        let state = State::decode(&peer.bytes).map_err(anyhow::Error::msg).context(peer.name)?;
+        orders.extend(state.orders);
+        ids.push(state.id);
     }
-    Ok(Stored { orders: Orders::merged(&orders), state_cell })
+    Ok(Stored { orders: Orders::merged(&orders), state_cell, peers: ids })
 }
 
 async fn acquire(lease: &mut Lease, fence: &Fence, stop: &CancellationToken) -> Result<()> {

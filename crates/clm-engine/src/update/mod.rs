@@ -18,6 +18,7 @@ use clm_core::Strings;
 use clm_core::cluster::Cluster;
 use clm_core::settings::{DrainSettings, RollSettings};
 use clm_core::state::Applied;
+use clm_core::state::Stamp;
 use clm_render::{Channel, Rendering};
 
 pub(crate) use context::UpdateContext;
@@ -134,6 +135,11 @@ impl Provisioner {
         };
         update.check_stamp(owner).await?;
         update.renew_stamp(owner).await
+    }
+
+    /// The stamp of the controller that manages the cluster, unless its control plane is down.
+    pub async fn read_stamp(&self, task: &Task, request: &Request) -> Result<Option<Stamp>, TaskError> {
+        self.without_rendering(task, request).await?.stamp_if_up().await
     }
 
     /// With the channel's defaults, as far as they can be had.

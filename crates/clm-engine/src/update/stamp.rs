@@ -31,22 +31,44 @@ impl UpdateContext<'_> {
         self.task.write("record who manages the cluster", note).await
     }
 
-    /// `None` for a cluster that has no stamp to read: it has yet to be created, or the state's origin is known.
-    async fn api_for_stamp(&self, owner: &Owner) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
-        let is_empty = async || match self.infrastructure() {
-            Some(infrastructure) => Ok::<_, TaskError>(infrastructure.own_machines().await?.is_empty()),
+    async fn has_no_machines(&self) -> Result<bool, TaskError> {
+        match self.infrastructure() {
+            Some(infrastructure) => Ok(infrastructure.own_machines().await?.is_empty()),
             None => Ok(false),
-        };
-        if self.is_new() && is_empty().await? {
+        }
+    }
+
+    async fn api_if_up(&self) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
+        let Ok(api) = self.api().await else { return Ok(None) };
+        Ok(self.task.abortable(self.task.await_answer(api.ping())).await?.is_ok().then_some(api))
+    }
+
+    async fn read_stamp(&self, api: &dyn ClusterApi) -> Result<Option<Stamp>, TaskError> {
+        match self.task.ask("read the cluster's stamp", || api.read_stamp(&self.cluster().id)).await? {
+            Err(error) if error.code != Code::Forbidden => Err(error.during("cannot read the cluster's stamp").into()),
+            stamp => Ok(stamp.unwrap_or_default()),
+        }
+    }
+
+    /// Also `None` if the control plane is down.
+    pub(super) async fn stamp_if_up(&self) -> Result<Option<Stamp>, TaskError> {
+        if self.is_new() && self.has_no_machines().await? {
             return Ok(None);
         }
-        if let Ok(api) = self.api().await
-            && self.task.abortable(self.task.await_answer(api.ping())).await?.is_ok()
-        {
+        let Some(api) = self.api_if_up().await? else { return Ok(None) };
+        self.read_stamp(api.as_ref()).await
+    }
+
+    /// `None` for a cluster that has no stamp to read: it has yet to be created, or the state's origin is known.
+    async fn api_for_stamp(&self, owner: &Owner) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
+        if self.is_new() && self.has_no_machines().await? {
+            return Ok(None);
+        }
+        if let Some(api) = self.api_if_up().await? {
             return Ok(Some(api));
         }
         // This update may be what repairs its control plane.
-        if owner.state_cell.state().adopted_at.is_some() || is_empty().await? {
+        if owner.state_cell.state().adopted_at.is_some() || self.has_no_machines().await? {
             return Ok(None);
         }
         self.ready_api().await.map(Some)
@@ -59,18 +81,13 @@ impl UpdateContext<'_> {
             return Ok(());
         }
         let Some(api) = self.api_for_stamp(owner).await? else { return self.note_ownership(owner, false).await };
-        match self.task.ask("read the cluster's stamp", || api.read_stamp(id)).await? {
-            Ok(Some(stamp)) if !owner.accepts(&stamp) => {
-                let message =
-                    format!("it was given {} at {:.0}, and the state has no record of that", stamp.version, stamp.at);
-                Err(Error { code: Code::LostState, ..Error::permanent(message) }.into())
-            }
-            Err(error) if error.code != Code::Forbidden => Err(error.during("cannot read the cluster's stamp").into()),
-            _ => {
-                self.note_ownership(owner, false).await?;
-                self.stamp(owner, &self.cluster().status.current_version).await
-            }
+        if let Some(stamp) = self.read_stamp(api.as_ref()).await?.filter(|stamp| !owner.accepts(stamp)) {
+            let message =
+                format!("it was given {} at {:.0}, and the state has no record of that", stamp.version, stamp.at);
+            return Err(Error { code: Code::LostState, ..Error::permanent(message) }.into());
         }
+        self.note_ownership(owner, false).await?;
+        self.stamp(owner, &self.cluster().status.current_version).await
     }
 
     /// An update that has changed nothing leaves a stamp as it is.

@@ -29,6 +29,9 @@ pub struct Args {
     /// Do not ask before taking several clusters
     #[arg(long)]
     yes: bool,
+    /// Also take a cluster whose controller keeps its state elsewhere; that controller's halts do not hold
+    #[arg(long)]
+    without_state: bool,
     #[arg(long, default_value = "text")]
     output: Format,
     #[command(flatten)]
@@ -86,7 +89,7 @@ async fn provision_all(
             () if cluster.is_production() && unproved.contains(&cluster.channel) => {
                 ("skipped", "a test cluster on its channel has failed".to_owned())
             }
-            () => match provision(survey, entry, stored, args.fleet.updates.dry_run, stop)
+            () => match provision(args, survey, entry, stored, stop)
                 .instrument(tracing::info_span!("update", cluster = %cluster.id))
                 .await
             {
@@ -116,7 +119,8 @@ async fn provision_all(
 }
 
 /// The cluster is to get its record as the registry lists it now, so that counts as the newest edit.
-async fn check_halts(survey: &Survey, entry: &Entry, Stored { orders, state_cell }: &Stored, id: &str) -> Result<()> {
+async fn check_halts(survey: &Survey, entry: &Entry, stored: &Stored, id: &str) -> Result<()> {
+    let Stored { orders, state_cell, .. } = stored;
     if orders.0.is_empty() {
         return Ok(());
     }
@@ -141,16 +145,23 @@ async fn check_halts(survey: &Survey, entry: &Entry, Stored { orders, state_cell
 
 /// No daemon will carry on from here, so an update that ends early releases its marks.
 async fn provision(
+    args: &Args,
     survey: &Survey,
     entry: &Entry,
     stored: &Stored,
-    dry_run: bool,
     stop: &CancellationToken,
 ) -> Result<String> {
     let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
     check_halts(survey, entry, stored, &request.revision).await?;
     let task = Task::new(Clock::System, stop.clone(), Arc::new(()));
-    if dry_run {
+    if !args.without_state && provisioner.read_stamp(&task, &request).await?.is_some_and(|it| !stored.knows(&it)) {
+        bail!(
+            "a controller manages it, and may have halted this change, but its state is not in {}; give that \
+             controller's --state-dir or --lease, or --without-state to go ahead regardless",
+            stored.state_cell.store().place()
+        );
+    }
+    if args.fleet.updates.dry_run {
         return Ok(provisioner.preview(&task, &request).await?.to_string());
     }
     let result = progress::showing(&task, entry.cluster.id.as_str(), provisioner.provision(&task, &request)).await;
