@@ -161,6 +161,8 @@ struct PoolMonitor {
     prover: Prover,
     rescues: Rescues,
     idle_nodes: BTreeSet<String>,
+    /// The idle node that goes first because it had a stuck pod.
+    risked: Option<String>,
     has_had_old_nodes: bool,
 }
 
@@ -364,8 +366,11 @@ impl PoolMonitor {
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             if nodes.spares == Spares::None && nodes.new.is_empty() {
                 verdict.idle_nodes = nodes.idle_nodes(&nodes.old, &verdict.rescues, true, seen)?;
-                if let Some(name) = verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name)).cloned()
-                {
+                // The choice holds, also if the pod gets stuck again on another node.
+                let chosen = self.risked.take().filter(|name| nodes.draining.iter().any(|node| node.name == *name));
+                let with_stuck_pod = verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name));
+                self.risked = chosen.or(with_stuck_pod.cloned());
+                if let Some(name) = self.risked.clone() {
                     verdict.rescues.remove(&name);
                     verdict.idle_nodes = [name].into();
                     verdict.idle_node_has_stuck_pod = true;

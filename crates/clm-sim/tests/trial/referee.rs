@@ -320,7 +320,10 @@ impl Trial {
                 records.filter_map(|record| self.commits.iter().find(|commit| commit.id == record.next)).collect();
             let halts: Vec<Given> = referee.halts([earliest, *at]).filter(|it| it.is_about_commit).cloned().collect();
             // With another registry edit it is another release, which may be the fix.
-            let last_edit = ours().rfind(|it| it.at <= *at).and_then(|it| it.last_edit);
+            // The first stage tries such a release as a whole, whichever of its clusters was edited.
+            let is_peer = |other: &str| other == id || other.starts_with("test") && id.starts_with("test");
+            let last_edit =
+                stored.iter().filter(|it| it.at <= *at && is_peer(&it.cluster)).filter_map(|it| it.last_edit).max();
             let is_halted = |id: &str| halts.iter().any(|halt| halt.release == id && last_edit <= halt.edited);
             let is_allowed = begun.iter().any(|commit| !is_halted(&commit.id));
             let has_halted_change = |commit: &str| {
