@@ -311,6 +311,8 @@ impl Question<'_, '_> {
         // If the drain has taken none of its pods, it was short before. What it has is then spared as the whole was.
         self.state.is_passed_by = self.state.has_lost_pod;
         self.state.lacked = size.saturating_sub(ready);
+        // The next of its pods may ask before this eviction is answered.
+        self.state.waiting_since = None;
         let (name, waited) = (self.name, time::show(self.pass.order.settings.ready_timeout));
         let message = || format!("{name} has had no new Ready pod for {waited}, and the drain goes on without waiting");
         self.pass.warn(&format!("{name} has stalled"), message);
