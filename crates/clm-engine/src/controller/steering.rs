@@ -34,9 +34,14 @@ impl Controller {
     }
 
     pub(super) fn with_view<T>(&self, now: Timestamp, use_it: impl FnOnce(&FleetInput) -> T) -> T {
-        let (config, state) = (&self.parts.config, self.parts.records.state_cell.state());
         let unheard = self.problems.get("peers").map(|why| Wait::new(Reason::State, why));
-        let holds = self.fleet.holds(&self.parts, unheard.as_ref(), self.loss().as_ref(), now);
+        self.with_held_view(now, unheard.as_ref(), use_it)
+    }
+
+    /// `hold` is a reason for no cluster to start.
+    fn with_held_view<T>(&self, now: Timestamp, hold: Option<&Wait>, use_it: impl FnOnce(&FleetInput) -> T) -> T {
+        let (config, state) = (&self.parts.config, self.parts.records.state_cell.state());
+        let holds = self.fleet.holds(&self.parts, hold, self.loss().as_ref(), now);
         let logs = self.fleet.clusters.values().filter_map(|known| known.log());
         let edit_logs: Vec<_> = logs.filter(|log| log.last_edit().is_some()).collect();
         let orders = self.orders();
@@ -152,8 +157,9 @@ impl Controller {
         }
         if let Err(error) = &saved {
             let wait = Wait::new(Reason::State, &error.message).until(parts.clock.after(SAVE_RETRY));
-            let starts = plan.decisions.iter_mut().filter(|decision| decision.step == Step::Start);
-            starts.for_each(|decision| decision.step = Step::Wait(wait.clone()));
+            // The places then go to the updates that are under way.
+            let now = parts.clock.now();
+            plan.decisions = self.with_held_view(now, Some(&wait), |view| planner::plan(view, now).decisions);
         }
         let (is_saved, loss) = (saved.is_ok(), self.loss().map(|loss| loss.wait.detail));
         // The lost state may need any of them.
