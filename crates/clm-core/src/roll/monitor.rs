@@ -4,24 +4,22 @@
 //! When either fails, it names the nodes that are to blame, and the roll turns back.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use super::daemon_sets::DaemonSets;
+use super::idle::IdleNodes;
 use super::observation::Observation;
-use super::proof::{Proof, ProofFailure, ProofInput, Prover, SAMPLED_NODES};
+use super::pool_nodes::PoolNodes;
+use super::proof::{Proof, ProofFailure, ProofInput, Prover};
 use super::recovery::{MovedWorkload, NodeBaseline, Recovery, Shortfall, comes_back};
 use super::rescue::Rescues;
-use super::{Goal, NodeIndex, NodeState, Outcome, PoolDecision, PoolPlanner, PoolRoll, Spares};
-use crate::drain::{DrainOrder, Report, Scope, must_leave};
+use super::{Goal, NodeState, Outcome, PoolDecision, PoolRoll, Spares};
+use crate::drain::{DrainOrder, Report, Scope};
 use crate::node::{Node, NodePatch};
 use crate::waiting::{Reason, Wait};
-use crate::workload::Pod;
 use crate::{marks, time};
 
 /// A roll that has more new nodes than this has got past its proof.
 const MOST_UNPROVED: usize = 20;
-/// A pod that has been unready for less, and is not failing, says nothing against its node.
-const STARTING: Duration = Duration::from_secs(5 * 60);
 
 /// What the monitor says of one pool. The default holds nothing back.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -54,115 +52,12 @@ impl Assessment {
     }
 }
 
-/// A pool's Nodes, without those that are quarantined.
-pub struct PoolNodes<'a> {
-    pub old: Vec<&'a Node>,
-    /// Those that are Ready, the oldest first.
-    pub new: Vec<&'a Node>,
-    pub spares: Spares,
-    /// With the quarantined ones.
-    draining: Vec<&'a Node>,
-    zones: BTreeMap<&'a str, String>,
-    /// The controller's node, while it is not the last.
-    spared: Option<&'a str>,
-}
-
-impl<'a> PoolNodes<'a> {
-    pub fn new(pool: &PoolRoll, planner: &dyn PoolPlanner, index: &NodeIndex<'a>, own_node: Option<&'a str>) -> Self {
-        let spares = planner.spares(&pool.settings);
-        let mut nodes = Self {
-            old: Vec::new(),
-            new: Vec::new(),
-            spares,
-            draining: Vec::new(),
-            zones: BTreeMap::new(),
-            spared: None,
-        };
-        for member in planner.members(index) {
-            let Some(node) = index.of(&member.id) else { continue };
-            nodes.zones.insert(&node.name, member.zone);
-            if marks::is_draining(node) {
-                nodes.draining.push(node);
-            }
-            if marks::is_quarantined(node) {
-                continue;
-            }
-            if member.is_old {
-                nodes.old.push(node);
-            } else if node.is_ready() {
-                nodes.new.push(node);
-            }
-        }
-        if nodes.old.len() > 1 {
-            nodes.spared = own_node;
-        }
-        nodes
-    }
-
-    /// A pod with a volume can follow it only within its zone.
-    pub(super) fn may_probe_with(&self, pod: &Pod, started: &[&Node]) -> bool {
-        let zone = self.zones.get(pod.node.as_str());
-        let has_node_in_zone = started.iter().any(|node| self.zones.get(node.name.as_str()) == zone);
-        let can_follow = pod.claims.is_empty() || has_node_in_zone || self.spares == Spares::OnDemand;
-        can_follow && self.spared != Some(&pod.node)
-    }
-
-    /// Lower for an old node that the pool can do without sooner, since its zone has a new one.
-    pub(super) fn place_in_line(&self, node: &str) -> u8 {
-        u8::from(self.new.iter().all(|new| self.zones.get(new.name.as_str()) != self.zones.get(node)))
-    }
-
-    /// Some of the nodes with no Ready pod to move, unless a node is out of service already. `None` until the pods are
-    /// listed.
-    fn idle_nodes(
-        &self,
-        among: &[&Node],
-        suspects: &BTreeMap<String, String>,
-        wants_one: bool,
-        seen: &mut Observation,
-    ) -> Option<BTreeSet<String>> {
-        if self.old.iter().any(|node| !node.is_ready() || node.annotations.contains_key(marks::REINSTALL)) {
-            return Some(BTreeSet::new());
-        }
-        let mut nodes: Vec<&Node> = among.iter().copied().rev().collect();
-        nodes.sort_by_key(|node| (!suspects.contains_key(&node.name), !marks::is_draining(node)));
-        let lists: Vec<_> = nodes.iter().take(SAMPLED_NODES).map(|node| seen.pods_on(&node.name)).collect();
-        let lists: Vec<&[Pod]> = lists.into_iter().collect::<Option<_>>()?;
-        let now = seen.alarm.now;
-        let is_stuck = |pod: &Pod| {
-            let has_had_time =
-                pod.failing || suspects.contains_key(&pod.node) || time::between(pod.ready_changed, now) > STARTING;
-            pod.is_alive() && !pod.ready && has_had_time
-        };
-        let is_idle = |pods: &[Pod]| pods.iter().all(|pod| !must_leave(pod) || !pod.is_alive() || is_stuck(pod));
-        let idle = nodes.iter().zip(&lists).filter(|(node, pods)| is_idle(pods) && self.spared != Some(&node.name));
-        let idle: Vec<(&&Node, &&[Pod])> = idle.collect();
-        // One whose own pods are not Ready is the likeliest to be broken.
-        let is_ailing = |pods: &[Pod]| pods.iter().any(is_stuck);
-        let has_ailing = idle.iter().any(|(_, pods)| is_ailing(pods));
-        // Otherwise it is the one that came up last. A reinstalled machine keeps its Node, and restarts its DaemonSets.
-        let came_up = |node: &Node, pods: &[Pod]| {
-            pods.iter().filter(|pod| !must_leave(pod)).map(|pod| pod.ready_changed).min().unwrap_or(node.created)
-        };
-        let since = idle.iter().map(|(node, pods)| came_up(node, pods)).max().filter(|_| wants_one);
-        let is_spare = |node: &Node, pods: &[Pod]| idle.len() < lists.len() && Some(came_up(node, pods)) >= since;
-        let chosen = idle.iter().filter(|(node, pods)| is_ailing(pods) || !has_ailing && is_spare(node, pods));
-        Some(chosen.map(|(node, _)| node.name.clone()).collect())
-    }
-
-    pub(super) fn newest(&self) -> BTreeSet<String> {
-        self.new.last().map(|node| node.name.clone()).into_iter().collect()
-    }
-}
-
 #[derive(Debug, Default)]
 struct PoolMonitor {
     daemon_sets: DaemonSets,
     prover: Prover,
     rescues: Rescues,
-    idle_nodes: BTreeSet<String>,
-    /// The idle node that goes first because it had a stuck pod.
-    risked: Option<String>,
+    idle_nodes: IdleNodes,
     has_had_old_nodes: bool,
 }
 
@@ -267,7 +162,7 @@ impl Monitor {
         let blamed: BTreeSet<&String> = failures.iter().flat_map(|(_, failure)| &failure.bad_nodes).collect();
         for (pool, nodes) in pools.iter_mut().zip(nodes) {
             // A pod of one pool may have gone to a node of another.
-            let bad_nodes = blamed.iter().copied().filter(|name| nodes.zones.contains_key(name.as_str()));
+            let bad_nodes = blamed.iter().copied().filter(|name| nodes.has(name));
             let bad_nodes: BTreeSet<String> = bad_nodes.cloned().collect();
             // Its new nodes may have the same fault, and would attract the pods of the bad ones.
             let is_unproved =
@@ -351,30 +246,16 @@ impl PoolMonitor {
         let mut verdict = Assessment::default();
         if pool.goal == Goal::Shrink {
             // The stack update that follows may make any of them old.
-            let all = [&nodes.old[..], &nodes.new].concat();
-            verdict.rescues = self.rescues.assess(pool, &all, drains, recovery, seen);
+            verdict.rescues = self.rescues.assess(pool, &nodes.all(), drains, recovery, seen);
             if !nodes.old.is_empty() {
-                // One that the shrink has begun to drain keeps its place.
-                let found = nodes.idle_nodes(&all, &verdict.rescues, false, seen)?;
-                self.idle_nodes.retain(|name| nodes.draining.iter().any(|node| node.name == *name));
-                self.idle_nodes.extend(found);
-                verdict.idle_nodes.clone_from(&self.idle_nodes);
+                self.idle_nodes.for_shrink(nodes, &mut verdict, seen)?;
             }
         }
         if pool.goal.replaces() {
             verdict.rescues = self.rescues.assess(pool, &nodes.old, drains, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             if nodes.spares == Spares::None && nodes.new.is_empty() {
-                verdict.idle_nodes = nodes.idle_nodes(&nodes.old, &verdict.rescues, true, seen)?;
-                // The choice holds, also if the pod gets stuck again on another node.
-                let chosen = self.risked.take().filter(|name| nodes.draining.iter().any(|node| node.name == *name));
-                let with_stuck_pod = verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name));
-                self.risked = chosen.or(with_stuck_pod.cloned());
-                if let Some(name) = self.risked.clone() {
-                    verdict.rescues.remove(&name);
-                    verdict.idle_nodes = [name].into();
-                    verdict.idle_node_has_stuck_pod = true;
-                }
+                self.idle_nodes.for_risk(nodes, &mut verdict, seen)?;
             }
             self.daemon_sets.learn(&sample, seen);
             verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::monitor::PoolNodes;
 use super::observation::Observation;
+use super::pool_nodes::PoolNodes;
 use super::recovery::{Recovery, comes_back};
 use super::{PoolRoll, Spares};
 use crate::drain::{Protections, Report, forecast};

@@ -132,6 +132,8 @@ pub struct DrainQueue<'a> {
     /// The planner's own. A node that has one gets no other in this pass.
     pub patches: Vec<NodePatch>,
     evicting: Vec<Node>,
+    /// By name, the first drain that this pass has carried on with no new node. An earlier roll may have begun several.
+    risked: Option<String>,
     /// How many more stalled drains can give their turn to a node that waits.
     takers: usize,
     begun: u32,
@@ -150,6 +152,7 @@ impl<'a> DrainQueue<'a> {
             waits: Vec::new(),
             patches: Vec::new(),
             evicting: Vec::new(),
+            risked: None,
             takers: 0,
             begun: 0,
             held_back: HeldBack::Nothing,
@@ -211,15 +214,20 @@ impl<'a> DrainQueue<'a> {
     }
 
     /// With no spare machine, the first node has to go before anything can be proved.
-    fn risks_node(&self) -> bool {
+    pub fn risks_node(&self) -> bool {
         self.context.verdict.proof == Proof::NoNewNode && self.context.spares == Spares::None
     }
 
     /// Then this node must stay in service.
     fn another_is_risked(&self, node: &Node) -> bool {
-        let bad = self.entries.iter().filter(|entry| self.context.is_bad(entry.node)).find_map(|entry| entry.node);
-        let at_risk = bad.map(|node| &node.name).or(self.memory.idle_node.as_ref());
-        self.risks_node() && at_risk.is_some_and(|name| *name != node.name)
+        if !self.risks_node() {
+            return false;
+        }
+        let nodes = || self.entries.iter().filter_map(|entry| entry.node);
+        let bad = nodes().find(|node| self.context.is_bad(Some(node)));
+        let lost = bad.or_else(|| nodes().find(|node| node.annotations.contains_key(marks::REINSTALL)));
+        let at_risk = lost.map(|node| &node.name).or(self.memory.idle_node.as_ref()).or(self.risked.as_ref());
+        at_risk.is_some_and(|name| *name != node.name)
     }
 
     /// The choice holds from one pass to the next, since a cordon changes the order of the entries.
@@ -262,6 +270,7 @@ impl<'a> DrainQueue<'a> {
             _ if self.memory.probed.contains(id) || !context.is_proved() && !self.risks_node() => return false,
             _ => context.verdict.kept.get(&node.name).cloned(),
         };
+        self.risked = self.risks_node().then(|| node.name.clone());
         let Some(report) = context.report(node) else {
             self.waits.extend(reason_to_keep.filter(|_| !context.is_proved()));
             self.waits.push(Wait::new(Reason::Drain, format!("node {} is about to be drained", node.name)));
@@ -275,6 +284,7 @@ impl<'a> DrainQueue<'a> {
         }
         if report.stage.has_failed() {
             self.give_up(id, report.to_string());
+            self.risked = None;
             return false;
         }
         // During a proof, the drain itself has nothing to do once its one pod has gone.
@@ -288,6 +298,7 @@ impl<'a> DrainQueue<'a> {
         if may_park && (self.takers > 0 || context.contended) && self.has_stalled(report) {
             self.memory.parked.insert(id.to_owned(), self.alarm.now);
             self.takers = self.takers.saturating_sub(1);
+            self.risked = None;
         } else {
             self.keep_draining(id, node);
         }

@@ -15,8 +15,10 @@ use run::Outcome;
 
 const QUICK: std::ops::Range<u64> = 0..40;
 /// Each of these once failed.
-const RECENT_SEEDS: &[u64] =
-    &[74, 96, 116, 148, 177, 933, 1197, 1202, 1259, 1565, 2589, 3515, 3570, 3691, 4190, 4595, 4895];
+const RECENT_SEEDS: &[u64] = &[
+    74, 96, 116, 148, 177, 745, 791, 933, 1197, 1202, 1259, 1443, 1565, 2589, 2638, 2836, 3317, 3515, 3570, 3691, 4190,
+    4595, 4895, 5148, 5238, 5442, 6048,
+];
 /// So did these, which do not draw the faults of `faults::NEWEST`.
 const ONCE_FAILED: &[u64] = &[143, 319, 477, 510, 519, 713, 869, 1083, 1499, 1790, 2395, 2642, 2856, 3316];
 /// So did these, which do not draw those of `faults::LATEST` either.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::pass::GroupPass;
 use super::pool_machines::{Machine, base, short_zones};
-use super::{Balancing, GroupChange, Timer};
+use super::{Balancing, GroupChange, Process, Timer};
 use crate::roll::Goal;
 use crate::time;
 use crate::waiting::{Reason, Wait};
@@ -15,6 +15,10 @@ impl GroupPass<'_> {
         for machine in self.machines.all.clone().iter().filter(|machine| machine.to_remove) {
             match machine.node {
                 None => self.end_unjoined(machine),
+                // The machine that is on its way can give the proof, and pods may need this node meanwhile.
+                Some(_) if self.queue.risks_node() && !self.may_risk_one() && !machine.is_bad => {
+                    self.memory.forget(Timer::Deregistration, &machine.instance.id)
+                }
                 Some(node) if self.queue.follow_drain(&machine.instance.id, node) => self.end_drained(machine),
                 Some(_) if !machine.is_draining() => self.memory.forget(Timer::Deregistration, &machine.instance.id),
                 Some(_) => {}
@@ -24,7 +28,7 @@ impl GroupPass<'_> {
 
     /// An old machine goes only while a new one shows that the configuration boots. With no surge, one is risked.
     fn may_remove(&self) -> bool {
-        !self.goal.replaces() || self.machines.ready_and_current() > 0 || self.margins.surge == 0
+        !self.goal.replaces() || self.machines.ready_and_current() > 0 || self.may_risk_one()
     }
 
     fn end_unjoined(&mut self, machine: &Machine) {
@@ -128,6 +132,8 @@ impl GroupPass<'_> {
             let is_surge =
                 machine.instance.current || self.machines.is_failed_canary(machine, &self.pool.groups[machine.group]);
             if is_surge && self.editors[machine.group].group.ledger.surge > 0 {
+                // It may have evened out the zones since a Spot loss. The next pass resumes this if they are even.
+                self.editors[machine.group].suspend(Process::Rebalance);
                 self.editors[machine.group].terminate(&machine.instance.id, true);
             }
         }

@@ -16,6 +16,10 @@ pub struct OwnWrites {
     /// The last ledger written to each group, and when.
     ledgers: BTreeMap<String, (Ledger, Timestamp)>,
     terminated: BTreeSet<String>,
+    /// The instances whose termination got no answer, each with its group.
+    unanswered: BTreeMap<String, String>,
+    /// Those of them that a read has shown to be gone.
+    vanished: BTreeSet<String>,
 }
 
 impl OwnWrites {
@@ -31,9 +35,24 @@ impl OwnWrites {
         }
     }
 
+    /// The change may have landed, and a plan from a read without it would contradict it.
+    pub fn note_unanswered(&mut self, group: &str, change: &GroupChange, now: Timestamp) {
+        match change {
+            GroupChange::Terminate { instance, .. } => {
+                self.unanswered.insert(instance.clone(), group.to_owned());
+            }
+            _ => self.note(group, change, now),
+        }
+    }
+
     /// The group without the instances that were terminated. `None` if the read is too old to act on.
-    pub fn correct(&self, mut group: Group, now: Timestamp) -> Option<Group> {
-        group.instances.retain(|instance| !self.terminated.contains(&instance.id));
+    pub fn correct(&mut self, mut group: Group, now: Timestamp) -> Option<Group> {
+        for (id, _) in self.unanswered.iter().filter(|(_, name)| **name == group.name) {
+            if group.instances.iter().all(|instance| instance.id != *id) {
+                self.vanished.insert(id.clone());
+            }
+        }
+        group.instances.retain(|it| !self.terminated.contains(&it.id) && !self.vanished.contains(&it.id));
         if let Some((written, at)) = self.ledgers.get(&group.name) {
             // An empty ledger has no tag, and so no serial.
             let are_both_empty = written.is_empty() && group.ledger.is_empty();

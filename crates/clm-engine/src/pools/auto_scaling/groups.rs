@@ -129,10 +129,7 @@ impl<'a> Groups<'a> {
     async fn note_failure(&mut self, group: &str, previous: Option<&GroupChange>, step: &GroupChange, error: &Error) {
         let Infrastructure { task, cloud, .. } = self.infrastructure;
         if error.kind == Kind::Unknown {
-            // It may have landed, and a plan from a read without it would contradict it.
-            if matches!(step, GroupChange::Record(_)) {
-                self.writes.note(group, step, task.clock.now());
-            }
+            self.writes.note_unanswered(group, step, task.clock.now());
         } else if let Some(GroupChange::Record(ledger @ Ledger { intent: Some(Intent::Repay { .. }), .. })) = previous {
             // The termination was refused, perhaps since an autoscaler has just ended the instance. With the intent
             // left in the ledger, that would pass for a repayment.
