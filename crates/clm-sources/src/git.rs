@@ -30,11 +30,18 @@ pub struct Git {
     options: GitOptions,
     /// The mirror, and the lock that makes it this process's alone.
     mirror: OnceCell<(PathBuf, std::fs::File)>,
-    /// Clusters that are updated at the same time share one copy.
-    loaded: Mutex<BTreeMap<String, Weak<Tree>>>,
+    loaded: Mutex<Loaded>,
     /// Of each commit that changes the file which names them.
     milestones: Mutex<BTreeMap<String, String>>,
     is_fetched: AtomicBool,
+}
+
+#[derive(Default)]
+struct Loaded {
+    /// By revision. Clusters that are updated at the same time share one copy.
+    in_use: BTreeMap<String, Weak<Tree>>,
+    /// It is kept for the next cluster in the queue.
+    last: Option<Arc<Tree>>,
 }
 
 impl Git {
@@ -322,12 +329,13 @@ impl ConfigSource for Git {
 
     async fn load(&self, revision: &str) -> Result<Arc<Tree>> {
         let mut loaded = self.loaded.lock().await;
-        if let Some(tree) = loaded.get(revision).and_then(Weak::upgrade) {
-            return Ok(tree);
-        }
-        let tree = Arc::new(self.read_tree(revision).await?);
-        loaded.retain(|_, tree| tree.strong_count() > 0);
-        loaded.insert(revision.to_owned(), Arc::downgrade(&tree));
+        let tree = match loaded.in_use.get(revision).and_then(Weak::upgrade) {
+            Some(tree) => tree,
+            None => Arc::new(self.read_tree(revision).await?),
+        };
+        loaded.last = Some(tree.clone());
+        loaded.in_use.retain(|_, tree| tree.strong_count() > 0);
+        loaded.in_use.insert(revision.to_owned(), Arc::downgrade(&tree));
         Ok(tree)
     }
 }

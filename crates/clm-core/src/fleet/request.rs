@@ -121,10 +121,13 @@ impl Request {
             let mut lanes = view.lanes.get(track).into_iter().flat_map(BTreeMap::values);
             lanes.any(|lane| lane.asked.as_deref() == Some(release.release_id()))
         };
-        let mut known: Vec<_> = stored.chain(heads).chain(ordered).collect();
-        known.sort_by_key(|(it, track)| (it.release_id(), !is_asked(it, track), it.edited, *track));
-        known.dedup();
+        // An order that was given while the channel could not be fetched may have other edits under the same id.
+        let in_play = stored.chain(heads).map(|found| (false, found));
+        let mut known: Vec<_> = in_play.chain(ordered.map(|found| (true, found))).collect();
         known
+            .sort_by_key(|(is_past, (it, track))| (it.release_id(), !is_asked(it, track), *is_past, it.edited, *track));
+        known.dedup();
+        known.into_iter().map(|(_, found)| found).collect()
     }
 
     /// Revisions whose first release no stage remembers. They get the registry as it is now, or as it was before the
@@ -159,6 +162,9 @@ impl Request {
     ) -> Result<(Revision, Vec<String>), String> {
         let unreleased = Self::unreleased(view, resolved, command);
         let mut among = Self::known(view);
+        if command == Command::Resume {
+            among.sort_by_key(|(it, _)| view.orders.halt(it).is_none());
+        }
         let found = match self.revision.as_deref() {
             _ if command == Command::Rollback && self.stage.is_none() => {
                 return Err("a rollback needs a stage".to_owned());

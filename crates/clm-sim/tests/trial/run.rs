@@ -360,6 +360,7 @@ async fn play(seed: u64) -> Outcome {
     let shown = || trial.daemon.snapshot().clusters.iter().map(|cluster| format!("\n  {cluster}")).collect::<String>();
     trial.referee.require(10, has_converged, || format!("the fleet did not converge on {}:{}", trial.head, shown()));
     trial.daemon.kill().await;
+    lock(&trial.fleet.stored).values().for_each(|state| tracing::debug!("STATE {}", String::from_utf8_lossy(state)));
     let logged = String::from_utf8_lossy(&lock(&log)).into_owned();
     trial.review(has_converged, &logged);
     if has_converged {

@@ -50,7 +50,7 @@ struct Bench {
     /// For the case `rollout`: the size of the larger fleet
     #[arg(long, default_value_t = 2000)]
     clusters: usize,
-    /// For the case `refusals`: only those that have this in their name
+    /// For the cases `refusals` and `rollout`: only the parts that have this in their name
     #[arg(long, default_value = "")]
     only: String,
     /// For the case `render`: the arguments of `clm validate` for one cluster

@@ -71,7 +71,8 @@ async fn one_commit(bench: &Bench, size: usize, has_lease: bool) -> Result<[f64;
 }
 
 pub async fn compare(bench: &Bench) -> Result<()> {
-    for (has_lease, store) in [(false, "a state directory"), (true, "a Lease")] {
+    let stores = [(false, "a state directory"), (true, "a Lease")];
+    for (has_lease, store) in stores.into_iter().filter(|(_, store)| store.contains(&bench.only)) {
         println!("one commit, with {store} and default flags");
         let mut costs = Vec::new();
         for size in [bench.clusters / 10, bench.clusters] {
