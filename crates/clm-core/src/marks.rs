@@ -18,6 +18,8 @@ pub const LAST_FORCED: &str = "cluster-lifecycle-manager.zalando.org/last-forced
 pub const STATUS_LABEL: &str = "lifecycle-status";
 pub const TAINT: &str = "decommission-pending";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// Karpenter puts it on its Nodes, and as a tag on their machines.
+pub const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
 pub const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
 /// These four belong to one drain, and go when the Node returns to service.

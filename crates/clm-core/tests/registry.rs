@@ -40,3 +40,17 @@ fn a_file_that_is_being_written_is_no_empty_fleet() {
         assert!(parse_file("f", text.as_bytes()).is_err(), "{text:?}");
     }
 }
+
+#[test]
+fn a_non_breaking_space_that_spoils_a_file_is_named_on_its_own_line() {
+    let clean = "clusters:\n  - id: one\n    provider: kubernetes\n    channel: main\n    lifecycle_status: ready\n";
+    for (typed, pasted, line) in [
+        ("id: ", "id:\u{a0}", 2),
+        ("provider: ", "provider:\u{a0}", 3),
+        ("status: ", "status:\u{a0}", 5),
+        ("- ", "-\u{a0}", 2),
+    ] {
+        let error = parse_file("f", clean.replace(typed, pasted).as_bytes()).unwrap_err();
+        assert!(error.starts_with(&format!("f:{line}: there is a non-breaking space")), "{pasted:?}: {error}");
+    }
+}

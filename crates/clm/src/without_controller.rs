@@ -29,7 +29,7 @@ impl Stored {
     /// Whether the controller that wrote the stamp has its halts here.
     pub fn knows(&self, stamp: &Stamp) -> bool {
         let state = self.state_cell.state();
-        stamp.state == state.id || self.peers.contains(&stamp.state) || Some(stamp.at) < state.adopted_at
+        stamp.state == state.id || state.accepts(stamp, &self.peers)
     }
 }
 

@@ -254,7 +254,7 @@ impl Request {
         Ok([order].into_iter().chain(hurry).collect())
     }
 
-    fn fix(&self, id: &str, view: &FleetInput, resolved: &[Revision]) -> Result<Verb, String> {
+    fn fix(&self, id: &str, halt: &Order, view: &FleetInput, resolved: &[Revision]) -> Result<Verb, String> {
         if self.stage.is_some() {
             return Err("a fix holds in every stage; leave the stage out".to_owned());
         }
@@ -262,10 +262,19 @@ impl Request {
         let known = Self::known(view).into_iter().map(|(revision, _)| revision);
         let fix = named(id, known.chain(unreleased.iter().map(|(revision, _)| revision)))?;
         let fix = fix.ok_or(format!("the controller knows no revision {id} yet"))?;
-        match view.orders.halt(fix) {
-            Some(halt) => Err(format!("{fix} cannot be the fix, since {halt}")),
-            None => Ok(Verb::Fix { fixed_by: fix.clone(), is_revert: false }),
+        if let Some(halt) = view.orders.halt(fix) {
+            return Err(format!("{fix} cannot be the fix, since {halt}"));
         }
+        // A branch that was reset has an older commit as its fix.
+        let is_head = view.members.iter().any(|member| member.head.is_ok_and(|head| head.revision.id == fix.id));
+        let halted = &halt.revision;
+        if !is_head
+            && fix.id != halted.id
+            && view.lineage.follows(&fix.with_edits(halted.edited), halted) != Some(false)
+        {
+            return Err(format!("{fix} cannot be the fix, since it comes before {halted}"));
+        }
+        Ok(Verb::Fix { fixed_by: fix.clone(), is_revert: false })
     }
 
     fn destination<'a>(
@@ -325,9 +334,10 @@ impl Request {
                 bound_change(&mut order, view);
                 Verb::Halt
             }
-            Command::Resume if halt.is_none() => return Err(format!("{revision} is neither halted nor rolled back")),
-            Command::Resume if let Some(id) = &self.fixed_by => self.fix(id, view, resolved)?,
-            Command::Resume => Verb::Resume,
+            Command::Resume => {
+                let halt = halt.ok_or(format!("{revision} is neither halted nor rolled back"))?;
+                self.fixed_by.as_ref().map_or(Ok(Verb::Resume), |id| self.fix(id, halt, view, resolved))?
+            }
             Command::Approve | Command::Override if let Some(halt) = halt => {
                 return Err(format!("it must be resumed first, since {halt}"));
             }

@@ -49,7 +49,11 @@ impl StagePass<'_> {
             _ if self.pinned => Some(Wait::new(Reason::Halt, "it proves nothing while it is rolled back")),
             _ if self.lane.is_proved() => None,
             None if !self.lane.gates => {
-                Some(Wait::new(Reason::Stage, "none of its clusters counts: they are blocked, new or leaving"))
+                // With the state lost, clusters only seem to be new.
+                let mut holds = self.members.iter().filter_map(|member| member.hold);
+                let uncounted =
+                    Wait::new(Reason::Stage, "none of its clusters counts: they are blocked, new or leaving");
+                Some(holds.find(|hold| hold.reason == Reason::State).cloned().unwrap_or(uncounted))
             }
             None if let Canary::Checking(wait) = &self.canary => Some(wait.clone()),
             None if self.lagging.is_empty() => Some(Wait::new(Reason::Stage, "no cluster has run the revision")),

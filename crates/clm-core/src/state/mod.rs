@@ -66,6 +66,11 @@ impl State {
         heads.chain(in_lanes).chain(in_orders)
     }
 
+    /// Whether the stamp of another state shows no loss: it is a peer's, or the operator has started afresh since.
+    pub fn accepts(&self, stamp: &Stamp, peers: &[String]) -> bool {
+        peers.contains(&stamp.state) || Some(stamp.at) < self.adopted_at
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>, String> {
         serde_json::to_vec_pretty(&Versioned { format: FORMAT, state: self }).map_err(|error| error.to_string())
     }

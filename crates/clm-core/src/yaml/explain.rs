@@ -31,7 +31,22 @@ pub fn error(cause: &Cause, text: &str) -> Error {
             message.rsplit_once(" at line ").map_or(message.as_str(), |(message, _)| message).to_owned()
         }
     };
-    Error::at(line, message)
+    with_cause(Error::at(line, message), text)
+}
+
+/// Text that is pasted from a web page has non-breaking spaces. To YAML they are letters, so it stumbles a line later.
+pub fn with_cause(error: Error, text: &str) -> Error {
+    const NO_BREAK: char = '\u{a0}';
+    let is_misread = |line: &str| {
+        let start = line.trim_start_matches([' ', '-']);
+        let after_key = start.split_once(':').filter(|(key, _)| !key.contains([' ', '#'])).map(|(_, rest)| rest);
+        start.starts_with(NO_BREAK) || after_key.is_some_and(|rest| rest.starts_with(NO_BREAK))
+    };
+    let mut nearby = (1..).zip(text.lines()).take(error.line).skip(error.line.saturating_sub(3));
+    match nearby.find(|(_, line)| is_misread(line)) {
+        Some((line, _)) => Error::at(line, "there is a non-breaking space here; replace it with an ordinary one"),
+        None => error,
+    }
 }
 
 fn innermost(cause: &Cause) -> &Cause {

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use granit_parser::{Event, Options, Parser, ScalarStyle, Span, Tag};
 use serde_json::Value;
 
+use super::explain::with_cause;
 use super::{Error, MAX_ANCHORS, MAX_BYTES, MAX_DEPTH, MAX_NODES, MAX_TYPED_NODES, scalar};
 
 #[derive(Debug)]
@@ -156,7 +157,7 @@ impl Reader {
 
     /// Every document that is not empty.
     pub fn documents(&mut self, text: &str) -> Result<Vec<Rc<Node>>, Error> {
-        self.build(text, |_| Ok(()))
+        self.build(text, |_| Ok(())).map_err(|error| with_cause(error, text))
     }
 
     /// Hands each item of the list under a top-level `key` to `visit`, in order. The documents may then lack those
@@ -173,7 +174,8 @@ impl Reader {
                 list.children.pop().map_or(Ok(()), |item| visit(&item))
             }
             _ => Ok(()),
-        })?;
+        });
+        let documents = documents.map_err(|error| with_cause(error, text))?;
         for item in documents.iter().filter_map(|root| root.get(key)).flat_map(Node::items) {
             visit(item)?;
         }

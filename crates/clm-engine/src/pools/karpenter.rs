@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use clm_core::cluster::NodePool;
 use clm_core::manifest::{Deletion, Manifest, Propagation};
+use clm_core::marks::KARPENTER_LABEL;
 use clm_core::roll::on_demand::{LaunchedMachine, OnDemandPlanner};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
 use clm_render::{Component, PoolMachines, PoolSpec};
@@ -24,7 +25,6 @@ use crate::update::{UpdateContext, manifests};
 /// On the objects that `clm` has applied for a pool. It deletes no others.
 const OURS: &str = "clm/node-pool";
 const POOL_LABEL: &str = "node.kubernetes.io/node-pool";
-pub const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
 const POOLS: &str = "NodePool.karpenter.sh";
 const CLASSES: &str = "EC2NodeClass.karpenter.k8s.aws";
 const CLAIMS: &str = "NodeClaim.karpenter.sh";
@@ -49,7 +49,7 @@ pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> 
     Some(Box::new(Karpenter(update.infrastructure()?)))
 }
 
-pub fn component(spec: &PoolSpec) -> Option<Component> {
+fn component(spec: &PoolSpec) -> Option<Component> {
     let PoolMachines::Karpenter(objects) = &spec.machines else { return None };
     let objects = objects.iter().map(|object: &Manifest| object.with_label(OURS, &spec.pool.name)).collect();
     Some(Component { name: spec.pool.name.clone(), objects })
@@ -60,6 +60,10 @@ impl<'a> Backend<'a> for Karpenter<'a> {
     /// The manifests bring the kinds of its objects.
     fn follows_manifests(&self) -> bool {
         true
+    }
+
+    fn objects(&self, spec: &PoolSpec) -> Option<Component> {
+        component(spec)
     }
 
     async fn deployed(&self) -> Result<BTreeSet<String>, TaskError> {

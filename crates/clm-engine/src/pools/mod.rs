@@ -10,9 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use async_trait::async_trait;
 use clm_core::cluster::{self, Cluster, NodePool};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
-use clm_render::PoolSpec;
-
-pub use karpenter::{KARPENTER_LABEL, component as karpenter_component};
+use clm_render::{Component, PoolSpec};
 
 use crate::update::UpdateContext;
 use crate::update::plan::PlanBuilder;
@@ -34,6 +32,11 @@ pub trait Backend<'a>: Send + Sync {
     /// Its pools can be applied only once the channel's manifests are in.
     fn follows_manifests(&self) -> bool {
         false
+    }
+
+    /// The Kubernetes objects that [`Self::apply`] writes for a pool. A plan shows them with the manifests.
+    fn objects(&self, _spec: &PoolSpec) -> Option<Component> {
+        None
     }
 
     /// The names of the pools that exist, whether or not the registry lists them.

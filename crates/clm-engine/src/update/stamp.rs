@@ -17,13 +17,6 @@ pub struct Owner {
     pub version: String,
 }
 
-impl Owner {
-    /// For a cluster that the state has no note of. With a stamp of its own, the state has lost the cluster's document.
-    fn accepts(&self, stamp: &Stamp) -> bool {
-        self.peers.contains(&stamp.state) || Some(stamp.at) < self.state_cell.state().adopted_at
-    }
-}
-
 impl UpdateContext<'_> {
     async fn note_ownership(&self, owner: &Owner, is_stamped: bool) -> Result<(), TaskError> {
         let ownership = Ownership { state: owner.state_cell.state().id.clone(), is_stamped };
@@ -81,7 +74,9 @@ impl UpdateContext<'_> {
             return Ok(());
         }
         let Some(api) = self.api_for_stamp(owner).await? else { return self.note_ownership(owner, false).await };
-        if let Some(stamp) = self.read_stamp(api.as_ref()).await?.filter(|stamp| !owner.accepts(stamp)) {
+        // With a stamp of its own, the state has lost the cluster's document.
+        let stamp = self.read_stamp(api.as_ref()).await?;
+        if let Some(stamp) = stamp.filter(|stamp| !owner.state_cell.state().accepts(stamp, &owner.peers)) {
             let message =
                 format!("it was given {} at {:.0}, and the state has no record of that", stamp.version, stamp.at);
             return Err(Error { code: Code::LostState, ..Error::permanent(message) }.into());

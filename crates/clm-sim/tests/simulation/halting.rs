@@ -50,6 +50,15 @@ async fn halted(rig: &Rig) -> String {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_commit_from_before_the_halted_one_is_refused_as_its_fix() {
+    let rig = rig("soak: 30m", "").await;
+    let bad = halted(&rig).await;
+    let request = Request { revision: Some(bad), fixed_by: Some(rig.first.clone()), ..Request::default() };
+    let refusal = send(&rig, Command::Resume, request).await.unwrap_err();
+    assert!(refusal.to_string().contains("since it comes before"), "{refusal}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn later_commits_reach_only_the_first_stage_until_one_is_named_as_the_fix() {
     let mut rig = rig("soak: 30m", "").await;
     let bad = halted(&rig).await;

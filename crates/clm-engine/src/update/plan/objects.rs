@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Depth, ObjectPlan, PlanBuilder, Verb};
 use crate::TaskError;
-use crate::pools;
+use crate::pools::Pools;
 use crate::ports::{self, Difference, Object};
 use crate::update::manifests;
 
@@ -21,8 +21,12 @@ fn entry(object: &Manifest, action: Verb) -> ObjectPlan {
 
 impl PlanBuilder<'_> {
     fn components(&self) -> Vec<Component> {
-        let of_pools = self.rendering.pools.iter().filter_map(pools::karpenter_component);
-        self.rendering.components.iter().cloned().chain(of_pools).collect()
+        let mut components = self.rendering.components.clone();
+        for pools in Pools::all(self.update) {
+            let specs = pools.specs(&self.rendering.pools);
+            components.extend(specs.into_iter().filter_map(|spec| pools.backend.objects(spec)));
+        }
+        components
     }
 
     pub fn objects_of_new_cluster(&mut self) {

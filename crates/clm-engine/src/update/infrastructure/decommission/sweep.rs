@@ -4,12 +4,12 @@ use std::fmt;
 use std::time::Duration;
 
 use clm_core::cluster::Platform;
+use clm_core::marks::KARPENTER_LABEL;
 use clm_core::remnants::{Claim, Kind, NAME_TAGS, Owner, Remnant};
 use clm_core::waiting::Reason;
 use clm_core::{Strings, list_briefly};
 
 use crate::TaskError;
-use crate::pools::KARPENTER_LABEL;
 use crate::ports::{self, Loose};
 use crate::update::infrastructure::Infrastructure;
 
