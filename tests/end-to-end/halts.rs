@@ -147,3 +147,20 @@ async fn on_a_terminal_provision_asks_before_it_takes_several_clusters() -> Resu
     assert!(answer("yes\n").await?.contains("Update 2 clusters now"));
     await_releases(lab, "v1 v1").await
 }
+
+#[tokio::test]
+async fn a_leader_writes_all_of_its_state_again_when_its_config_maps_are_deleted() -> Result<()> {
+    let mut lab = lab().await?;
+    lab.records[1]["config_items"] = json!({"cluster_update_block": "true"});
+    lab.save_registry()?;
+    let mut command = lab.clm(CLM, &format!("{CONTROLLER} --lease default/clm --lease-kubeconfig"));
+    let controller = Controller::start(command.arg(lab.sites[0].cluster.plane.kubeconfig("lab"))).await?;
+    controller.until_at("test", &lab.repository.commit(&[("release", "v1")]).await?).await?;
+    let plane = &lab.sites[0].cluster.plane;
+    let parts = async || plane.kubectl("get configmaps -l clm/state=clm -o name").await;
+    eventually("both clusters and the history", async || Ok(parts().await?.lines().count() == 3)).await?;
+    let before = parts().await?;
+    plane.kubectl("delete configmaps -l clm/state=clm").await?;
+    lab.repository.commit(&[("release", "v2")]).await?;
+    eventually("all the parts", async || Ok(parts().await? == before)).await
+}

@@ -1,6 +1,6 @@
 //! Answers the fleet planner's questions about the history and the files of revisions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use clm_core::edits::EditLog;
 use clm_core::fleet::{Answers, Clearance, Kinship, Lineage, Orders, Question};
@@ -18,28 +18,46 @@ struct ChangedFile {
     after: Option<Entry>,
 }
 
-fn lines(entry: Option<&Entry>) -> BTreeSet<&[u8]> {
-    let Some(Entry::File(bytes)) = entry else { return BTreeSet::new() };
-    bytes.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()).collect()
+/// How often each line occurs. Manifests share many of theirs.
+type Lines<'a> = BTreeMap<&'a [u8], usize>;
+
+fn lines(entry: Option<&Entry>) -> Lines<'_> {
+    let mut counts = Lines::new();
+    if let Some(Entry::File(bytes)) = entry {
+        for line in bytes.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()) {
+            *counts.entry(line).or_default() += 1;
+        }
+    }
+    counts
 }
 
 impl ChangedFile {
-    fn added_lines(&self) -> BTreeSet<&[u8]> {
-        &lines(self.after.as_ref()) - &lines(self.before.as_ref())
+    fn added_lines(&self) -> Lines<'_> {
+        let (before, mut added) = (lines(self.before.as_ref()), lines(self.after.as_ref()));
+        for (line, count) in &mut added {
+            *count = count.saturating_sub(before.get(line).copied().unwrap_or_default());
+        }
+        added
     }
 }
 
-/// Where the halted change's own files are as they were before, whether one of the `later` changes has carried it into
-/// another file. As for a rename in git, more than half of its lines must be there.
+/// Where the halted change's own files are as they were before, whether the `later` changes have carried it into other
+/// files. As for a rename in git, more than half of its lines must be there.
 fn find_moved(halted: &[ChangedFile], later: &[ChangedFile]) -> Option<Kinship> {
     let is_other = |file: &&ChangedFile| halted.iter().all(|it| (it.source, &it.path) != (file.source, &file.path));
-    let gained: Vec<_> = later.iter().filter(is_other).map(ChangedFile::added_lines).collect();
+    let mut gained = Lines::new();
+    for (line, count) in later.iter().filter(is_other).flat_map(ChangedFile::added_lines) {
+        *gained.entry(line).or_default() += count;
+    }
     let mut kinship = None;
-    for added in halted.iter().map(ChangedFile::added_lines).filter(|added| !added.is_empty()) {
-        match gained.iter().map(|lines| lines.intersection(&added).count()).max().unwrap_or_default() {
-            all if all == added.len() => return Some(Kinship::Repeats),
-            some if some * 2 > added.len() => kinship = Some(Kinship::Has),
-            _ => {}
+    for added in halted.iter().map(ChangedFile::added_lines) {
+        let total: usize = added.values().sum();
+        let moved: usize = added.iter().map(|(line, count)| *count.min(gained.get(line).unwrap_or(&0))).sum();
+        if moved == total && total > 0 {
+            return Some(Kinship::Repeats);
+        }
+        if moved * 2 > total {
+            kinship = Some(Kinship::Has);
         }
     }
     kinship

@@ -29,6 +29,8 @@ struct Saved {
     is_blank: bool,
     clusters: BTreeMap<ClusterId, Arc<ClusterState>>,
     releases: Arc<Releases>,
+    /// Parts of the store have been deleted, and have yet to be written again.
+    has_gaps: bool,
 }
 
 fn decode<T: DeserializeOwned>(Document { name, bytes }: &Document) -> Result<T> {
@@ -99,6 +101,28 @@ impl StateCell {
         Ok(())
     }
 
+    async fn save_all(&self) -> Result<()> {
+        let clusters = lock(&self.saved).clusters.clone();
+        self.store.save(&self.state().encode().map_err(Error::permanent)?).await?;
+        self.store.save_documents(vec![encode(RELEASES.to_owned(), &self.releases())?]).await?;
+        self.save_clusters(clusters.into_iter().collect()).await
+    }
+
+    /// After a save. Someone may have deleted the store under this process, which still has all of it.
+    async fn fill_gaps(&self) {
+        if !self.store.has_met_deletion() && !lock(&self.saved).has_gaps {
+            return;
+        }
+        let result = self.save_all().await;
+        // Those were the gaps that it has just filled.
+        self.store.has_met_deletion();
+        lock(&self.saved).has_gaps = result.is_err();
+        match result {
+            Ok(()) => tracing::warn!("the state in {} had been deleted, and is written again", self.store.place()),
+            Err(error) => tracing::error!("the state in {} lacks parts that were deleted: {error}", self.store.place()),
+        }
+    }
+
     pub async fn change(&self, edit: impl FnOnce(&mut State)) -> Result<()> {
         let _turn = self.writing.lock().await;
         let before = self.state();
@@ -111,6 +135,7 @@ impl StateCell {
             let mut saved = lock(&self.saved);
             (saved.state, saved.is_blank) = (Arc::new(state), false);
         }
+        self.fill_gaps().await;
         Ok(())
     }
 
@@ -122,7 +147,9 @@ impl StateCell {
             edit(id, &mut after);
             (after != *before).then(|| (id.clone(), Arc::new(after)))
         };
-        self.save_clusters(ids.iter().filter_map(changed).collect()).await
+        self.save_clusters(ids.iter().filter_map(changed).collect()).await?;
+        self.fill_gaps().await;
+        Ok(())
     }
 
     pub async fn change_cluster(&self, id: &ClusterId, edit: impl Fn(&mut ClusterState)) -> Result<()> {
@@ -136,6 +163,7 @@ impl StateCell {
         let document = encode(RELEASES.to_owned(), &releases)?;
         self.store.save_documents(vec![document]).await.map_err(|error| self.unsaved(error))?;
         lock(&self.saved).releases = Arc::new(releases);
+        self.fill_gaps().await;
         Ok(())
     }
 }

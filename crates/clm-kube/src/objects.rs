@@ -85,7 +85,9 @@ fn rollout_lack(object: &Value) -> Option<String> {
     let done = number(&status["observedGeneration"]) >= number(&object["metadata"]["generation"])
         && available >= wanted
         && (is_manual || updated >= wanted.max(number(&status["replicas"])));
-    (!done).then(|| format!("has {updated} updated and {available} available pods of {wanted}"))
+    let old = number(&status["replicas"]) - updated;
+    let still = if old > 0 { format!(", with {old} still old") } else { String::new() };
+    (!done).then(|| format!("has {updated} updated and {available} available pods of {wanted}{still}"))
 }
 
 /// Until its controller has seen the new spec, the condition is about the rollout before.

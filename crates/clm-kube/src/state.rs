@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use clm_core::version::digest;
@@ -36,6 +37,7 @@ pub struct ConfigMapStore {
     fleet: String,
     /// By the ConfigMap's name.
     known: Mutex<BTreeMap<String, Known>>,
+    has_met_deletion: AtomicBool,
 }
 
 #[derive(Default)]
@@ -91,6 +93,7 @@ impl ConfigMapStore {
             name: name.to_owned(),
             fleet: fleet.to_owned(),
             known: Mutex::default(),
+            has_met_deletion: AtomicBool::new(false),
         }
     }
 
@@ -143,6 +146,7 @@ impl ConfigMapStore {
                 let advice = "someone else has changed it; restart the controller to go on from their version";
                 return Err(Error::new(Kind::Conflict, advice));
             }
+            self.has_met_deletion.fetch_or(found.is_none(), Ordering::Relaxed);
             known.version = found.and_then(|map| map.metadata.resource_version);
         }
         self.write(name, document, &ours).await
@@ -186,6 +190,10 @@ impl StateStore for ConfigMapStore {
             join_all(batch.iter().cloned().map(&save)).await.into_iter().collect::<Result<()>>()?;
         }
         Ok(())
+    }
+
+    fn has_met_deletion(&self) -> bool {
+        self.has_met_deletion.swap(false, Ordering::Relaxed)
     }
 
     async fn peers(&self) -> Result<Vec<PeerState>> {

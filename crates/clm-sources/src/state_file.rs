@@ -1,10 +1,12 @@
 //! The controller's state in a directory.
 
+use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -21,6 +23,9 @@ pub struct StateFile {
     lock: Option<File>,
     /// What was last read here, and the writes since then that may have landed.
     known: Arc<Mutex<Vec<u64>>>,
+    /// The files that this process has read or written.
+    seen: Mutex<BTreeSet<PathBuf>>,
+    has_met_deletion: AtomicBool,
 }
 
 fn digest(bytes: &[u8]) -> u64 {
@@ -85,7 +90,19 @@ impl StateFile {
     }
 
     pub fn for_reading(folder: &Path) -> Self {
-        Self { path: folder.join("state.json"), lock: None, known: Arc::default() }
+        let (known, seen, has_met_deletion) = Default::default();
+        Self { path: folder.join("state.json"), lock: None, known, seen, has_met_deletion }
+    }
+
+    /// Notes which of its files there are. A save would make one again unnoticed, so this comes first.
+    fn look_for_files(&self) {
+        for path in [self.path.clone(), self.path.with_file_name(DATABASE)] {
+            match path.try_exists() {
+                Ok(true) => drop(lock(&self.seen).insert(path)),
+                Ok(false) if lock(&self.seen).remove(&path) => self.has_met_deletion.store(true, Ordering::Relaxed),
+                _ => {}
+            }
+        }
     }
 }
 
@@ -95,7 +112,13 @@ impl StateStore for StateFile {
         self.path.display().to_string()
     }
 
+    fn has_met_deletion(&self) -> bool {
+        self.look_for_files();
+        self.has_met_deletion.swap(false, Ordering::Relaxed)
+    }
+
     async fn load(&self) -> Result<Option<Vec<u8>>> {
+        self.look_for_files();
         match tokio::fs::read(&self.path).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(Error::permanent(error)),
@@ -108,6 +131,7 @@ impl StateStore for StateFile {
 
     async fn save(&self, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
+        self.look_for_files();
         let (path, bytes, known) = (self.path.clone(), bytes.to_vec(), self.known.clone());
         blocking(move || {
             // The lock does not keep out a person who restores a backup.
@@ -135,6 +159,7 @@ impl StateStore for StateFile {
 
     async fn save_documents(&self, documents: Vec<Document>) -> Result<()> {
         self.check_writable()?;
+        self.look_for_files();
         let path = self.path.with_file_name(DATABASE);
         blocking(move || {
             // It holds the registry's records. SQLite would let everyone read it.
@@ -177,6 +202,8 @@ impl StateStore for ReadOnly {
 
 #[cfg(test)]
 mod tests {
+    use clm_engine::StateCell;
+
     use super::*;
 
     #[tokio::test]
@@ -191,6 +218,20 @@ mod tests {
         std::fs::remove_dir(&store.path).unwrap();
         std::fs::rename(&aside, &store.path).unwrap();
         store.save(b"3").await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_deleted_file_is_written_again_whole_at_the_next_save() {
+        for file in ["state.json", DATABASE] {
+            let folder = tempfile::tempdir().unwrap();
+            let cell = StateCell::open(Arc::new(StateFile::for_writing(folder.path()).unwrap())).await.unwrap();
+            cell.change(|state| state.id = "ours".into()).await.unwrap();
+            cell.change_cluster(&"idle".into(), |it| it.record = Some(Default::default())).await.unwrap();
+            std::fs::remove_file(folder.path().join(file)).unwrap();
+            cell.change_cluster(&"busy".into(), |it| it.record = Some(Default::default())).await.unwrap();
+            let read = StateCell::open(Arc::new(StateFile::for_reading(folder.path()))).await.unwrap();
+            assert!(read.state().id == "ours" && read.cluster(&"idle".into()).record.is_some(), "{file}");
+        }
     }
 
     #[tokio::test]

@@ -175,6 +175,11 @@ impl Orders {
         self.about(&halt.revision).filter(|order| order.at > halt.at && matches!(order.verb, Verb::Fix { .. }))
     }
 
+    /// It holds a change back, and nobody has resumed or fixed that.
+    pub fn is_unfixed_halt(&self, order: &Order) -> bool {
+        self.lasting_halts().any(|(_, halt)| halt == order) && self.fixes(order).next().is_none()
+    }
+
     /// Also those that have been resumed since.
     pub(super) fn ever_halted(&self) -> impl Iterator<Item = &Revision> {
         let orders = self.0.iter().filter(|it| matches!(it.verb, Verb::Halt | Verb::Rollback { .. } | Verb::Resume));

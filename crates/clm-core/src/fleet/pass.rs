@@ -53,12 +53,17 @@ impl<'a> StagePass<'a> {
         let (head, lane) =
             (members.iter().find_map(|member| member.head.ok()), stored(view.lanes).cloned().unwrap_or_default());
         let shards = owners.iter().filter(|owner| owner.is_some() || !view.policy.implicit).map(shard).collect();
+        let mut counted: Vec<Member> = members.iter().copied().filter(Member::counts).collect();
+        // Otherwise production would follow the head. After a loss of the state, old clusters may seem to be new.
+        if counted.is_empty() && view.policy.implicit {
+            counted.extend(members.iter().copied().filter(Member::takes_updates));
+        }
         Self {
             view,
             stage,
             track,
             positions,
-            counted: members.iter().copied().filter(Member::counts).collect(),
+            counted,
             members,
             head,
             shards,

@@ -149,6 +149,11 @@ pub trait StateStore: Send + Sync {
     /// Each is atomic. The cost does not depend on how many others there are.
     async fn save_documents(&self, documents: Vec<Document>) -> Result<()>;
 
+    /// Whether a save has found its part deleted since this was last asked. Other parts may be gone too.
+    fn has_met_deletion(&self) -> bool {
+        false
+    }
+
     /// The states of the fleet's other controllers.
     async fn peers(&self) -> Result<Vec<PeerState>> {
         Ok(Vec::new())

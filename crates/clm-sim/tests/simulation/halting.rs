@@ -124,6 +124,30 @@ async fn a_halted_file_that_is_renamed_or_moved_into_another_is_not_reverted() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_halted_file_that_is_split_among_files_with_the_same_usual_lines_is_not_reverted() {
+    let map = |name: &str| format!("---\napiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}\n");
+    let rig = rig("soak: 30m", "").await;
+    let commit = |contents: [&[&str]; 3]| {
+        rig.fleet.repository.commit("main", |files| {
+            for (file, names) in ["a", "b", "c"].into_iter().zip(contents) {
+                let path = format!("cluster/manifests/web/{file}.yaml");
+                files.remove(&path);
+                files.extend((!names.is_empty()).then(|| (path, names.iter().map(|name| map(name)).collect())));
+            }
+        })
+    };
+    let good = commit([&["a"], &["b"], &[]]);
+    rig.reach(&good).await;
+    let bad = commit([&["a"], &["b"], &["bad", "worse"]]);
+    pass(3).await;
+    rig.order(Command::Halt, &bad, None).await.unwrap();
+    commit([&["a", "bad"], &["b", "worse"], &[]]);
+    pass(120).await;
+    assert_eq!(rig.revision("prod"), good);
+    rig.reach(&commit([&["a"], &["b"], &[]])).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_rollback_that_is_given_again_goes_no_further_back_and_now_hurries_it() {
     let rig = rig("", "windows: ['Mon 00:00-02:00']").await;
     let good = rig.release("good");

@@ -86,3 +86,19 @@ async fn a_stalled_rollout_is_noticed_before_the_rest_of_its_stage_has_the_commi
     pass(240).await;
     assert_eq!((rig.view("test-a").state, rig.revision("test-b")), (Standing::Failed, rig.first.clone()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn production_waits_for_test_clusters_that_only_seem_to_be_new_after_a_loss_of_the_state() {
+    let mut rig = Rig::fleet(&["test", "prod"], |_| {}).await;
+    commit_workload(&rig, "Deployment", "unhealthy: true");
+    pass(30).await;
+    rig.daemon.kill().await;
+    for id in ["test", "prod"] {
+        rig.fleet.edit(id, |cluster| cluster.lifecycle_status = "requested".into());
+    }
+    rig.forget_versions();
+    rig.restart().await;
+    pass(60).await;
+    assert_eq!(rig.world_of("prod").look(|state| state.changes.len()), 0);
+    rig.reach(&commit_workload(&rig, "Deployment", "")).await;
+}

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use clm_core::fleet::Order;
+use clm_core::fleet::Orders;
 use console::{Term, style};
 use serde_json::Value;
 
 use super::remote::Server;
-use crate::output::Format;
-use crate::output::{self, plain};
+use crate::output::{self, Format, plain};
 
 const ORDERS_SHOWN: usize = 5;
 const PAUSE: Duration = Duration::from_secs(1);
@@ -65,7 +64,8 @@ fn lines(status: &Value, urgent_first: bool) -> Result<Vec<String>> {
     for lane in list(&status["stages"]) {
         let [stage, track, target, proven] = ["stage", "track", "target", "proven"].map(|key| text(&lane[key]));
         lines.push(format!("stage {stage} on {track}: target {target:.12}, proven {proven:.12}"));
-        let waits = ["proving", "admitting"].map(|key| &lane[key]["detail"]);
+        let mut waits = ["proving", "admitting"].map(|key| &lane[key]["detail"]).to_vec();
+        waits.dedup();
         lines.extend(waits.into_iter().filter(|detail| detail.is_string()).map(|detail| format!("  {}", text(detail))));
     }
     lines.push(String::new());
@@ -89,9 +89,10 @@ fn lines(status: &Value, urgent_first: bool) -> Result<Vec<String>> {
         }
         .to_string()
     }));
-    let orders: Vec<Order> = serde_json::from_value(status["orders"].clone())?;
-    let last = &orders[orders.len().saturating_sub(ORDERS_SHOWN)..];
-    lines.extend(last.iter().map(|order| plain(&format!("{:.0} {order}", order.at))));
+    let orders = Orders(serde_json::from_value(status["orders"].clone())?);
+    let recent = orders.0.len().saturating_sub(ORDERS_SHOWN);
+    let shown = orders.0.iter().enumerate().filter(|(at, order)| *at >= recent || orders.is_unfixed_halt(order));
+    lines.extend(shown.map(|(_, order)| plain(&format!("{:.0} {order}", order.at))));
     Ok(lines)
 }
 
