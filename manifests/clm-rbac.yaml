@@ -143,6 +143,10 @@ rules:
   - apiGroups: [karpenter.k8s.aws]
     resources: [ec2nodeclasses]
     verbs: [get, list, create, patch, delete]
+  # clm leaves the replicas of a workload that has one of these.
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [list]
   # Karpenter makes these. clm only reads them, to tell which nodes are old.
   - apiGroups: [karpenter.sh]
     resources: [nodeclaims]

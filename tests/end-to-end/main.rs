@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agent;
+mod applying;
 mod channels;
 mod chart;
 mod command_line;

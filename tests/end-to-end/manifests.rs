@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::CLM;
 
-async fn lab() -> Result<Lab> {
+pub async fn lab() -> Result<Lab> {
     let mut lab = Lab::start(&["test"], &[]).await?;
     lab.records = vec![json!({"id": "test", "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready"})];
     lab.repository.files.clear();

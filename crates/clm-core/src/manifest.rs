@@ -73,10 +73,52 @@ impl Manifest {
         self.kind() == "CustomResourceDefinition" && self.api_version().starts_with("apiextensions.k8s.io/")
     }
 
+    pub fn is_secret(&self) -> bool {
+        self.kind() == "Secret" && self.api_version() == "v1"
+    }
+
+    pub fn is_webhook(&self) -> bool {
+        self.group() == "admissionregistration.k8s.io" && self.kind().ends_with("WebhookConfiguration")
+    }
+
+    /// Empty for the core group.
+    pub fn group(&self) -> &str {
+        self.api_version().split_once('/').map_or("", |(group, _)| group)
+    }
+
+    /// A definition's group must have a dot. So do some of Kubernetes' own.
+    pub fn is_custom(&self) -> bool {
+        self.group().contains('.')
+    }
+
+    /// It is a webhook that the cluster's own pods serve.
+    pub fn calls_service(&self) -> bool {
+        let mut webhooks = self.object["webhooks"].as_array().into_iter().flatten();
+        self.is_webhook() && webhooks.any(|webhook| webhook["clientConfig"]["service"].is_object())
+    }
+
+    /// Lower is applied first, so that an object finds what it needs.
+    pub fn turn(&self) -> u8 {
+        match (self.group(), self.kind()) {
+            _ if self.is_namespace() => 0,
+            _ if self.is_definition() => 1,
+            // A token is deleted if its account is missing, and a pod or a binding is rejected.
+            ("", "ServiceAccount")
+            | ("rbac.authorization.k8s.io", "Role" | "ClusterRole")
+            | ("scheduling.k8s.io", "PriorityClass")
+            | ("node.k8s.io", "RuntimeClass")
+            | ("storage.k8s.io", "StorageClass") => 2,
+            // Until its pods run, it would reject all that it covers.
+            _ if self.calls_service() => 4,
+            _ => 3,
+        }
+    }
+
     /// Whether this is the CustomResourceDefinition of `other`'s kind.
     pub fn defines(&self, other: &Manifest) -> bool {
-        let group = other.api_version().split_once('/').map_or("", |(group, _)| group);
-        self.is_definition() && self.text("/spec/group") == group && self.text("/spec/names/kind") == other.kind()
+        self.is_definition()
+            && self.text("/spec/group") == other.group()
+            && self.text("/spec/names/kind") == other.kind()
     }
 }
 
@@ -102,7 +144,7 @@ pub struct Deletion {
     pub origin: String,
     #[serde(deserialize_with = "or_default")]
     pub kind: String,
-    #[serde(deserialize_with = "or_default")]
+    #[serde(deserialize_with = "not_empty")]
     pub namespace: String,
     #[serde(deserialize_with = "or_default")]
     pub name: String,
@@ -113,6 +155,15 @@ pub struct Deletion {
     pub has_owner: Option<bool>,
     pub grace_period_seconds: Option<u32>,
     pub propagation_policy: Option<Propagation>,
+}
+
+/// A template that has rendered to nothing must not widen a deletion to all namespaces.
+fn not_empty<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    let name: String = or_default(input)?;
+    if name.trim().is_empty() {
+        return Err(serde::de::Error::custom("the namespace is empty; leave the key out to mean all namespaces"));
+    }
+    Ok(name)
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, serde::Serialize)]

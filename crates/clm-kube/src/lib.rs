@@ -1,16 +1,21 @@
 //! The Kubernetes adapter.
 
+mod apply;
+mod body;
 mod bounds;
 mod connector;
 mod controllers;
 mod convert;
 mod discovery;
 mod exec;
+mod fields;
 mod kubeconfig;
 mod lease;
 mod nodes;
 mod objects;
 mod ownership;
+mod rejection;
+mod rollout;
 mod session;
 mod stamp;
 mod state;

@@ -1,124 +1,20 @@
-//! Server-side apply and deletion of objects of any kind.
+//! Objects of any kind: comparing, applying, finding and deleting them.
 
 use async_trait::async_trait;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::cluster::ClusterId;
 use clm_core::manifest::{Deletion, Manifest, Propagation};
 use clm_core::state::Stamp;
-use clm_engine::ports::{Deadline, Difference, Error, Kind, Lack, Object, Objects, Result, Served};
-use kube::api::{DeleteParams, GetParams, Patch, PatchParams, Preconditions, PropagationPolicy};
+use clm_engine::ports::{Comparison, DryRun, Error, Lack, Object, Objects, Result, Served};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{DeleteParams, GetParams, Preconditions, PropagationPolicy};
 use kube::core::Request;
 use serde_json::{Value, json};
 
 use crate::discovery::Resource;
-use crate::ownership::{self, MANAGER};
-use crate::session::{Reply, Session, labelled};
-
-/// The server folds `stringData` into `data` after it has worked out who owns what, and so would never remove a key.
-fn body(manifest: &Manifest, resource: &Resource) -> Value {
-    let mut object = manifest.object().clone();
-    if let Some(metadata) =
-        object["metadata"].as_object_mut().filter(|_| !resource.namespaced || manifest.namespace().is_none())
-    {
-        metadata.remove("namespace");
-    }
-    let is_plain = object["stringData"].as_object().is_some_and(|plain| plain.values().all(Value::is_string));
-    if is_secret(manifest) && is_plain && (object["data"].is_object() || object["data"].is_null()) {
-        let plain = object.as_object_mut().and_then(|object| object.remove("stringData")).unwrap_or_default();
-        for (key, text) in plain.as_object().into_iter().flatten() {
-            object["data"][key] = json!(BASE64_STANDARD.encode(text.as_str().unwrap_or_default()));
-        }
-    }
-    object
-}
-
-fn is_secret(manifest: &Manifest) -> bool {
-    manifest.kind() == "Secret" && manifest.api_version() == "v1"
-}
-
-/// The server quotes the values that it rejects.
-fn verdict(manifest: &Manifest, reply: &Reply) -> Result<()> {
-    let Err(error) = reply.ok() else { return Ok(()) };
-    let is_malformed =
-        error.message.contains("failed to create typed patch object") || error.message.contains("failed to convert");
-    let kind = if is_malformed { Kind::Permanent } else { error.kind };
-    if !is_secret(manifest) || !is_malformed && !matches!(reply.code(), 400 | 422) {
-        return Err(Error { kind, ..error });
-    }
-    let fields: Vec<String> =
-        reply.status().details.into_iter().flat_map(|details| details.causes).map(|cause| cause.field).collect();
-    let place = if fields.is_empty() {
-        "check that its values are strings, and in base64 under data".to_owned()
-    } else {
-        format!("look at {}", fields.join(", "))
-    };
-    Err(Error::new(kind, format!("the API server rejects it, in words that may quote the secret; {place}")))
-}
-
-fn rollout_lack(object: &Value) -> Option<String> {
-    let (status, number) = (&object["status"], |value: &Value| value.as_i64().unwrap_or_default());
-    let (wanted, updated, available) = match object["kind"].as_str()? {
-        "CustomResourceDefinition" => {
-            let conditions = status["conditions"].as_array().map_or(&[][..], Vec::as_slice);
-            let why = conditions
-                .iter()
-                .find(|condition| condition["status"] == "False")
-                .and_then(|condition| condition["message"].as_str());
-            let is_established =
-                conditions.iter().any(|condition| condition["type"] == "Established" && condition["status"] == "True");
-            return (!is_established)
-                .then(|| format!("is not established: {}", why.unwrap_or("the server has not got to it")));
-        }
-        "Deployment" | "StatefulSet" => {
-            (&object["spec"]["replicas"], &status["updatedReplicas"], &status["availableReplicas"])
-        }
-        "DaemonSet" => {
-            (&status["desiredNumberScheduled"], &status["updatedNumberScheduled"], &status["numberAvailable"])
-        }
-        _ => return None,
-    };
-    let strategy = &object["spec"]["updateStrategy"];
-    let is_manual = strategy["type"] == "OnDelete"
-        || number(&strategy["rollingUpdate"]["partition"]) > 0
-        || object["spec"]["paused"] == true;
-    let (wanted, updated, available) = (number(wanted), number(updated), number(available));
-    let done = number(&status["observedGeneration"]) >= number(&object["metadata"]["generation"])
-        && available >= wanted
-        && (is_manual || updated >= wanted.max(number(&status["replicas"])));
-    let old = number(&status["replicas"]) - updated;
-    let still = if old > 0 { format!(", with {old} still old") } else { String::new() };
-    (!done).then(|| format!("has {updated} updated and {available} available pods of {wanted}{still}"))
-}
-
-/// Until its controller has seen the new spec, the condition is about the rollout before.
-fn deadline(object: &Value) -> Deadline {
-    let (status, limit) = (&object["status"], object["spec"]["progressDeadlineSeconds"].as_i64());
-    let mut conditions = status["conditions"].as_array().into_iter().flatten();
-    let reason = conditions.find(|condition| condition["type"] == "Progressing").map(|condition| &condition["reason"]);
-    match reason.and_then(Value::as_str) {
-        _ if limit.is_none_or(|seconds| seconds == i64::from(i32::MAX)) => Deadline::None,
-        _ if status["observedGeneration"] != object["metadata"]["generation"] => Deadline::Ahead,
-        Some("ProgressDeadlineExceeded") => Deadline::Passed,
-        // Kubernetes takes it for finished, also if its pods crash once they have been Ready for a moment.
-        Some("NewReplicaSetAvailable") => Deadline::None,
-        _ => Deadline::Ahead,
-    }
-}
+use crate::rollout;
+use crate::session::{Session, all, labelled};
 
 impl Session {
-    async fn live(&self, manifest: &Manifest) -> Result<(Resource, Option<Value>)> {
-        let resource = self.required(manifest.api_version(), manifest.kind()).await?;
-        let live = self.lookup(&resource.home(manifest.namespace()), manifest.name()).await?;
-        Ok((resource, live))
-    }
-
-    async fn send_apply(&self, manifest: &Manifest, resource: &Resource, dry_run: bool) -> Result<Reply> {
-        let options = PatchParams { dry_run, ..PatchParams::apply(MANAGER).force().validation_strict() };
-        let patch = Patch::Apply(body(manifest, resource));
-        let reply = self.send(resource.home(manifest.namespace()).patch(manifest.name(), &options, &patch)).await?;
-        verdict(manifest, &reply).map(|()| reply)
-    }
-
     async fn home_of(&self, object: &Object) -> Result<Request> {
         Ok(self.required(&object.api_version, &object.kind).await?.home(object.namespace.as_deref()))
     }
@@ -137,25 +33,17 @@ impl Objects for Session {
         Ok(Served::Yes { deprecation: warnings.into_iter().find(|warning| warning.contains("deprecated")) })
     }
 
-    async fn compare(&self, manifest: &Manifest) -> Result<Difference> {
-        let (resource, Some(live)) = self.live(manifest).await? else { return Ok(Difference::Absent) };
-        if ownership::is_foreign(&live) {
-            return Ok(Difference::Foreign);
-        }
-        let applied = self.send_apply(manifest, &resource, true).await?.json()?;
-        Ok(if ownership::essence(applied) == ownership::essence(live) { Difference::None } else { Difference::Changed })
+    async fn compare(&self, manifest: &Manifest) -> Result<Comparison> {
+        self.target(manifest).await?.compare().await
     }
 
-    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
-        let (resource, live) = self.live(manifest).await?;
-        let applied = self.send_apply(manifest, &resource, true).await?.json()?;
-        Ok(Some([live.unwrap_or_default(), applied].map(|mut object| {
-            object.as_object_mut().map(|object| object.remove("status"));
-            for key in ["managedFields", "resourceVersion", "generation"] {
-                object.get_mut("metadata").and_then(Value::as_object_mut).map(|metadata| metadata.remove(key));
-            }
-            object
-        })))
+    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<DryRun> {
+        self.target(manifest).await?.dry_run().await
+    }
+
+    async fn is_namespace_terminating(&self, name: &str) -> Result<bool> {
+        let found: Option<Namespace> = self.lookup(&all::<Namespace>(), name).await?;
+        Ok(found.is_some_and(|namespace| namespace.metadata.deletion_timestamp.is_some()))
     }
 
     async fn allows(&self, verb: &str, resource: &str) -> Result<bool> {
@@ -164,33 +52,16 @@ impl Objects for Session {
         self.may(json!({"verb": verb, "group": group, "resource": resource, "subresource": subresource})).await
     }
 
-    async fn take_over(&self, manifest: &Manifest) -> Result<()> {
-        let (resource, live) = self.live(manifest).await?;
-        let Some(live) = live.filter(ownership::is_foreign) else { return Ok(()) };
-        let metadata = json!({
-            "resourceVersion": live["metadata"]["resourceVersion"], "managedFields": ownership::taken_over(&live),
-        });
-        verdict(
-            manifest,
-            &self.merge(&resource.home(manifest.namespace()), manifest.name(), &json!({"metadata": metadata})).await?,
-        )
+    async fn prepare(&self, manifest: &Manifest) -> Result<()> {
+        self.target(manifest).await?.prepare().await
     }
 
     async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>> {
-        let resource = self.required(manifest.api_version(), manifest.kind()).await?;
-        Ok(self.send_apply(manifest, &resource, false).await?.warnings)
+        self.target(manifest).await?.apply().await
     }
 
     async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>> {
-        let (_, Some(live)) = self.live(manifest).await? else {
-            return Ok(Some(Lack { detail: "does not exist".to_owned(), deadline: Deadline::Ahead }));
-        };
-        Ok(rollout_lack(&live).map(|detail| match deadline(&live) {
-            Deadline::Passed => {
-                Lack { detail: format!("{detail}, and is past its progress deadline"), deadline: Deadline::Passed }
-            }
-            deadline => Lack { detail, deadline },
-        }))
+        Ok(rollout::lack(self.live(manifest).await?.1.as_ref()))
     }
 
     async fn read_stamp(&self, cluster: &ClusterId) -> Result<Option<Stamp>> {

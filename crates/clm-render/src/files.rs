@@ -15,6 +15,8 @@ use crate::facts::{Facts, Lookup};
 use crate::functions::Library;
 
 const KEY_FUNCTIONS: [&str; 3] = ["publicKey", "certificateExpiry", "generateJWKSDocument"];
+/// Alerting rules and dashboards have templates of their own.
+const AS_IT_IS: &str = "to keep text as it is, put it between {{` and `}}";
 
 // For all the files of one rendering together, since it holds all their results at once.
 const MOST_STEPS: usize = 10_000_000;
@@ -216,12 +218,18 @@ impl<'a> Files<'a> {
         let template = match Template::parse(&source, functions) {
             Ok(template) => template,
             Err(error) => {
-                self.fault::<()>(&name, Some(error.line as usize), error.message);
+                let advice = if error.cause == Cause::Undefined { format!("; {AS_IT_IS}") } else { String::new() };
+                self.fault::<()>(&name, Some(error.line as usize), error.message + &advice);
                 // About the most tokens that it can have read before it failed.
                 self.charge(&name, Cost { steps: (source.len() / 2).min(gotemplate::limits::TOKENS), bytes: 0 });
                 return None;
             }
         };
+        for (definition, line) in template.unused_definitions() {
+            self.warn(format!(
+                "{name}:{line}: nothing uses the template {definition:?}, so it renders to nothing; {AS_IT_IS}"
+            ));
+        }
         let provisional = self.unknowns.iter().any(|word| source.contains(word));
         let (result, cost) = template.render_with_cost(root, functions);
         self.charge(&name, cost)?;
@@ -250,6 +258,10 @@ impl<'a> Files<'a> {
         let output = self.render_with(place, root, &Hasher { files: self, place, root }).map(Rc::new);
         self.manifests.borrow_mut().insert(place.clone(), output.clone());
         output
+    }
+
+    pub fn has_rendered(&self, manifest: &Place) -> bool {
+        self.manifests.borrow().contains_key(manifest)
     }
 
     /// Reads an output, and reports a fault at the template's line.

@@ -214,22 +214,26 @@ impl Objects for World {
         self.get(|_| Served::Yes { deprecation: None }).await
     }
 
-    async fn compare(&self, manifest: &Manifest) -> Result<Difference> {
+    async fn compare(&self, manifest: &Manifest) -> Result<Comparison> {
         let differs =
             |live: &serde_json::Value| if live == manifest.object() { Difference::None } else { Difference::Changed };
-        self.get(|cluster| cluster.objects.get(&key(manifest)).map_or(Difference::Absent, differs)).await
+        self.get(|cluster| cluster.objects.get(&key(manifest)).map_or(Difference::Absent, differs).into()).await
     }
 
-    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[Value; 2]>> {
+    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<DryRun> {
         let live = self.get(|cluster| cluster.objects.get(&key(manifest)).cloned().unwrap_or_default()).await?;
-        Ok(Some([live, manifest.object().clone()]))
+        Ok(DryRun { before: live, after: manifest.object().clone(), rivals: Default::default() })
+    }
+
+    async fn is_namespace_terminating(&self, _name: &str) -> Result<bool> {
+        Ok(false)
     }
 
     async fn allows(&self, _verb: &str, _resource: &str) -> Result<bool> {
         Ok(true)
     }
 
-    async fn take_over(&self, _manifest: &Manifest) -> Result<()> {
+    async fn prepare(&self, _manifest: &Manifest) -> Result<()> {
         self.ping().await
     }
 

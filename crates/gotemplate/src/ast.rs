@@ -8,6 +8,8 @@ use crate::Value;
 pub struct File {
     pub body: Vec<Node>,
     pub defined: HashMap<String, Vec<Node>>,
+    /// The names of those that nothing calls, each with its line.
+    pub unused: Vec<(String, u32)>,
 }
 
 #[derive(Debug)]

@@ -45,9 +45,15 @@ pub enum Cause {
     MissingKey(String),
     /// The function of this name failed.
     Function(String),
+    /// It names a function or a variable that does not exist.
+    Undefined,
 }
 
 impl Error {
+    fn undefined(line: u32, what: String) -> Self {
+        Self { line, message: format!("{what} is not defined"), cause: Cause::Undefined }
+    }
+
     fn at(line: u32, message: impl Into<String>) -> Self {
         Self { line, message: message.into(), cause: Cause::Other }
     }
@@ -94,6 +100,11 @@ impl Template {
     pub fn parse(source: &str, functions: &dyn Functions) -> Result<Self, Error> {
         let tokens = lex::tokens(source)?;
         Ok(Self { tokens: tokens.len(), file: parse::file(tokens, functions)? })
+    }
+
+    /// The templates that it defines and never calls, each with its line.
+    pub fn unused_definitions(&self) -> &[(String, u32)] {
+        &self.file.unused
     }
 
     pub fn render(&self, data: &Value, functions: &dyn Functions) -> Result<Vec<u8>, Error> {

@@ -1,6 +1,6 @@
 //! Builds the tree from tokens. Unknown functions and variables fail here, even in a branch that never runs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::ast::{Command, Conditional, File, Node, Operand, Pipeline, Term};
 use crate::lex::{Kind, Token};
@@ -8,10 +8,22 @@ use crate::scope::Scope;
 use crate::{Error, Functions, Value, builtins, limits};
 
 pub fn file(tokens: Vec<Token<'_>>, functions: &dyn Functions) -> Result<File, Error> {
-    let mut parser =
-        Parser { tokens, at: 0, functions, variables: Scope::new(), defined: HashMap::new(), depth: 0, loops: 0 };
+    let mut parser = Parser {
+        tokens,
+        at: 0,
+        functions,
+        variables: Scope::new(),
+        defined: HashMap::new(),
+        lines: Vec::new(),
+        called: HashSet::new(),
+        depth: 0,
+        loops: 0,
+    };
     match parser.nodes()? {
-        (body, Stop::Eof) => Ok(File { body, defined: parser.defined }),
+        (body, Stop::Eof) => {
+            parser.lines.retain(|(name, _)| !parser.called.contains(name));
+            Ok(File { body, defined: parser.defined, unused: parser.lines })
+        }
         (_, Stop::End) => Err(parser.error("unexpected {{end}}")),
         (_, Stop::Else) => Err(parser.error("unexpected {{else}}")),
     }
@@ -30,6 +42,9 @@ struct Parser<'a> {
     functions: &'a dyn Functions,
     variables: Scope<'a>,
     defined: HashMap<String, Vec<Node>>,
+    /// Of each definition.
+    lines: Vec<(String, u32)>,
+    called: HashSet<String>,
     depth: usize,
     loops: usize,
 }
@@ -119,6 +134,7 @@ impl<'a> Parser<'a> {
                 if word == "block" {
                     self.definition(name.clone(), line)?;
                 }
+                self.called.insert(name.clone());
                 return Ok(Node::Call { name, argument, line });
             }
             _ if self.loops == 0 => return Err(self.error(format!("{{{{{word}}}}} outside {{{{range}}}}"))),
@@ -173,6 +189,7 @@ impl<'a> Parser<'a> {
         (self.variables, self.loops) = outer;
         let is_blank =
             |nodes: &[Node]| nodes.iter().all(|n| matches!(n, Node::Text { text, .. } if text.trim().is_empty()));
+        self.lines.push((name.clone(), line));
         if self.defined.get(&name).is_none_or(|earlier| is_blank(earlier)) {
             self.defined.insert(name, body);
         } else if !is_blank(&body) {
@@ -260,9 +277,9 @@ impl<'a> Parser<'a> {
             Some(Kind::Word(name)) if builtins::has(name) || self.functions.has(name) => {
                 Term::Function(name.to_owned())
             }
-            Some(Kind::Word(name)) => return Err(Error::at(line, format!("function {name:?} is not defined"))),
+            Some(Kind::Word(name)) => return Err(Error::undefined(line, format!("function {name:?}"))),
             Some(Kind::Variable(name)) if self.variables.contains(name) => Term::Variable(name.to_owned()),
-            Some(Kind::Variable(name)) => return Err(Error::at(line, format!("variable {name} is not defined"))),
+            Some(Kind::Variable(name)) => return Err(Error::undefined(line, format!("variable {name}"))),
             Some(Kind::OpenParen) => {
                 let pipeline = self.nested(|parser| parser.pipeline(1))?;
                 if !self.eat(|kind| matches!(kind, Kind::CloseParen)) {

@@ -121,6 +121,7 @@ impl Fleet {
             may_remove_pools: known.may_remove_pools(parts),
             later_pools: known.cluster.node_pools.iter().map(|pool| pool.name.clone()).collect(),
             health: Arc::default(),
+            is_rollback: false,
             owner: None,
         }
     }

@@ -105,6 +105,7 @@ impl Controller {
         // Only a rollback removes a pool that the registry lists.
         if self.orders().pin(&self.fleet.clusters[id].track, &decision.stage).is_some() {
             request.later_pools.clear();
+            request.is_rollback = true;
         }
         request.owner = Some(self.owner(&version.to_string()));
         self.fleet.revisions.insert(version.revision.clone(), Some(release.clone()));

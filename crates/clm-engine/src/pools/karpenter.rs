@@ -166,7 +166,7 @@ impl<'a> Karpenter<'a> {
             ..Deletion::default()
         };
         let deletions: Vec<Deletion> = pools.iter().map(deletion).collect();
-        manifests::delete(self.0.task, self.0.update.api().await?.as_ref(), &deletions).await
+        manifests::delete(self.0.task, self.0.update.api().await?.as_ref(), &deletions).await.map(drop)
     }
 }
 

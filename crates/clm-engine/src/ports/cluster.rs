@@ -1,5 +1,6 @@
 //! A cluster's Kubernetes API.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,7 +13,7 @@ use clm_core::state::Stamp;
 use clm_core::workload::{Budget, Pod, Selector, Workload, WorkloadName};
 use futures::stream::BoxStream;
 
-use super::Result;
+use super::{Error, Result};
 
 #[async_trait]
 pub trait Tokens: Send + Sync {
@@ -116,6 +117,33 @@ pub enum Difference {
     Changed,
     /// `kubectl apply` owns fields of it, and a plain apply would leave those behind.
     Foreign,
+    /// It has changed in a way that a plain apply cannot make.
+    Obstructed,
+    /// It is being deleted, and has to be made anew afterwards.
+    Terminating,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Comparison {
+    pub difference: Difference,
+    /// Why a dry run of the apply has failed.
+    pub rejection: Option<Error>,
+}
+
+impl From<Difference> for Comparison {
+    fn from(difference: Difference) -> Self {
+        Self { difference, rejection: None }
+    }
+}
+
+/// What an apply would do to an object.
+#[derive(Debug, Clone, PartialEq)]
+pub struct DryRun {
+    /// Null if it does not exist.
+    pub before: serde_json::Value,
+    pub after: serde_json::Value,
+    /// The other field managers that have some of the manifest's fields.
+    pub rivals: BTreeSet<String>,
 }
 
 /// What keeps a definition from being established, or a workload from having rolled out.
@@ -148,14 +176,15 @@ pub trait Objects: Send + Sync {
     /// Only a yes is ever remembered.
     async fn serves(&self, api_version: &str, kind: &str) -> Result<Served>;
     /// Changes nothing.
-    async fn compare(&self, manifest: &Manifest) -> Result<Difference>;
-    /// The object as it is, or null, and as an apply would leave it. It changes nothing. `None` if that cannot be told.
-    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<Option<[serde_json::Value; 2]>>;
+    async fn compare(&self, manifest: &Manifest) -> Result<Comparison>;
+    /// Changes nothing.
+    async fn dry_run_apply(&self, manifest: &Manifest) -> Result<DryRun>;
+    async fn is_namespace_terminating(&self, name: &str) -> Result<bool>;
     /// Whether the credentials allow a verb on all of a resource, such as `pods/eviction` or `deployments.apps`.
     async fn allows(&self, verb: &str, resource: &str) -> Result<bool>;
-    /// Makes the fields of `kubectl apply` ours.
-    async fn take_over(&self, manifest: &Manifest) -> Result<()>;
-    /// Gives the API server's warnings.
+    /// Makes an object that is foreign or obstructed fit for an apply.
+    async fn prepare(&self, manifest: &Manifest) -> Result<()>;
+    /// Gives the API server's warnings. While the object is being deleted, it fails for the time being.
     async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>>;
     /// Whether a definition is established, or a workload has rolled out. If not, what it lacks.
     async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>>;

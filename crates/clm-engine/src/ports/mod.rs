@@ -42,6 +42,10 @@ pub enum Code {
     Unspecified,
     /// The credentials lack a right.
     Forbidden,
+    /// The object does not fit its schema, or changes what cannot be changed.
+    Invalid,
+    /// An admission webhook does not answer.
+    WebhookDown,
     /// The pods that a roll moved did not run. Each further attempt takes a pod down again.
     FailedProof,
     /// The cluster's stamp names a state that this controller does not have.

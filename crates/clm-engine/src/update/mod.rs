@@ -20,6 +20,7 @@ use clm_core::settings::{DrainSettings, RollSettings};
 use clm_core::state::Applied;
 use clm_core::state::Stamp;
 use clm_render::{Channel, Rendering};
+use futures::FutureExt;
 
 pub(crate) use context::UpdateContext;
 pub use health::Health;
@@ -69,6 +70,8 @@ pub struct Request {
     pub may_remove_pools: bool,
     /// Pools that are left as they are if the record lacks them, since a later release has them.
     pub later_pools: Vec<String>,
+    /// Its stage has been rolled back to the revision.
+    pub is_rollback: bool,
     pub health: Arc<HealthMemory>,
     /// `None` for a command that acts without a controller.
     pub owner: Option<Owner>,
@@ -177,7 +180,7 @@ impl Provisioner {
             if clm_core::time::between(prepared_at, task.clock.now()) > FACTS_VALIDITY {
                 (update, rendering) = self.prepare(task, request).await?;
             }
-            pipeline::run(update, rendering).await
+            pipeline::run(update, rendering).boxed().await
         };
         work.await.map_err(|error| task.masked(error))
     }

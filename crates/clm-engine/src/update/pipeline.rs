@@ -1,5 +1,7 @@
 //! The steps of an update in their order: infrastructure, pools, manifests, removal.
 
+use std::time::Duration;
+
 use clm_core::marks::{self, Role};
 use clm_core::node::Node;
 use clm_core::roll::Goal;
@@ -10,6 +12,9 @@ use crate::pools::{OpenPool, Pools};
 use crate::ports::Pods;
 use crate::status::Phase;
 use crate::{TaskError, evictor, lock, roll};
+
+/// If the workers took longer, or changed, the manifests are compared again.
+const CHECK_VALIDITY: Duration = Duration::from_secs(60);
 
 /// The pools that are applied, and then rolled, at one point of an update.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,20 +38,24 @@ pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<
     let pipeline = Pipeline { update: &update, specs: &rendering.pools, backends: Pools::all(&update) };
     let replaces = !update.options.apply_only;
     let rolls_at_once = replaces && !update.is_new();
+    let replace = async |tier| if rolls_at_once { pipeline.roll(tier, Goal::Replace).await } else { Ok(()) };
 
-    for tier in [PoolTier::ControlPlane, PoolTier::Workers, PoolTier::AfterManifests] {
-        if tier == PoolTier::AfterManifests {
-            lock(&update.manifests_ahead).take();
-            update.apply_manifests(&rendering).await?;
-        }
-        pipeline.apply(tier).await?;
-        if tier == PoolTier::ControlPlane {
-            update.ready_api().await?;
-        }
-        if rolls_at_once {
-            pipeline.roll(tier, Goal::Replace).await?;
-        }
+    pipeline.apply(PoolTier::ControlPlane).await?;
+    update.ready_api().await?;
+    replace(PoolTier::ControlPlane).await?;
+    // Only the new control plane can judge the manifests. A rollback restores the nodes whatever it says of them.
+    let mut checked = None;
+    if !update.request.is_rollback && !pipeline.is_empty(PoolTier::Workers) {
+        checked = Some((update.check_manifests(&rendering).await?, update.task.clock.after(CHECK_VALIDITY)));
     }
+    pipeline.apply(PoolTier::Workers).await?;
+    replace(PoolTier::Workers).await?;
+    lock(&update.manifests_ahead).take();
+    let has_changed = update.task.progress.with(|progress| progress.has_changed);
+    let checked = checked.filter(|(_, until)| !has_changed && update.task.clock.now() < *until);
+    update.apply_manifests(&rendering, checked.map(|(compared, _)| compared)).await?;
+    pipeline.apply(PoolTier::AfterManifests).await?;
+    replace(PoolTier::AfterManifests).await?;
     // A new cluster's nodes become Ready only once the network add-on is in.
     if replaces && update.is_new() {
         update.task.enter(Phase::Workers);
@@ -93,6 +102,10 @@ impl<'a> Pipeline<'a> {
             _ => !pools.backend.follows_manifests() && spec.pool.is_master() == (tier == PoolTier::ControlPlane),
         });
         specs
+    }
+
+    fn is_empty(&self, tier: PoolTier) -> bool {
+        self.backends.iter().all(|pools| self.specs_in(tier, pools).is_empty())
     }
 
     async fn apply(&self, tier: PoolTier) -> Result<(), TaskError> {

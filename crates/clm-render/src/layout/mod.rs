@@ -1,5 +1,6 @@
 //! Renders a whole channel for one cluster. `docs/channels.md` describes the layout.
 
+mod components;
 mod pools;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,8 +23,6 @@ use crate::node_files::NodeFiles;
 use crate::records::{cluster_value, instance_value};
 use crate::user_data::UserData;
 
-const TOP_ENTRIES: [&str; 6] =
-    ["cf-manifests", "channel.yaml", "cluster.yaml", "config-defaults.yaml", "manifests", "node-pools"];
 const DELETIONS: &str = "cluster/manifests/deletions.yaml";
 
 pub struct Input<'a> {
@@ -348,66 +347,6 @@ impl Renderer<'_> {
                 );
             }
             self.result.extra_stacks.push(stack);
-        }
-    }
-
-    fn objects(&self, output: &Output) -> Vec<Manifest> {
-        let documents = self.files.documents(output).unwrap_or_default();
-        let listed = documents.iter().flat_map(|document| match document.get("items") {
-            Some(items) if document.get("kind").and_then(yaml::Node::text) == Some("List") => items.items(),
-            _ => std::slice::from_ref(document),
-        });
-        let read = listed.filter_map(|node| {
-            let line = output.source_line(node.line);
-            Manifest::new(format!("{}:{line}", output.name), node.to_json())
-                .map_or_else(|fault| self.files.fault(&output.name, Some(line), fault), Some)
-        });
-        read.collect()
-    }
-
-    /// A manifest that lies beside the components is never applied, and a `deletions.yml` deletes nothing.
-    fn warn_of_strays(&self) {
-        for top in self.files.everywhere("cluster") {
-            for place in [true, false].into_iter().flat_map(|directories| self.files.list_all(&top, directories)) {
-                let entry = place.path.rsplit('/').next().unwrap_or_default();
-                if let Some(meant) = yaml::nearest(entry, TOP_ENTRIES, 2).filter(|meant| *meant != entry) {
-                    self.files.warn(format!("{}: it is ignored; did you mean {meant:?}?", self.files.name(&place)));
-                }
-            }
-        }
-        for directory in self.files.everywhere("cluster/manifests") {
-            for place in self.files.list_all(&directory, false) {
-                let file = place.path.rsplit('/').next().unwrap_or_default();
-                if place.path != DELETIONS && !file.starts_with('.') {
-                    let (name, hint) = (self.files.name(&place), yaml::suggestion(file, ["deletions.yaml"]));
-                    self.files.warn(format!("{name}: it is ignored, since it is in no component's directory{hint}"));
-                }
-            }
-        }
-    }
-
-    fn components(&mut self) {
-        self.warn_of_strays();
-        let directories: Vec<Place> = self
-            .files
-            .everywhere("cluster/manifests")
-            .flat_map(|directory| self.files.list(&directory, true))
-            .collect();
-        let root = self.root();
-        for directory in directories {
-            let mut objects = Vec::new();
-            for output in
-                self.files.list(&directory, false).iter().filter_map(|place| self.files.manifest(place, &root))
-            {
-                objects.extend(self.objects(&output));
-                self.result.outputs.push((output.name.clone(), output.bytes().to_vec()));
-            }
-            if !objects.is_empty() {
-                self.result.components.push(Component {
-                    name: directory.path.rsplit('/').next().unwrap_or_default().to_owned(),
-                    objects,
-                });
-            }
         }
     }
 }

@@ -24,6 +24,7 @@ async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
         may_remove_pools: true,
         health: Arc::default(),
         later_pools: Vec::new(),
+        is_rollback: false,
         owner: None,
     };
     let plan = rig.fleet.provisioner(rig.options.clone()).plan(&task, &request, depth).await.unwrap();

@@ -473,6 +473,7 @@ impl Trial {
                 may_remove_pools: true,
                 health: Arc::default(),
                 later_pools: Vec::new(),
+                is_rollback: false,
                 owner: None,
             };
             let (task, before) = (

@@ -1,5 +1,7 @@
 //! Plans the Kubernetes objects, through the API server's dry run.
 
+use std::collections::BTreeMap;
+
 use clm_core::difference;
 use clm_core::manifest::{Deletion, Manifest};
 use clm_render::Component;
@@ -8,7 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{Depth, ObjectPlan, PlanBuilder, Verb};
 use crate::TaskError;
 use crate::pools::Pools;
-use crate::ports::{self, Difference, Object};
+use crate::ports::{self, Difference, DryRun, Object};
 use crate::update::manifests;
 
 const READS_AT_ONCE: usize = 8;
@@ -65,14 +67,16 @@ impl PlanBuilder<'_> {
         })
     }
 
-    async fn dry_run_apply(
-        &self,
-        object: &Manifest,
-    ) -> Result<ports::Result<Option<[serde_json::Value; 2]>>, TaskError> {
+    async fn dry_run_apply(&self, object: &Manifest) -> Result<ports::Result<Option<DryRun>>, TaskError> {
         let api = self.update.api().await?;
         match self.depth {
             Depth::Reading => Ok(Ok(None)),
-            _ => self.update.task.ask(format!("try {object} out"), || api.dry_run_apply(object)).await,
+            _ => self
+                .update
+                .task
+                .ask(format!("try {object} out"), || api.dry_run_apply(object))
+                .await
+                .map(|it| it.map(Some)),
         }
     }
 
@@ -101,25 +105,29 @@ impl PlanBuilder<'_> {
             };
             self.plan.objects.iter().any(|it| it.kind == object.kind() && it.name == object.name() && is_there(it))
         };
-        let action = |(object, difference): (&&'_ Manifest, Option<Difference>)| match difference {
-            _ if is_deleted(object) => Some((Verb::Create, false)),
+        let action = |compared: &manifests::Compared| match compared.difference() {
+            _ if is_deleted(compared.object) => Some((Verb::Create, false)),
+            Some(Difference::Terminating) => Some((Verb::Create, false)),
             Some(Difference::None) => None,
             Some(Difference::Absent) => Some((Verb::Create, true)),
             // Until its fields are ours, a dry run can fail for them.
             Some(Difference::Foreign) => Some((Verb::TakeOver, false)),
+            Some(Difference::Obstructed) => Some((Verb::Update, false)),
             Some(Difference::Changed) | None => Some((Verb::Update, true)),
         };
-        let actions: Vec<_> = all.iter().zip(manifests::differences(task, api, &all).await?).map(action).collect();
+        let actions: Vec<_> = manifests::compare(task, api, &all).await?.iter().map(action).collect();
         let changing: Vec<_> =
             all.iter().zip(actions).filter_map(|(object, action)| Some((*object, action?))).collect();
         let dry_runs: Vec<_> = changing.iter().map(|(object, _)| self.dry_run_apply(object)).collect();
         let dry_runs: Vec<_> = stream::iter(dry_runs).buffered(READS_AT_ONCE).try_collect().await?;
         let mut unchecked = Vec::new();
+        let mut contested = BTreeMap::<String, Vec<&Manifest>>::new();
         for ((object, (action, must_pass)), dry_run) in changing.into_iter().zip(dry_runs) {
             let mut plan = entry(object, action);
             match dry_run {
-                Ok(Some([before, after])) if action != Verb::Create => {
-                    plan.fields = difference::between(&before, &after, |text| task.mask(text))
+                Ok(Some(DryRun { before, after, rivals })) if action != Verb::Create => {
+                    plan.fields = difference::between(&before, &after, |text| task.mask(text));
+                    rivals.into_iter().for_each(|manager| contested.entry(manager).or_default().push(object));
                 }
                 Err(error) if must_pass && !self.is_premature(object, &all) => {
                     self.plan.refusals.push(task.mask(&format!("{}: {object}: {error}", object.origin)));
@@ -137,6 +145,10 @@ impl PlanBuilder<'_> {
                 _ => {}
             }
             self.plan.objects.push(plan);
+        }
+        for (manager, objects) in contested {
+            let names = clm_core::list_briefly(objects);
+            self.plan.notes.push(format!("clm takes fields that {manager} manages, in {names}"));
         }
         if !unchecked.is_empty() {
             let names = clm_core::list_briefly(unchecked);

@@ -1,0 +1,105 @@
+//! Renders the components: the directories of Kubernetes objects in `cluster/manifests/`.
+
+use clm_core::manifest::Manifest;
+use clm_core::{list_briefly, yaml};
+use serde_json::Value;
+
+use super::{Component, DELETIONS, Renderer};
+use crate::files::{Output, Place};
+
+const TOP_ENTRIES: [&str; 6] =
+    ["cf-manifests", "channel.yaml", "cluster.yaml", "config-defaults.yaml", "manifests", "node-pools"];
+
+/// The objects that a document stands for, each with its line. The items of a list such as `RoleList` need no kind.
+fn expand(node: &yaml::Node, found: &mut Vec<(usize, Value)>) {
+    let text = |key: &str| node.get(key).and_then(yaml::Node::text).unwrap_or_default();
+    // A custom kind may end in the same word.
+    let is_list =
+        |kind: &&str| node.get("items").is_some() && (kind.is_empty() || node.at(&["metadata", "name"]).is_none());
+    let Some(kind) = text("kind").strip_suffix("List").filter(is_list) else {
+        return found.push((node.line, node.to_json()));
+    };
+    let first = found.len();
+    node.get("items").into_iter().flat_map(yaml::Node::items).for_each(|item| expand(item, found));
+    for item in found[first..].iter_mut().filter_map(|(_, item)| item.as_object_mut()).filter(|_| !kind.is_empty()) {
+        item.entry("kind").or_insert(kind.into());
+        item.entry("apiVersion").or_insert(text("apiVersion").into());
+    }
+}
+
+impl Renderer<'_> {
+    pub(super) fn objects(&self, output: &Output) -> Vec<Manifest> {
+        let mut found = Vec::new();
+        self.files.documents(output).iter().flatten().for_each(|document| expand(document, &mut found));
+        let read = found.into_iter().filter_map(|(line, object)| {
+            let line = output.source_line(line);
+            Manifest::new(format!("{}:{line}", output.name), object)
+                .map_or_else(|fault| self.files.fault(&output.name, Some(line), fault), Some)
+        });
+        read.collect()
+    }
+
+    /// Only the YAML files at the top of a component are applied. Others may have been read for their hash.
+    fn warn_of_unused(&self, component: &Place) {
+        let mut unused = self.files.list_all(component, false);
+        unused.retain(|place| !self.files.has_rendered(place));
+        let directories = self.files.list_all(component, true).into_iter().map(|place| place.path + "/");
+        let paths = unused.into_iter().map(|place| place.path).chain(directories);
+        let mut names: Vec<String> = paths.map(|path| path[component.path.len() + 1..].to_owned()).collect();
+        names.retain(|name| !name.starts_with('.') && !name.to_uppercase().starts_with("README"));
+        if !names.is_empty() {
+            self.files.warn(format!(
+                "{}: only its .yaml and .yml files are applied, and not {}",
+                self.files.name(component),
+                list_briefly(names)
+            ));
+        }
+    }
+
+    /// A manifest that lies beside the components is never applied, and a `deletions.yml` deletes nothing.
+    fn warn_of_strays(&self) {
+        for top in self.files.everywhere("cluster") {
+            for place in [true, false].into_iter().flat_map(|directories| self.files.list_all(&top, directories)) {
+                let entry = place.path.rsplit('/').next().unwrap_or_default();
+                if let Some(meant) = yaml::nearest(entry, TOP_ENTRIES, 2).filter(|meant| *meant != entry) {
+                    self.files.warn(format!("{}: it is ignored; did you mean {meant:?}?", self.files.name(&place)));
+                }
+            }
+        }
+        for directory in self.files.everywhere("cluster/manifests") {
+            for place in self.files.list_all(&directory, false) {
+                let file = place.path.rsplit('/').next().unwrap_or_default();
+                if place.path != DELETIONS && !file.starts_with('.') {
+                    let (name, hint) = (self.files.name(&place), yaml::suggestion(file, ["deletions.yaml"]));
+                    self.files.warn(format!("{name}: it is ignored, since it is in no component's directory{hint}"));
+                }
+            }
+        }
+    }
+
+    pub(super) fn components(&mut self) {
+        self.warn_of_strays();
+        let directories: Vec<Place> = self
+            .files
+            .everywhere("cluster/manifests")
+            .flat_map(|directory| self.files.list(&directory, true))
+            .collect();
+        let root = self.root();
+        for directory in directories {
+            let mut objects = Vec::new();
+            for output in
+                self.files.list(&directory, false).iter().filter_map(|place| self.files.manifest(place, &root))
+            {
+                objects.extend(self.objects(&output));
+                self.result.outputs.push((output.name.clone(), output.bytes().to_vec()));
+            }
+            self.warn_of_unused(&directory);
+            if !objects.is_empty() {
+                self.result.components.push(Component {
+                    name: directory.path.rsplit('/').next().unwrap_or_default().to_owned(),
+                    objects,
+                });
+            }
+        }
+    }
+}
