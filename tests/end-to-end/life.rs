@@ -42,7 +42,7 @@ async fn a_cluster_is_made_from_the_shipped_channel_changed_and_deleted_beside_o
         ];
         let mut account = lock(&account);
         // They join no cluster.
-        account.faults.duds = 1;
+        account.faults.failed_boots = 1;
         let group = Group {
             name: name.into(),
             max: 1,

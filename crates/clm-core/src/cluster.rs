@@ -196,8 +196,15 @@ impl Cluster {
     }
 
     pub fn needs_plugin(&self) -> bool {
-        self.platform() == Some(Platform::External)
+        // With no pool left, the plugin may still have machines to remove.
+        self.platform() == Some(Platform::External) && self.node_pools.is_empty()
             || self.node_pools.iter().any(|pool| self.backend_of(pool) == PLUGIN)
+    }
+
+    /// The backends that are not AWS's own get the channel's defaults, also when the cluster is decommissioned.
+    pub fn needs_channel_to_leave(&self) -> bool {
+        self.needs_plugin()
+            || self.node_pools.iter().any(|pool| ![AUTO_SCALING, KARPENTER].contains(&self.backend_of(pool)))
     }
 
     pub fn account_id(&self) -> &str {

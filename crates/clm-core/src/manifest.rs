@@ -98,7 +98,7 @@ impl Manifest {
     }
 
     /// Lower is applied first, so that an object finds what it needs.
-    pub fn turn(&self) -> u8 {
+    pub fn rank(&self) -> u8 {
         match (self.group(), self.kind()) {
             _ if self.is_namespace() => 0,
             _ if self.is_definition() => 1,

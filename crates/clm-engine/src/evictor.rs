@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, Report, Scope, Stage, must_leave};
+use clm_core::drain::{
+    Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, DrainStage, Report, Scope, must_leave,
+};
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod, WorkloadName};
 use clm_core::{marks, time};
@@ -216,7 +218,7 @@ impl Evictor<'_> {
 }
 
 fn publish(task: &Task, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) {
-    fn gist(report: &Report) -> (&str, Stage, bool, bool) {
+    fn gist(report: &Report) -> (&str, DrainStage, bool, bool) {
         (&report.node, report.stage, report.stalled_since.is_some(), report.is_stuck())
     }
     task.show_drains(&new);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{DrainOrder, Forecast, Protections, Report, Stage, forecast, losses};
+use clm_core::drain::{DrainOrder, DrainStage, Forecast, Protections, Report, forecast, losses};
 use clm_core::marks::{self, Manual};
 use clm_core::node::Node;
 use clm_core::settings::DrainSettings;
@@ -75,16 +75,16 @@ pub async fn drain(
     for name in names.iter().filter(|name| nodes[*name].items().is_some_and(<[Node]>::is_empty)) {
         task.warn(format_args!("node {name} was deleted, and counts as drained"));
         reports.retain(|report| report.node != *name);
-        reports.push(Report { stage: Stage::Drained, ..Report::new(name, start, task.clock.now()) });
+        reports.push(Report { stage: DrainStage::Drained, ..Report::new(name, start, task.clock.now()) });
     }
     let is_drained =
-        |name: &String| reports.iter().any(|report| report.node == *name && report.stage == Stage::Drained);
+        |name: &String| reports.iter().any(|report| report.node == *name && report.stage == DrainStage::Drained);
     let steps =
         names.iter().map(|name| (name, if is_drained(name) { Manual::Finish } else { Manual::Abandon })).collect();
     let tidying = Task::new(task.clock, CancellationToken::new(), task.observer.clone());
     mark(api.as_ref(), &tidying, &mut nodes, steps).await?;
     let is_left = |name: &&String| {
-        !reports.iter().any(|it| it.node == **name && matches!(it.stage, Stage::Drained | Stage::Forbidden))
+        !reports.iter().any(|it| it.node == **name && matches!(it.stage, DrainStage::Drained | DrainStage::Forbidden))
     };
     for name in names.iter().filter(is_left) {
         evictor::reattach_abandoned(api.as_ref(), &tidying, Pods::OnNode(name)).await?;
@@ -159,11 +159,11 @@ async fn changed(nodes: &mut Caches) {
 
 /// A person is waiting, so a cluster that cannot be reached at the start is an error at once.
 async fn look_up(api: &Arc<dyn ClusterApi>, task: &Task, names: &[String]) -> Result<Caches, TaskError> {
-    let mirror = |name: &String| {
+    let cache = |name: &String| {
         let (api, name) = (api.clone(), name.clone());
         (name.clone(), WatchCache::new(move || api.watch_nodes(Some(&name))))
     };
-    let mut nodes: Caches = names.iter().map(mirror).collect();
+    let mut nodes: Caches = names.iter().map(cache).collect();
     while nodes.values().any(|node| node.items().is_none()) {
         task.abortable(changed(&mut nodes)).await?;
         if let Some(error) = nodes.values().find_map(|node| node.error.clone()) {
@@ -183,25 +183,25 @@ async fn mark(
     steps: Vec<(&String, Manual)>,
 ) -> Result<(), TaskError> {
     for (name, step) in steps {
-        let (Some(mirror), mut retry, deadline) = (nodes.get_mut(name), Retry::default(), task.clock.after(PATIENCE))
+        let (Some(cache), mut retry, deadline) = (nodes.get_mut(name), Retry::default(), task.clock.after(PATIENCE))
         else {
             continue;
         };
         loop {
-            mirror.catch_up().await;
-            while mirror.items().is_none() {
-                let wait = tokio::time::timeout(time::between(task.clock.now(), deadline), mirror.changed());
+            cache.catch_up().await;
+            while cache.items().is_none() {
+                let wait = tokio::time::timeout(time::between(task.clock.now(), deadline), cache.changed());
                 task.abortable(wait)
                     .await?
                     .map_err(|_| format!("cannot read node {name}, which may still be cordoned"))?;
             }
-            let Some(patch) = mirror.get(name).and_then(|node| marks::assign_by_hand(node, step, task.clock.now()))
+            let Some(patch) = cache.get(name).and_then(|node| marks::assign_by_hand(node, step, task.clock.now()))
             else {
                 break;
             };
             match api.patch_node(&patch).await {
-                Ok(Some(node)) => mirror.upsert(node),
-                Ok(None) => mirror.remove(name),
+                Ok(Some(node)) => cache.upsert(node),
+                Ok(None) => cache.remove(name),
                 Err(error) => retry.pause_after(task, error.during(format_args!("cannot change node {name}"))).await?,
             }
         }

@@ -253,7 +253,7 @@ pub enum MetricEvent {
 }
 
 pub trait Observer: Send + Sync {
-    fn note(&self, happening: MetricEvent);
+    fn note(&self, event: MetricEvent);
 
     fn phase_ended(&self, _phase: Phase, _ending: Ending) {}
 }

@@ -140,10 +140,10 @@ impl<T: Keyed> WatchCache<T> {
 
 /// Ready once any of the mirrors has changed.
 pub fn poll_all<T: Keyed>(mirrors: &mut BTreeMap<String, WatchCache<T>>, context: &mut Context) -> bool {
-    mirrors.values_mut().map(|mirror| mirror.poll(context)).filter(Poll::is_ready).count() > 0
+    mirrors.values_mut().map(|cache| cache.poll(context)).filter(Poll::is_ready).count() > 0
 }
 
 /// The mirrors that are current, by name.
 pub fn current<T: Keyed>(mirrors: &BTreeMap<String, WatchCache<T>>) -> BTreeMap<&str, &[T]> {
-    mirrors.iter().filter_map(|(name, mirror)| Some((name.as_str(), mirror.items()?))).collect()
+    mirrors.iter().filter_map(|(name, cache)| Some((name.as_str(), cache.items()?))).collect()
 }

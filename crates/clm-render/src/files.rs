@@ -66,12 +66,12 @@ pub struct Findings {
 
 /// A file of one of the sources.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct SourcePath {
     pub source: usize,
     pub path: String,
 }
 
-impl Place {
+impl SourcePath {
     pub fn first(path: impl Into<String>) -> Self {
         Self { source: 0, path: path.into() }
     }
@@ -101,7 +101,7 @@ pub struct Files<'a> {
     /// A file that has one of these words is judged only on what no stack output could change.
     pub unknowns: Vec<&'static str>,
     findings: RefCell<Findings>,
-    manifests: RefCell<BTreeMap<Place, Option<Rc<Output>>>>,
+    manifests: RefCell<BTreeMap<SourcePath, Option<Rc<Output>>>>,
     hashing: Cell<bool>,
     budget: Budget,
 }
@@ -128,7 +128,7 @@ impl<'a> Files<'a> {
         Findings { lookups: self.library.asked.into_inner(), ..findings }
     }
 
-    pub fn name(&self, place: &Place) -> String {
+    pub fn name(&self, place: &SourcePath) -> String {
         match &self.channel.0[..] {
             [_] | [] => place.path.clone(),
             sources => format!("{}/{}", sources[place.source].0, place.path),
@@ -171,37 +171,37 @@ impl<'a> Files<'a> {
         self.findings.borrow_mut().warnings.push(warning);
     }
 
-    pub fn exists(&self, place: &Place) -> bool {
+    pub fn exists(&self, place: &SourcePath) -> bool {
         self.channel.0.get(place.source).is_some_and(|(_, tree)| tree.read(&place.path) != Ok(None))
     }
 
     /// The YAML files in a directory, or with `directories` its directories.
-    pub fn list(&self, directory: &Place, directories: bool) -> Vec<Place> {
+    pub fn list(&self, directory: &SourcePath, directories: bool) -> Vec<SourcePath> {
         let mut found = self.list_all(directory, directories);
-        found.retain(|Place { path, .. }| directories || path.ends_with(".yaml") || path.ends_with(".yml"));
+        found.retain(|SourcePath { path, .. }| directories || path.ends_with(".yaml") || path.ends_with(".yml"));
         found
     }
 
-    pub fn list_all(&self, directory: &Place, directories: bool) -> Vec<Place> {
+    pub fn list_all(&self, directory: &SourcePath, directories: bool) -> Vec<SourcePath> {
         let Some((_, tree)) = self.channel.0.get(directory.source) else { return Vec::new() };
         let names = tree
             .list(&directory.path, directories)
             .or_else(|fault| self.fault(&self.name(directory), None, fault).ok_or(()));
         let wanted = names.unwrap_or_default().into_iter();
-        wanted.map(|name| Place { source: directory.source, path: format!("{}/{name}", directory.path) }).collect()
+        wanted.map(|name| SourcePath { source: directory.source, path: format!("{}/{name}", directory.path) }).collect()
     }
 
     /// The same path in every source.
-    pub fn everywhere(&self, path: &str) -> impl Iterator<Item = Place> {
-        (0..self.channel.0.len()).map(move |source| Place { source, path: path.to_owned() })
+    pub fn everywhere(&self, path: &str) -> impl Iterator<Item = SourcePath> {
+        (0..self.channel.0.len()).map(move |source| SourcePath { source, path: path.to_owned() })
     }
 
     /// `None` once the fault is recorded.
-    pub fn render(&self, place: &Place, root: &Value) -> Option<Output> {
+    pub fn render(&self, place: &SourcePath, root: &Value) -> Option<Output> {
         self.render_with(place, root, &self.library)
     }
 
-    fn render_with(&self, place: &Place, root: &Value, functions: &dyn Functions) -> Option<Output> {
+    fn render_with(&self, place: &SourcePath, root: &Value, functions: &dyn Functions) -> Option<Output> {
         if self.budget.is_spent.get() {
             return None;
         }
@@ -251,7 +251,7 @@ impl<'a> Files<'a> {
     }
 
     /// A component's file, which can ask for the hash of its neighbours. Each is rendered once.
-    pub fn manifest(&self, place: &Place, root: &Value) -> Option<Rc<Output>> {
+    pub fn manifest(&self, place: &SourcePath, root: &Value) -> Option<Rc<Output>> {
         if let Some(known) = self.manifests.borrow().get(place) {
             return known.clone();
         }
@@ -260,7 +260,7 @@ impl<'a> Files<'a> {
         output
     }
 
-    pub fn has_rendered(&self, manifest: &Place) -> bool {
+    pub fn has_rendered(&self, manifest: &SourcePath) -> bool {
         self.manifests.borrow().contains_key(manifest)
     }
 
@@ -296,7 +296,7 @@ impl<'a> Files<'a> {
 
 struct Hasher<'a> {
     files: &'a Files<'a>,
-    place: &'a Place,
+    place: &'a SourcePath,
     root: &'a Value,
 }
 
@@ -311,7 +311,7 @@ impl Functions for Hasher<'_> {
         }
         let file = exactly::<1>(args)?[0].as_str()?.trim_start_matches("./");
         let directory = self.place.path.rsplit_once('/').map_or("", |(directory, _)| directory);
-        let other = Place { source: self.place.source, path: format!("{directory}/{file}") };
+        let other = SourcePath { source: self.place.source, path: format!("{directory}/{file}") };
         if file.contains('/') || !self.files.exists(&other) {
             return Err(format!("this component has no file {file:?}"));
         }

@@ -23,7 +23,7 @@ pub use files::{Fault, FaultCode, Findings};
 pub use functions::Library;
 pub use items::{KMS_PREFIX, defaults, share_with_pools};
 pub use layout::{
-    Component, EtcdSpec, Input, PoolMachines, PoolSpec, Rendering, StackDeletion, pool_stack_name, render,
+    Component, EtcdSpec, Input, MachineSpec, PoolSpec, Rendering, StackDeletion, pool_stack_name, render,
 };
 pub use network::{Certificate, Network, Subnet, Vpc, best_certificate, choose_vpc};
 pub use node_files::{NodeFile, NodeFiles};

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use clm_core::cluster::{BACKEND_ITEM, Cluster, Lifecycle, NodePool, PLUGIN, Platform};
+use clm_core::cluster::{AUTO_SCALING, BACKEND_ITEM, Cluster, Lifecycle, NodePool, Platform};
 use clm_core::yaml;
 use gotemplate::{Object, Value, exactly};
 use serde::Deserialize;
@@ -182,8 +182,9 @@ impl Object for ClusterRecord {
             "NodePools" => self.pools(|_| true),
             "KarpenterPools" => self.pools(NodePool::is_karpenter),
             "ASGBackedPools" => self.pools(|pool| {
-                let backend = pool.item(BACKEND_ITEM).or(cluster.item(BACKEND_ITEM));
-                !pool.is_karpenter() && backend.is_none_or(|backend| backend.trim() != PLUGIN)
+                // It goes by the item alone. Another list for the provider `external` would replace its nodes.
+                let backend = pool.item(BACKEND_ITEM).or(cluster.item(BACKEND_ITEM)).unwrap_or_default().trim();
+                !pool.is_karpenter() && ["", AUTO_SCALING].contains(&backend)
             }),
             "AccountClusters" => Value::list(self.account().map(|other| self.relative(other))),
             "SiblingCluster" => {

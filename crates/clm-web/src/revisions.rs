@@ -169,14 +169,14 @@ pub async fn one(State(web): State<Web>, Path(id): Path<String>) -> Response {
     };
     let including = snapshot.releases.including(release);
     let is_about = |order: &&Order| order.releases().any(|it| is_part_of(it, release));
-    let lanes = snapshot.stages.iter().filter(|lane| release.tracks.contains(&lane.track));
-    let stages = lanes.map(|lane| {
-        let target = match lane.target.as_deref() {
+    let reports = snapshot.stages.iter().filter(|report| release.tracks.contains(&report.track));
+    let stages = reports.map(|report| {
+        let target = match report.target.as_deref() {
             Some(id) if id == release.id => "is",
             Some(id) if including.contains(id) => "includes",
             _ => "lacks",
         };
-        json!({"stage": lane.stage, "track": lane.track, "target": target})
+        json!({"stage": report.stage, "track": report.track, "target": target})
     });
     let has_tried = |cluster: &ClusterView| cluster.history.iter().any(|update| update.release == release.id);
     let clusters =

@@ -17,7 +17,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use report::{Blocker, Cause, Report, Stage};
+pub use report::{Blocker, Cause, DrainStage, Report};
 pub use verdict::{Forecast, forecast, losses, must_leave};
 
 use crate::node::Node;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::force::{Forcing, Siblings};
 use super::verdict::{Verdict, judge, losses, must_leave};
 use super::workloads::{Admission, WorkloadPass};
-use super::{Action, Answer, Blocker, Cause, DrainOrder, DrainPass, Report, Scope, Stage};
+use super::{Action, Answer, Blocker, Cause, DrainOrder, DrainPass, DrainStage, Report, Scope};
 use crate::node::{Node, Readiness};
 use crate::time;
 use crate::workload::{Budget, Pod};
@@ -79,7 +79,7 @@ impl Drain {
         if let Some((pod, message)) = denial {
             let blockers = vec![Blocker::new(pod, Cause::Refused { message }, self.started)];
             return Report {
-                stage: Stage::Forbidden,
+                stage: DrainStage::Forbidden,
                 pods_left: self.pods.len(),
                 pods_gone: self.gone,
                 blockers,
@@ -101,10 +101,10 @@ impl Drain {
         report.stage = match all {
             Some(all) if left.is_empty() => self.await_volumes(all, pass),
             // A drain that is taken up again after its deadline may have nothing left to do.
-            None if overdue && !pass.alarm.elapsed(self.progressed, LISTING_PATIENCE) => Stage::Starting,
-            _ if overdue => Stage::TimedOut,
-            Some(_) => Stage::Evicting,
-            None => Stage::Starting,
+            None if overdue && !pass.alarm.elapsed(self.progressed, LISTING_PATIENCE) => DrainStage::Starting,
+            _ if overdue => DrainStage::TimedOut,
+            Some(_) => DrainStage::Evicting,
+            None => DrainStage::Starting,
         };
         let budgets_moved =
             report.blockers.iter().filter_map(|blocker| pass.pace.last_success(blocker.cause.budget()?));
@@ -271,12 +271,12 @@ impl Drain {
         blocker
     }
 
-    fn await_volumes(&mut self, all: &[Pod], pass: &mut DrainPass) -> Stage {
+    fn await_volumes(&mut self, all: &[Pod], pass: &mut DrainPass) -> DrainStage {
         let DrainOrder { node, settings, .. } = pass.order;
         let volumes = &mut self.volumes;
         let none_left = volumes.left.as_ref().map_or(!volumes.expected && !node.has_volumes, Vec::is_empty);
         if none_left || node.readiness == Readiness::Unreachable {
-            return Stage::Drained;
+            return DrainStage::Drained;
         }
         if pass.alarm.elapsed(*volumes.since.get_or_insert(pass.alarm.now), settings.volume_timeout) {
             let left = volumes.left.as_ref().map_or("they could not be listed".to_owned(), list_briefly);
@@ -287,7 +287,7 @@ impl Drain {
                     time::show(settings.volume_timeout)
                 )
             });
-            return Stage::Drained;
+            return DrainStage::Drained;
         }
         if !volumes.asking && volumes.listed.is_none_or(|at| pass.alarm.elapsed(at, VOLUME_POLL)) {
             volumes.asking = true;
@@ -295,7 +295,7 @@ impl Drain {
             let except = staying.flat_map(|pod| pod.claims.iter().map(|claim| (pod.namespace.clone(), claim.clone())));
             pass.decision.actions.push(Action::ListVolumes { node: node.name.clone(), except: except.collect() });
         }
-        Stage::Detaching
+        DrainStage::Detaching
     }
 
     pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {

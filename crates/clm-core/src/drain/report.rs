@@ -11,7 +11,7 @@ use crate::workload::Budget;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     pub node: String,
-    pub stage: Stage,
+    pub stage: DrainStage,
     pub started: Timestamp,
     pub deadline: Timestamp,
     pub pods_left: usize,
@@ -24,7 +24,7 @@ pub struct Report {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub enum DrainStage {
     /// Its pods are not known yet.
     Starting,
     Evicting,
@@ -36,7 +36,7 @@ pub enum Stage {
     Forbidden,
 }
 
-impl Stage {
+impl DrainStage {
     pub fn has_failed(self) -> bool {
         matches!(self, Self::TimedOut | Self::Forbidden)
     }
@@ -194,7 +194,7 @@ impl Report {
     pub fn new(node: &str, started: Timestamp, deadline: Timestamp) -> Self {
         Self {
             node: node.to_owned(),
-            stage: Stage::Starting,
+            stage: DrainStage::Starting,
             started,
             deadline,
             pods_left: 0,
@@ -215,12 +215,12 @@ impl fmt::Display for Report {
         let Self { node, pods_left, .. } = self;
         let pods = if *pods_left == 1 { "pod" } else { "pods" };
         match self.stage {
-            Stage::Starting => write!(f, "node {node} is having its pods listed")?,
-            Stage::Evicting => write!(f, "node {node} has {pods_left} {pods} left")?,
-            Stage::Detaching => write!(f, "node {node} still has volumes attached")?,
-            Stage::Drained => write!(f, "node {node} is drained")?,
-            Stage::TimedOut => write!(f, "node {node} was not drained in time, and has {pods_left} {pods} left")?,
-            Stage::Forbidden => write!(f, "node {node} cannot be drained with these rights")?,
+            DrainStage::Starting => write!(f, "node {node} is having its pods listed")?,
+            DrainStage::Evicting => write!(f, "node {node} has {pods_left} {pods} left")?,
+            DrainStage::Detaching => write!(f, "node {node} still has volumes attached")?,
+            DrainStage::Drained => write!(f, "node {node} is drained")?,
+            DrainStage::TimedOut => write!(f, "node {node} was not drained in time, and has {pods_left} {pods} left")?,
+            DrainStage::Forbidden => write!(f, "node {node} cannot be drained with these rights")?,
         }
         if !self.blockers.is_empty() {
             let blockers = self.blockers.iter().map(|blocker| format!("{} ({})", blocker.pod, blocker.explanation()));

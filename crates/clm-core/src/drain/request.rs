@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Blocker, Cause, DrainOrder, Report, Scope, Stage};
+use super::{Blocker, Cause, DrainOrder, DrainStage, Report, Scope};
 use crate::node::{Node, NodePatch};
 use crate::settings::DrainSettings;
 use crate::time::{self, Alarm};
@@ -153,11 +153,12 @@ fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, a
     let mut report =
         AgentReport::on(node).map_or_else(|| Report::new(&node.name, started, deadline), AgentReport::report);
     // An agent that lives says so itself at the deadline.
-    let end = if report.stage == Stage::Starting { report.deadline } else { time::after(report.deadline, SILENCE) };
+    let end =
+        if report.stage == DrainStage::Starting { report.deadline } else { time::after(report.deadline, SILENCE) };
     if !report.stage.is_over() && alarm.reached(end) {
         let message = "clm-agent does not report on the node; it must run, and be as new as the controller";
         let cause = Cause::Refused { message: message.to_owned() };
-        report.stage = Stage::TimedOut;
+        report.stage = DrainStage::TimedOut;
         report.blockers = vec![Blocker::new("any pod".to_owned(), cause, asked)];
     }
     report

@@ -1,4 +1,4 @@
-//! Chooses a lane's target.
+//! Chooses a stage's target.
 
 use jiff::Timestamp;
 
@@ -14,13 +14,13 @@ use crate::waiting::{Reason, Wait};
 /// the one after that is seen through.
 const MOST_SUPERSEDED: u32 = 2;
 
-/// Who vouches for a lane's revisions.
+/// Who vouches for a stage's revisions.
 enum Source<'a> {
     /// It is the first stage.
     Nobody,
     /// The stage before, on the same track.
     Commits(&'a StagePass<'a>),
-    /// The stage before, on other tracks, where only the content can be the same. With the lane's own target.
+    /// The stage before, on other tracks, where only the content can be the same. With the stage's own target.
     Trees(Vec<&'a StagePass<'a>>, Option<Revision>),
 }
 
@@ -36,41 +36,41 @@ impl Source<'_> {
     fn has_proved(&self, revision: &Revision) -> bool {
         match self {
             Self::Nobody => true,
-            Self::Commits(turn) => turn.proofs().any(|proof| proof == revision),
-            Self::Trees(turns, _) => {
-                self.knows_files(revision) && turns.iter().all(|turn| turn.is_past_edits(revision))
+            Self::Commits(pass) => pass.proofs().any(|proof| proof == revision),
+            Self::Trees(passes, _) => {
+                self.knows_files(revision) && passes.iter().all(|pass| pass.is_past_edits(revision))
             }
         }
     }
 
-    /// Its files were verified on another track, or it only adds a registry edit to the lane's target.
+    /// Its files were verified on another track, or it only adds a registry edit to the stage's target.
     fn knows_files(&self, revision: &Revision) -> bool {
-        let Self::Trees(turns, target) = self else { return false };
+        let Self::Trees(passes, target) = self else { return false };
         let is_edit = target.as_ref().is_some_and(|target| target.id == revision.id && target != revision);
-        turns.iter().any(|turn| {
+        passes.iter().any(|pass| {
             // A squashed merge has the content of a halted change, and not its history.
             let is_clear = |proof: &Revision| {
-                turn.view.orders.halt(proof).is_some() || turn.view.lineage.clearance(proof) == Clearance::Clear
+                pass.input.orders.halt(proof).is_some() || pass.input.lineage.clearance(proof) == Clearance::Clear
             };
-            is_edit || turn.proofs().any(|proof| proof.tree == revision.tree && is_clear(proof))
+            is_edit || pass.proofs().any(|proof| proof.tree == revision.tree && is_clear(proof))
         })
     }
 
-    /// The lane that has this content, or will come to it.
+    /// The stage that has this content, or will come to it.
     fn trying(&self, revision: &Revision) -> Option<&StagePass<'_>> {
-        let has = |turn: &&&StagePass| {
-            turn.parts()
+        let has = |pass: &&&StagePass| {
+            pass.parts()
                 .flatten()
-                .filter_map(|lane| lane.target.as_ref())
-                .chain(turn.head.map(|head| &head.revision))
+                .filter_map(|stage_state| stage_state.target.as_ref())
+                .chain(pass.head.map(|head| &head.revision))
                 .any(|it| it.tree == revision.tree)
         };
         match self {
             Self::Nobody => None,
-            Self::Commits(turn) => Some(turn),
-            Self::Trees(turns, _) => {
-                let behind = turns.iter().find(|turn| self.knows_files(revision) && !turn.is_past_edits(revision));
-                behind.or(turns.iter().find(has)).copied()
+            Self::Commits(pass) => Some(pass),
+            Self::Trees(passes, _) => {
+                let behind = passes.iter().find(|pass| self.knows_files(revision) && !pass.is_past_edits(revision));
+                behind.or(passes.iter().find(has)).copied()
             }
         }
     }
@@ -78,15 +78,15 @@ impl Source<'_> {
 
 impl<'a> StagePass<'a> {
     fn source<'b>(&self, upstream: &'b [StagePass<'b>]) -> Source<'b> {
-        let gating = || upstream.iter().filter(|turn| turn.gates());
-        match gating().find(|turn| turn.track == self.track) {
-            Some(turn) => Source::Commits(turn),
-            None if self.is_first() || self.view.policy.implicit => Source::Nobody,
-            None => Source::Trees(gating().collect(), self.lane.target.clone()),
+        let holding = || upstream.iter().filter(|pass| pass.holds_next());
+        match holding().find(|pass| pass.track == self.track) {
+            Some(pass) => Source::Commits(pass),
+            None if self.is_first() || self.input.policy.implicit => Source::Nobody,
+            None => Source::Trees(holding().collect(), self.state.target.clone()),
         }
     }
 
-    /// Why a later stage waits for this lane.
+    /// Why a later stage waits for this stage.
     pub fn awaited(&self) -> Wait {
         let unheard = self
             .shards
@@ -108,51 +108,59 @@ impl<'a> StagePass<'a> {
     }
 
     pub fn admit(&mut self, upstream: &[StagePass], plan: &mut FleetDecision, alarm: &mut Alarm) {
-        let (orders, source) = (self.view.orders, self.source(upstream));
+        let (orders, source) = (self.input.orders, self.source(upstream));
         if let Some((order, pin)) = orders.pin(self.track, &self.stage.name) {
-            let advice = self.view.lineage.advice(order, self.head.map(|head| &head.revision));
+            let advice = self.input.lineage.advice(order, self.head.map(|head| &head.revision));
             let detail = format!("the stage is rolled back from {}; {advice}", order.revision);
             self.admitting = Some(Wait::new(Reason::Halt, detail));
-            return self.lane.aim(pin);
+            return self.state.aim(pin);
         }
         let Some(head) = self.head else { return };
         if matches!(source, Source::Trees(..)) {
-            remember(&mut self.lane.heads, head.revision.clone(), |_, _| false);
+            remember(&mut self.state.heads, head.revision.clone(), |_, _| false);
         }
         let offered = match &source {
             Source::Nobody => Some(&head.revision),
-            Source::Commits(turn) => {
-                let is_outrun = |proof: &Revision| self.lane.outrun.iter().any(|id| id == proof.release_id());
-                turn.proofs().next().filter(|proof| !is_outrun(proof))
+            Source::Commits(pass) => {
+                let is_outrun = |proof: &Revision| self.state.outrun.iter().any(|id| id == proof.release_id());
+                pass.proofs().next().filter(|proof| !is_outrun(proof))
             }
             // Nothing older than the target, which may be an approved fix.
-            Source::Trees(..) => {
-                self.lane.heads.iter().rev().find(|it| source.has_proved(it) || Some(*it) == self.lane.target.as_ref())
-            }
+            Source::Trees(..) => self
+                .state
+                .heads
+                .iter()
+                .rev()
+                .find(|it| source.has_proved(it) || Some(*it) == self.state.target.as_ref()),
         };
         let offered = offered.cloned();
-        let has_upstream = matches!(&source, Source::Trees(turns, _) if !turns.is_empty());
+        let has_upstream = matches!(&source, Source::Trees(passes, _) if !passes.is_empty());
         let is_foreign = |revision: &Revision| has_upstream && source.trying(revision).is_none();
         // An approval of an earlier milestone is for a cluster that lags.
         let is_ahead =
-            |revision: &Revision| self.lane.proven().is_none_or(|proven| head.route(proven, revision) != Route::Back);
+            |revision: &Revision| self.state.proven().is_none_or(|proven| head.route(proven, revision) != Route::Back);
         let order = orders
             .admissions(self.track, &self.stage.name, alarm.now)
-            .take_while(|order| Some(order.at) > self.lane.obeyed)
+            .take_while(|order| Some(order.at) > self.state.obeyed)
             .find(|order| {
                 self.clearance(&order.revision) == Clearance::Clear
                     && (order.verb != Verb::Approve
                         || is_ahead(&order.revision)
                             && (source.has_proved(&order.revision) || is_foreign(&order.revision)))
             });
-        let leader = self.shards.iter().flatten().find(|(_, leads)| *leads).and_then(|(lane, _)| lane.target.as_ref());
+        let leader = self
+            .shards
+            .iter()
+            .flatten()
+            .find(|(_, leads)| *leads)
+            .and_then(|(stage_state, _)| stage_state.target.as_ref());
 
         // A blocked cluster does not count. But people block one that is failing, and must not thereby pass the
         // revision on.
         let mut earlier = upstream
             .iter()
-            .filter(|turn| turn.track == self.track && matches!(source, Source::Nobody))
-            .flat_map(|turn| &turn.members);
+            .filter(|pass| pass.track == self.track && matches!(source, Source::Nobody))
+            .flat_map(|pass| &pass.members);
         let is_head = |version: &str| Version::revision_of(version) == head.revision.id;
         let abandoned = earlier.find(|Member { cluster, running, .. }| {
             let began = is_head(&cluster.status.next_version)
@@ -168,23 +176,26 @@ impl<'a> StagePass<'a> {
                     format!("{} was blocked halfway to {}; unblock it, or commit again", cluster.name(), head.revision);
                 Err(Some(Wait::new(Reason::Stage, detail)))
             }
-            (.., Some(offered)) if Some(offered) != self.lane.target.as_ref() => {
+            (.., Some(offered)) if Some(offered) != self.state.target.as_ref() => {
                 self.consider(offered, head, &source, alarm)
             }
             _ => Err(None),
         };
         let obstacle = outcome.map(|next| self.take_target(&next)).err().flatten();
-        if let Some(order) = order.filter(|order| self.lane.target.as_ref() == Some(&order.revision)) {
-            (self.lane.obeyed, self.lane.superseded) = (Some(order.at), MOST_SUPERSEDED);
-            self.lane.outrun = match &source {
-                Source::Commits(turn) if !source.has_proved(&order.revision) => {
-                    let theirs = turn.parts().flatten().flat_map(|lane| lane.target.iter().chain(lane.proven()));
+        if let Some(order) = order.filter(|order| self.state.target.as_ref() == Some(&order.revision)) {
+            (self.state.obeyed, self.state.superseded) = (Some(order.at), MOST_SUPERSEDED);
+            self.state.outrun = match &source {
+                Source::Commits(pass) if !source.has_proved(&order.revision) => {
+                    let theirs = pass
+                        .parts()
+                        .flatten()
+                        .flat_map(|stage_state| stage_state.target.iter().chain(stage_state.proven()));
                     theirs.filter(|it| **it != order.revision).map(|it| it.release_id().to_owned()).collect()
                 }
                 _ => Vec::new(),
             };
         }
-        let newest = Some(&head.revision).filter(|newest| Some(*newest) != self.lane.target.as_ref());
+        let newest = Some(&head.revision).filter(|newest| Some(*newest) != self.state.target.as_ref());
         let obstacle = match (obstacle, self.inherited_halt(&head.revision, &source)) {
             (Some(wait), _) if wait.reason == Reason::Approval => Some(wait),
             (obstacle, inherited) => inherited.or(obstacle),
@@ -194,7 +205,7 @@ impl<'a> StagePass<'a> {
                 _ if source.has_proved(newest) => {
                     Wait::new(Reason::Candidate, "the revision before it is being seen through")
                 }
-                Some(turn) => turn.awaited(),
+                Some(pass) => pass.awaited(),
                 None if has_upstream => Wait::new(
                     Reason::Approval,
                     format!(
@@ -209,7 +220,7 @@ impl<'a> StagePass<'a> {
         });
 
         let wanted = if self.stage.needs_approval {
-            offered.as_ref().filter(|it| Some(*it) != self.lane.target.as_ref()).or(newest)
+            offered.as_ref().filter(|it| Some(*it) != self.state.target.as_ref()).or(newest)
         } else {
             newest
         };
@@ -218,18 +229,18 @@ impl<'a> StagePass<'a> {
             return;
         };
         self.awaiting_approval = Some(wanted.release_id().to_owned());
-        if self.lane.asked != self.awaiting_approval {
+        if self.state.asked != self.awaiting_approval {
             let text = format!("stage {} waits: {}", self.stage.name, wait.detail);
             plan.notices.push(self.notice("approval", wanted, text));
-            self.lane.asked.clone_from(&self.awaiting_approval);
+            self.state.asked.clone_from(&self.awaiting_approval);
         }
     }
 
     fn take_target(&mut self, next: &Revision) {
-        if self.lane.target.as_ref().is_some_and(|target| self.is_alike(target, next)) {
-            self.lane.carry_over(next);
+        if self.state.target.as_ref().is_some_and(|target| self.is_alike(target, next)) {
+            self.state.carry_over(next);
         } else {
-            self.lane.aim(next);
+            self.state.aim(next);
         }
     }
 
@@ -242,10 +253,10 @@ impl<'a> StagePass<'a> {
 
     /// An edit of other clusters is no reason to try a halted target again.
     fn halt_of_alike(&self, target: &Revision, offered: &Revision) -> Option<Wait> {
-        let halt = self.view.orders.halt(target).filter(|_| !self.lane.is_proved())?;
+        let halt = self.input.orders.halt(target).filter(|_| !self.state.is_proved())?;
         let stands = match halt.origin {
-            Origin::Automatic => !self.lane.trial.failed.is_empty(),
-            Origin::Operator => self.view.lineage.clearance(offered) != Clearance::Clear,
+            Origin::Automatic => !self.state.verification.failed.is_empty(),
+            Origin::Operator => self.input.lineage.clearance(offered) != Clearance::Clear,
         };
         let is_same = target.tree == offered.tree && self.has_same_records(target.edited, offered.edited);
         self.halt_of(target).filter(|_| is_same && stands)
@@ -253,13 +264,13 @@ impl<'a> StagePass<'a> {
 
     /// Says how to go on, as soon as the head has a halted change.
     fn inherited_halt(&self, head: &Revision, source: &Source) -> Option<Wait> {
-        if self.view.orders.halt(head).is_some() {
+        if self.input.orders.halt(head).is_some() {
             return None;
         }
         self.certain_halt_of(head).or_else(|| {
-            let Source::Trees(turns, _) = source else { return None };
-            let proof = turns.iter().flat_map(|turn| turn.proofs()).find(|proof| proof.tree == head.tree)?;
-            self.view.lineage.wait(self.view.lineage.clearance(proof), proof, Some(proof))
+            let Source::Trees(passes, _) = source else { return None };
+            let proof = passes.iter().flat_map(|pass| pass.proofs()).find(|proof| proof.tree == head.tree)?;
+            self.input.lineage.wait(self.input.lineage.clearance(proof), proof, Some(proof))
         })
     }
 
@@ -267,9 +278,9 @@ impl<'a> StagePass<'a> {
     /// halfway.
     fn is_seeing_override_through(&self, next: &Revision, now: Timestamp) -> bool {
         let is_overridden = |revision: &Revision| {
-            self.view.orders.overridden(|to| self.is_alike(to, revision), &self.stage.name, now).is_some()
+            self.input.orders.overridden(|to| self.is_alike(to, revision), &self.stage.name, now).is_some()
         };
-        self.lane.target.as_ref().is_some_and(|target| {
+        self.state.target.as_ref().is_some_and(|target| {
             is_overridden(target)
                 && !is_overridden(next)
                 && self.members.iter().any(|member| member.takes_updates() && !member.is_at(target))
@@ -288,7 +299,7 @@ impl<'a> StagePass<'a> {
         if let Some(wait) = self.halt_of(offered) {
             return Err(Some(wait));
         }
-        if let Some(target) = &self.lane.target {
+        if let Some(target) = &self.state.target {
             if let Some(wait) = self.halt_of_alike(target, offered) {
                 return Err(Some(wait));
             }
@@ -296,7 +307,7 @@ impl<'a> StagePass<'a> {
                 return self.unread_record().map_or(Ok(offered.clone()), |wait| Err(Some(wait)));
             }
         }
-        let has_it = self.lane.gates && self.counted.iter().all(|member| member.has(offered));
+        let has_it = self.state.holds_next && self.counted.iter().all(|member| member.has(offered));
         if self.stage.needs_approval && !has_it {
             return Err(Some(Wait::new(
                 Reason::Approval,
@@ -308,17 +319,17 @@ impl<'a> StagePass<'a> {
             )));
         }
         let next = self.on_the_way(offered, head, source, false)?;
-        let is_under_way = self.lane.target.as_ref().is_some_and(|target| self.is_under_way(target, alarm));
-        if Some(&next) == self.lane.target.as_ref() {
+        let is_under_way = self.state.target.as_ref().is_some_and(|target| self.is_under_way(target, alarm));
+        if Some(&next) == self.state.target.as_ref() {
             return Err(Some(Wait::new(Reason::Milestone, format!("the milestone {} comes first", next.milestone))));
         }
         if self.is_seeing_override_through(&next, alarm.now) {
             return Err(Some(Wait::new(Reason::Candidate, "the overridden revision before it is being seen through")));
         }
-        if is_under_way && self.lane.superseded >= MOST_SUPERSEDED {
+        if is_under_way && self.state.superseded >= MOST_SUPERSEDED {
             return Err(Some(Wait::new(Reason::Candidate, "the revision before it is being seen through")));
         }
-        self.lane.superseded = if self.is_finished() { 0 } else { self.lane.superseded + u32::from(is_under_way) };
+        self.state.superseded = if self.is_finished() { 0 } else { self.state.superseded + u32::from(is_under_way) };
         Ok(next)
     }
 
@@ -330,7 +341,7 @@ impl<'a> StagePass<'a> {
         source: &Source,
         is_overridden: bool,
     ) -> Result<Revision, Option<Wait>> {
-        let Some(from) = self.lane.proven().or(self.earliest_base(head)) else { return Ok(to.clone()) };
+        let Some(from) = self.state.proven().or(self.earliest_base(head)) else { return Ok(to.clone()) };
         let stop = match head.route(from, to) {
             Route::Direct => return Ok(to.clone()),
             Route::Back if is_overridden => return Ok(to.clone()),
@@ -344,13 +355,13 @@ impl<'a> StagePass<'a> {
         };
         // A milestone's own commit may be bad. A later one with the same milestone then stands in for it.
         let is_alike = |it: &&Revision| it.milestone == stop.milestone && self.certain_halt_of(it).is_none();
-        let tried = self.lane.target.as_ref().filter(|target| target.milestone == stop.milestone);
+        let tried = self.state.target.as_ref().filter(|target| target.milestone == stop.milestone);
         let proofs: Vec<&Revision> =
-            if let Source::Commits(turn) = source { turn.proofs().collect() } else { Vec::new() };
+            if let Source::Commits(pass) = source { pass.proofs().collect() } else { Vec::new() };
         let untried = [stop]
             .into_iter()
             .chain(proofs.into_iter().rev())
-            .chain(&self.lane.heads)
+            .chain(&self.state.heads)
             .filter(|it| tried.is_none() && (is_overridden || source.has_proved(it)));
         let next = tried
             .filter(|tried| !self.is_failing(tried))
@@ -367,7 +378,7 @@ impl<'a> StagePass<'a> {
         })
     }
 
-    /// Before its first proof, a lane stands where the cluster that is furthest behind does.
+    /// Before its first proof, a stage stands where the cluster that is furthest behind does.
     fn earliest_base(&self, head: &Head) -> Option<&'a Revision> {
         let currents = self.counted.iter().filter_map(|member| member.current);
         currents.reduce(
@@ -376,13 +387,13 @@ impl<'a> StagePass<'a> {
     }
 
     fn is_finished(&self) -> bool {
-        let Some(target) = &self.lane.target else { return true };
-        let is_ours_done = if self.lane.gates {
-            self.lane.is_proved()
+        let Some(target) = &self.state.target else { return true };
+        let is_ours_done = if self.state.holds_next {
+            self.state.is_proved()
         } else {
             self.members.iter().filter(|member| member.takes_updates()).all(|member| member.is_at(target))
         };
-        is_ours_done && self.shards.iter().flatten().all(|(lane, _)| lane.proofs.contains(target))
+        is_ours_done && self.shards.iter().flatten().all(|(stage_state, _)| stage_state.proofs.contains(target))
     }
 
     fn is_failing(&self, target: &Revision) -> bool {
@@ -392,9 +403,11 @@ impl<'a> StagePass<'a> {
                     || member.failure.is_some_and(|it| member.is_of(&it.version, target))
                     || member.stall.is_some_and(|stall| stall.release == target.release_id()))
         };
-        let tolerated = if self.view.policy.implicit { 0 } else { self.budget() };
-        let has_setbacks =
-            self.parts().flatten().any(|lane| lane.target.as_ref() == Some(target) && lane.trial.setbacks > 0);
+        let tolerated = if self.input.policy.implicit { 0 } else { self.budget() };
+        let has_setbacks = self
+            .parts()
+            .flatten()
+            .any(|stage_state| stage_state.target.as_ref() == Some(target) && stage_state.verification.setbacks > 0);
         self.certain_halt_of(target).is_some()
             || has_setbacks
             || self.members.iter().filter(|member| has_failed(member)).count() > tolerated
@@ -414,11 +427,11 @@ impl<'a> StagePass<'a> {
         let mut last_moves = members()
             .filter_map(|member| member.running)
             .map(|running| running.last_step)
-            .chain(self.parts().flatten().filter_map(|lane| lane.trial.ill_since));
+            .chain(self.parts().flatten().filter_map(|stage_state| stage_state.verification.ill_since));
         begun
             && !is_blocked
             && !self.is_finished()
             && !self.is_failing(target)
-            && !last_moves.any(|at| alarm.elapsed(at, self.view.limits.stuck_after))
+            && !last_moves.any(|at| alarm.elapsed(at, self.input.limits.stuck_after))
     }
 }

@@ -28,7 +28,7 @@ impl Member<'_> {
 impl StagePass<'_> {
     /// Whether the target gives the cluster another record than the last verified release does.
     pub fn is_edited(&self, member: &Member, target: &Revision) -> bool {
-        member.hashes.at(target.edited) != member.hashes.at(self.lane.proven().and_then(|proven| proven.edited))
+        member.hashes.at(target.edited) != member.hashes.at(self.state.proven().and_then(|proven| proven.edited))
     }
 
     /// A cluster that was in order until it got part of the edit stays the canary, even if it stops answering. With a
@@ -36,10 +36,10 @@ impl StagePass<'_> {
     fn await_canary(&self, edited: &[&Member], target: &Revision) -> Canary {
         let was_well = |member: &Member| {
             let had = |proven: &Revision| member.cluster.status.current_version == member.version(proven).to_string();
-            self.lane.proven().is_some_and(had)
+            self.state.proven().is_some_and(had)
         };
         let is_canary = |member: &&&Member| {
-            member.has_part_of(target) && was_well(member) && (member.failure.is_none() || self.view.policy.implicit)
+            member.has_part_of(target) && was_well(member) && (member.failure.is_none() || self.input.policy.implicit)
         };
         edited.iter().find(is_canary).map_or(Canary::Awaited, |canary| {
             let detail = format!("the registry edit must succeed on {} first", canary.cluster.name());
@@ -48,30 +48,30 @@ impl StagePass<'_> {
     }
 
     pub fn follow_canary(&mut self, target: &Revision, plan: &mut FleetDecision, alarm: &mut Alarm) -> Canary {
-        if self.is_first() || self.pinned || self.lane.trial.has_passed_canary {
+        if self.is_first() || self.pinned || self.state.verification.has_passed_canary {
             return Canary::Over;
         }
         let edited = self.counted.iter().filter(|member| self.is_edited(member, target));
         let (done, rest): (Vec<&Member>, Vec<&Member>) = edited.partition(|member| member.has(target));
-        let mut well = done.iter().filter(|member| !self.lane.trial.failed.contains(&member.cluster.id));
+        let mut well = done.iter().filter(|member| !self.state.verification.failed.contains(&member.cluster.id));
         let Some(canary) = well.next().map(|member| member.cluster).filter(|_| !rest.is_empty()) else {
             return if rest.is_empty() { Canary::Over } else { self.await_canary(&rest, target) };
         };
         let run = GateRun { is_canary: true, last: true, ..self.gate_run(target, vec![canary.id.clone()]) };
-        let result = self.view.gate_results.iter().find(|result| result.run == run);
+        let result = self.input.gate_results.iter().find(|result| result.run == run);
         let wait = match result {
             None if self.stage.has_checks() => {
                 plan.gate_runs.push(run);
                 Wait::new(Reason::Gate, format!("the registry edit is being checked on {} first", canary.name()))
             }
             Some(GateResult { fault: Some(fault), started, finished, .. }) => {
-                self.lane.trial.ill_since.get_or_insert(*started);
+                self.state.verification.ill_since.get_or_insert(*started);
                 let next = time::after(*finished, self.stage.gate_interval);
                 plan.gate_runs.extend(alarm.reached(next).then_some(run));
                 Wait::new(Reason::Gate, format!("a check fails: {fault}")).until(next)
             }
             _ => {
-                (self.lane.trial.has_passed_canary, self.lane.trial.ill_since) = (true, None);
+                (self.state.verification.has_passed_canary, self.state.verification.ill_since) = (true, None);
                 return Canary::Over;
             }
         };

@@ -7,7 +7,7 @@ use super::canary::Canary;
 use super::milestones::Route;
 use super::pass::StagePass;
 use super::queue::{Queue, Rank};
-use super::{Action, Decision, FleetInput, Member, Place, Step, Verb};
+use super::{Action, Decision, FleetInput, Member, Place, Running, Step, Verb};
 use crate::calendar::{self, Freeze, Opening};
 use crate::cluster::Lifecycle;
 use crate::time::Alarm;
@@ -18,7 +18,7 @@ use crate::waiting::{Reason, Wait};
 type Editing<'a> = (&'a Revision, Wait);
 
 pub struct Dispatcher<'a> {
-    view: &'a FleetInput<'a>,
+    input: &'a FleetInput<'a>,
     pub queue: Queue,
     /// Clusters share few calendars: by stage, by their own item, and by whether windows hold at all.
     calendars: BTreeMap<(usize, Option<&'a str>, bool), Result<Opening, String>>,
@@ -34,13 +34,13 @@ pub fn action(member: &Member) -> Action {
 }
 
 impl<'a> Dispatcher<'a> {
-    pub fn new(view: &'a FleetInput<'a>) -> Self {
-        Self { view, queue: Queue::default(), calendars: BTreeMap::new() }
+    pub fn new(input: &'a FleetInput<'a>) -> Self {
+        Self { input, queue: Queue::default(), calendars: BTreeMap::new() }
     }
 
     /// A cluster that no stage matches.
     pub fn add_stray(&mut self, at: usize) {
-        let member = &self.view.members[at];
+        let member = &self.input.members[at];
         let head = member.head.ok().map(|head| &head.revision);
         let action = if head.is_some_and(|head| member.is_at(head)) && action(member) == Action::Update {
             Action::None
@@ -63,36 +63,36 @@ impl<'a> Dispatcher<'a> {
         self.queue.decisions.push((Rank::LAST, decision));
     }
 
-    pub fn add_lane(&mut self, turn: &StagePass, stage: usize, upstream: &[StagePass], alarm: &mut Alarm) {
+    pub fn add_stage(&mut self, pass: &StagePass, stage: usize, upstream: &[StagePass], alarm: &mut Alarm) {
         // The revision is proved, but an edit that goes at once may have reached both stages. It too goes to test first.
         let editing = upstream
             .iter()
-            .find(|other| other.track == turn.track && other.lane.gates)
-            .filter(|other| !other.pinned && other.lane.is_proved() && !other.lagging.is_empty())
-            .and_then(|other| Some((other.lane.target.as_ref()?, other.awaited())));
+            .find(|other| other.track == pass.track && other.state.holds_next)
+            .filter(|other| !other.pinned && other.state.is_proved() && !other.lagging.is_empty())
+            .and_then(|other| Some((other.state.target.as_ref()?, other.awaited())));
         let fails_at_target = |member: &Member| {
-            turn.lane
+            pass.state
                 .target
                 .as_ref()
                 .zip(member.failure)
                 .is_some_and(|(target, it)| it.version == member.version(target) && !member.is_at(target))
         };
-        let failing = turn
+        let failing = pass
             .members
             .iter()
             .filter(|member| fails_at_target(member) && member.takes_updates() && action(member) == Action::Update)
             .count();
-        if turn.canary == Canary::Awaited {
+        if pass.canary == Canary::Awaited {
             self.queue.awaiting_canary.insert(stage);
         }
-        for &at in &turn.positions {
-            let member = &self.view.members[at];
-            let (revision, action, mut step) = self.decide(member, turn, stage, editing.as_ref(), alarm);
+        for &at in &pass.positions {
+            let member = &self.input.members[at];
+            let (revision, action, mut step) = self.decide(member, pass, stage, editing.as_ref(), alarm);
             if step == Step::Start
                 && member.failure.is_none()
-                && !self.view.policy.implicit
-                && !turn.pinned
-                && failing > turn.budget()
+                && !self.input.policy.implicit
+                && !pass.pinned
+                && failing > pass.budget()
                 && action != Action::Decommission
             {
                 step = Step::Wait(Wait::new(
@@ -100,9 +100,9 @@ impl<'a> Dispatcher<'a> {
                     format!("{failing} of the stage's clusters are failing, which is over its failure budget"),
                 ));
             }
-            if let (Canary::Checking(wait), Some(revision)) = (&turn.canary, &revision)
+            if let (Canary::Checking(wait), Some(revision)) = (&pass.canary, &revision)
                 && action == Action::Update
-                && turn.is_edited(member, revision)
+                && pass.is_edited(member, revision)
                 && !member.has_got(revision)
                 && !member.has_part_of(revision)
             {
@@ -115,12 +115,12 @@ impl<'a> Dispatcher<'a> {
                 };
             }
             let current = Version::revision_of(&member.cluster.status.current_version);
-            let rank = Rank::of(member, stage, turn.lane.history.iter().position(|id| id == current));
+            let rank = Rank::of(member, stage, pass.state.history.iter().position(|id| id == current));
             self.queue.decisions.push((
                 rank,
                 Decision {
                     member: at,
-                    stage: turn.stage.name.clone(),
+                    stage: pass.stage.name.clone(),
                     desired: revision.as_ref().map(|it| member.version(it)),
                     revision,
                     action,
@@ -132,18 +132,18 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Where a cluster goes next, if anywhere.
-    fn target<'b>(member: &Member<'b>, turn: &'b StagePass, alarm: &Alarm) -> Result<Option<Cow<'b, Revision>>, Wait> {
-        let Ok(head) = member.head else { return Ok(turn.lane.target.as_ref().map(Cow::Borrowed)) };
-        let orders = turn.view.orders;
-        let mut admissions = orders.admissions(turn.track, &turn.stage.name, alarm.now);
-        let Some(target) = &turn.lane.target else {
+    fn target<'b>(member: &Member<'b>, pass: &'b StagePass, alarm: &Alarm) -> Result<Option<Cow<'b, Revision>>, Wait> {
+        let Ok(head) = member.head else { return Ok(pass.state.target.as_ref().map(Cow::Borrowed)) };
+        let orders = pass.input.orders;
+        let mut admissions = orders.admissions(pass.track, &pass.stage.name, alarm.now);
+        let Some(target) = &pass.state.target else {
             // While nothing is proved, a cluster stays on the revision that it has, and a new one can be approved.
             let is_new = member.cluster.status.current_version.is_empty();
             let own = member.current.map(|current| Cow::Owned(current.with_edits(member.applied)));
             return Ok(if is_new { admissions.next().map(|order| Cow::Borrowed(&order.revision)) } else { own });
         };
         let is_overridden =
-            admissions.any(|order| order.verb != Verb::Approve && turn.is_alike(&order.revision, target));
+            admissions.any(|order| order.verb != Verb::Approve && pass.is_alike(&order.revision, target));
         if let Some(reached) = member
             .next
             .into_iter()
@@ -158,13 +158,13 @@ impl<'a> Dispatcher<'a> {
         }
         Ok(Some(match member.current.map(|current| head.route(current, target)) {
             Some(Route::Via(stop)) if !is_overridden => {
-                let proved = turn
-                    .lane
+                let proved = pass
+                    .state
                     .proofs
                     .iter()
-                    .find(|proof| proof.milestone == stop.milestone && turn.certain_halt_of(proof).is_none());
-                let approved = orders.admissions(turn.track, &turn.stage.name, alarm.now).map(|order| &order.revision);
-                let is_first = turn.is_first() || turn.view.policy.implicit && !turn.has_upstream;
+                    .find(|proof| proof.milestone == stop.milestone && pass.certain_halt_of(proof).is_none());
+                let approved = orders.admissions(pass.track, &pass.stage.name, alarm.now).map(|order| &order.revision);
+                let is_first = pass.is_first() || pass.input.policy.implicit && !pass.has_upstream;
                 let others = [target]
                     .into_iter()
                     .chain(approved)
@@ -189,7 +189,7 @@ impl<'a> Dispatcher<'a> {
     fn decide(
         &mut self,
         member: &Member<'a>,
-        turn: &StagePass,
+        pass: &StagePass,
         stage: usize,
         editing: Option<&Editing>,
         alarm: &mut Alarm,
@@ -203,7 +203,7 @@ impl<'a> Dispatcher<'a> {
                     .map_or(Step::Idle, |_| Step::Stop(Wait::new(Reason::Registry, "the cluster is decommissioned"))),
             );
         }
-        let (head, target) = (member.head.ok().map(|head| &head.revision), Self::target(member, turn, alarm));
+        let (head, target) = (member.head.ok().map(|head| &head.revision), Self::target(member, pass, alarm));
         let (refusal, target) = (target.as_ref().err().cloned(), target.as_ref().ok().and_then(Option::as_deref));
         // Without a target, a cluster that has the newest revision needs nothing.
         let target = target.or(head.filter(|head| action == Action::Decommission || member.is_at(head)));
@@ -213,57 +213,49 @@ impl<'a> Dispatcher<'a> {
         };
         let newer = head.filter(|head| target.is_none_or(|target| !is_same_here(head, target)));
         let desired = pending.or(newer).or(target).cloned();
-        let calendar = self.calendar(member, turn, stage, pending, alarm);
+        let calendar = self.calendar(member, pass, stage, pending, alarm);
         let haltable = pending.filter(|_| action != Action::Decommission);
 
-        let step = match (member.head, calendar, pending, running) {
-            _ if cluster.is_blocked() => {
-                Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set"))
-            }
-            _ if let Some(wait) = haltable.and_then(|target| turn.certain_halt_of(target)) => Step::Stop(wait),
-            (_, Ok(Some(wait)), _, Some(_)) if wait.reason == Reason::Freeze => Step::Stop(wait),
-            (Ok(_), _, Some(target), Some(running)) if running.version != member.version(target) => Step::Preempt,
-            (Ok(_), _, None, Some(_)) => Step::Stop(
-                refusal
-                    .or(turn.admitting.clone())
-                    .unwrap_or(Wait::new(Reason::Stage, "its stage has admitted nothing")),
-            ),
-            (_, Ok(Some(wait)), _, Some(running))
-                if running.wound_down.is_some_and(|since| alarm.elapsed(since, turn.stage.window_overrun)) =>
-            {
-                Step::Stop(wait)
-            }
-            (_, Ok(Some(_)) | Err(_), _, Some(_)) => Step::WindDown,
-            (.., Some(_)) => Step::Continue,
-            (Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
-            (_, Err(fault), ..) => Step::Wait(Wait::new(Reason::Invalid, fault)),
-            (_, Ok(shut), Some(target), None) => shut
-                .or_else(|| turn.halt_of(haltable?))
-                .or_else(|| obstacle(member, target, editing, alarm))
-                .map_or(Step::Start, Step::Wait),
-            _ if newer.is_none() && refusal.is_none() => Step::Idle,
-            _ => Step::Wait(
-                refusal
-                    .or(turn.admitting.clone())
-                    .unwrap_or(Wait::new(Reason::Stage, "its stage has admitted nothing")),
-            ),
+        let unadmitted = || {
+            let nothing = Wait::new(Reason::Stage, "its stage has admitted nothing");
+            refusal.clone().or(pass.admitting.clone()).unwrap_or(nothing)
         };
-        (
-            desired,
-            if pending.or(newer).is_some() || matches!(&step, Step::Wait(wait) if wait.reason == Reason::Milestone) {
-                action
-            } else {
-                Action::None
-            },
-            step,
-        )
+        let step = if cluster.is_blocked() {
+            Step::Stop(Wait::new(Reason::Blocked, "the config item cluster_update_block is set"))
+        } else if let Some(halt) = haltable.and_then(|target| pass.certain_halt_of(target)) {
+            Step::Stop(halt)
+        } else if let Some(running) = running {
+            let is_wanted = pending.is_some_and(|target| running.version == member.version(target));
+            let is_outdated = member.head.is_ok() && !is_wanted;
+            match calendar {
+                Ok(Some(freeze)) if freeze.reason == Reason::Freeze => Step::Stop(freeze),
+                _ if is_outdated && pending.is_some() => Step::Preempt,
+                _ if is_outdated => Step::Stop(unadmitted()),
+                Ok(Some(window)) if has_overrun(running, pass, alarm) => Step::Stop(window),
+                Ok(Some(_)) | Err(_) => Step::WindDown,
+                Ok(None) => Step::Continue,
+            }
+        } else if let Some(fault) = member.head.err().or(calendar.as_ref().err().map(String::as_str)) {
+            Step::Wait(Wait::new(Reason::Invalid, fault))
+        } else if let Some(target) = pending {
+            let closed = calendar.unwrap_or_default();
+            let wait = closed.or_else(|| pass.halt_of(haltable?)).or_else(|| obstacle(member, target, editing, alarm));
+            wait.map_or(Step::Start, Step::Wait)
+        } else if newer.is_none() && refusal.is_none() {
+            Step::Idle
+        } else {
+            Step::Wait(unadmitted())
+        };
+        let awaits_milestone = matches!(&step, Step::Wait(wait) if wait.reason == Reason::Milestone);
+        let has_work = pending.or(newer).is_some() || awaits_milestone;
+        (desired, if has_work { action } else { Action::None }, step)
     }
 
     /// Why the calendar allows no work now. A window that cannot be read is an error, also with nothing to do.
     fn calendar(
         &mut self,
         member: &Member<'a>,
-        turn: &StagePass,
+        pass: &StagePass,
         stage: usize,
         target: Option<&Revision>,
         alarm: &mut Alarm,
@@ -272,15 +264,15 @@ impl<'a> Dispatcher<'a> {
             (member.cluster.item("maintenance_window"), action(member) == Action::Update, alarm.now);
         let gate = self.calendars.entry((stage, item, has_windows)).or_insert_with(|| {
             let own = item.map(calendar::windows).transpose()?;
-            let freezes: Vec<&Freeze> = turn
-                .view
+            let freezes: Vec<&Freeze> = pass
+                .input
                 .policy
                 .freezes
                 .iter()
-                .filter(|it| it.stages.is_empty() || it.stages.contains(&turn.stage.name))
+                .filter(|it| it.stages.is_empty() || it.stages.contains(&pass.stage.name))
                 .collect();
             Ok(calendar::consult(
-                if has_windows { own.as_ref().unwrap_or(&turn.stage.windows) } else { &[] },
+                if has_windows { own.as_ref().unwrap_or(&pass.stage.windows) } else { &[] },
                 &freezes,
                 now,
             ))
@@ -297,16 +289,21 @@ impl<'a> Dispatcher<'a> {
                 false => member.head.is_ok_and(is_stop),
             }
         };
-        let (change, wait) = match (self.view.orders.overridden(leads_to, &turn.stage.name, now), gate) {
+        let (change, wait) = match (self.input.orders.overridden(leads_to, &pass.stage.name, now), gate) {
             (Some(until), _) => (Some(until), None),
             (None, Opening::Open(until)) => (until, None),
             (None, Opening::Shut(wait)) => (wait.until, Some(wait)),
         };
         // A freeze that begins during a wind-down must stop it.
-        let freezes = self.view.policy.freezes.iter().flat_map(|freeze| [freeze.from, freeze.until]);
+        let freezes = self.input.policy.freezes.iter().flat_map(|freeze| [freeze.from, freeze.until]);
         change.into_iter().chain(freezes).for_each(|moment| _ = alarm.reached(moment));
         Ok(wait)
     }
+}
+
+/// Its window has closed, and it has had its time to finish the drains that it had begun.
+fn has_overrun(running: &Running, pass: &StagePass, alarm: &mut Alarm) -> bool {
+    running.wound_down.is_some_and(|since| alarm.elapsed(since, pass.stage.window_overrun))
 }
 
 fn obstacle(member: &Member, to: &Revision, editing: Option<&Editing>, alarm: &mut Alarm) -> Option<Wait> {

@@ -75,8 +75,8 @@ pub struct PeerCluster<'a> {
 /// Another controller of the same fleet.
 #[derive(Debug, Clone, Copy)]
 pub struct Peer<'a> {
-    pub lanes: &'a StageStates,
-    /// Where both have clusters in one lane, it picks the candidate. Otherwise they might never prove the same one.
+    pub stage_states: &'a StageStates,
+    /// Where both have clusters in one stage, it picks the candidate. Otherwise they might never prove the same one.
     pub leads: bool,
 }
 
@@ -114,7 +114,7 @@ pub struct Failure {
     pub has_changed: bool,
 }
 
-/// A lane's checks are due.
+/// A stage's checks are due.
 #[derive(Debug, Clone, PartialEq)]
 pub struct GateRun {
     pub track: String,
@@ -172,10 +172,10 @@ pub struct FleetInput<'a> {
     pub members: &'a [Member<'a>],
     pub peer_clusters: &'a [PeerCluster<'a>],
     pub peers: &'a [Peer<'a>],
-    pub lanes: &'a StageStates,
+    pub stage_states: &'a StageStates,
     pub orders: &'a Orders,
     pub lineage: &'a Lineage<'a>,
-    /// The last of each lane.
+    /// The last of each stage.
     pub gate_results: &'a [GateResult],
     pub limits: Limits,
 }
@@ -221,7 +221,7 @@ pub struct Decision {
 #[derive(Debug, Default)]
 pub struct FleetDecision {
     /// This and `orders` are to be stored before anything else is acted on.
-    pub lanes: StageStates,
+    pub stage_states: StageStates,
     pub orders: Vec<Order>,
     /// In the order in which clusters are served.
     pub decisions: Vec<Decision>,
@@ -282,36 +282,36 @@ fn counts(cluster: &Cluster) -> bool {
     takes_updates(cluster) && cluster.lifecycle() != Some(Lifecycle::Requested)
 }
 
-pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
-    let (mut plan, mut alarm, stages) = (FleetDecision::default(), Alarm::at(now), &view.policy.stages);
+pub fn plan(input: &FleetInput, now: Timestamp) -> FleetDecision {
+    let (mut plan, mut alarm, stages) = (FleetDecision::default(), Alarm::at(now), &input.policy.stages);
     // For each stage and track: our members, and the controllers of the others.
     type Occupants = (Vec<usize>, BTreeSet<Option<usize>>);
     let mut places: BTreeMap<(usize, &str), Occupants> = BTreeMap::new();
-    for (track, name) in view.lanes.iter().flat_map(|(track, lanes)| lanes.keys().map(move |name| (track, name))) {
+    for (track, name) in
+        input.stage_states.iter().flat_map(|(track, stage_states)| stage_states.keys().map(move |name| (track, name)))
+    {
         places.extend(
             stages.iter().position(|stage| stage.name == *name).map(|at| ((at, track.as_str()), Default::default())),
         );
     }
-    let mut dispatcher = dispatch::Dispatcher::new(view);
-    for (at, member) in view.members.iter().enumerate() {
-        match view.policy.stage_of(member.cluster) {
+    let mut dispatcher = dispatch::Dispatcher::new(input);
+    for (at, member) in input.members.iter().enumerate() {
+        match input.policy.stage_of(member.cluster) {
             Some(stage) => places.entry((stage, member.track)).or_default().0.push(at),
             None => dispatcher.add_stray(at),
         }
     }
     for PeerCluster { cluster, track, peer } in
-        view.peer_clusters.iter().filter(|peer_cluster| counts(peer_cluster.cluster))
+        input.peer_clusters.iter().filter(|peer_cluster| counts(peer_cluster.cluster))
     {
-        view.policy.stage_of(cluster).map(|stage| places.entry((stage, track)).or_default().1.insert(*peer));
+        input.policy.stage_of(cluster).map(|stage| places.entry((stage, track)).or_default().1.insert(*peer));
     }
 
     // A registry that is cut off for a moment must not make their clusters cease to count.
-    for (at, peer) in view.peers.iter().enumerate() {
-        for (track, name) in peer
-            .lanes
-            .iter()
-            .flat_map(|(track, lanes)| lanes.iter().filter(|(_, lane)| lane.gates).map(move |(name, _)| (track, name)))
-        {
+    for (at, peer) in input.peers.iter().enumerate() {
+        for (track, name) in peer.stage_states.iter().flat_map(|(track, stage_states)| {
+            stage_states.iter().filter(|(_, stage_state)| stage_state.holds_next).map(move |(name, _)| (track, name))
+        }) {
             stages
                 .iter()
                 .position(|stage| stage.name == *name)
@@ -321,26 +321,26 @@ pub fn plan(view: &FleetInput, now: Timestamp) -> FleetDecision {
 
     let mut upstream: Vec<StagePass> = Vec::new();
     for (at, stage) in stages.iter().enumerate() {
-        let mut turns = Vec::new();
+        let mut passes = Vec::new();
         for ((_, track), (positions, owners)) in places.extract_if(.., |(stage, _), _| *stage == at) {
-            let mut turn = StagePass::new(view, stage, track, positions, &owners);
-            if !turn.advance(&upstream, &mut plan, &mut alarm) {
+            let mut pass = StagePass::new(input, stage, track, positions, &owners);
+            if !pass.advance(&upstream, &mut plan, &mut alarm) {
                 continue;
             }
-            dispatcher.add_lane(&turn, at, &upstream, &mut alarm);
-            plan.lanes.entry(track.to_owned()).or_default().insert(stage.name.clone(), turn.lane.clone());
-            plan.reports.push(turn.report());
-            turns.push(turn);
+            dispatcher.add_stage(&pass, at, &upstream, &mut alarm);
+            plan.stage_states.entry(track.to_owned()).or_default().insert(stage.name.clone(), pass.state.clone());
+            plan.reports.push(pass.report());
+            passes.push(pass);
         }
-        if turns.is_empty() && !view.policy.implicit {
+        if passes.is_empty() && !input.policy.implicit {
             plan.reports.push(StageReport::vacant(stage));
         }
-        upstream = turns;
+        upstream = passes;
     }
     if plan.orders.is_empty() {
-        plan.orders.extend(fixes::found(view, now));
+        plan.orders.extend(fixes::found(input, now));
     }
-    FleetDecision { decisions: dispatcher.queue.finish(view), wake_at: alarm.next, ..plan }
+    FleetDecision { decisions: dispatcher.queue.finish(input), wake_at: alarm.next, ..plan }
 }
 
 /// The pause after `attempts` failures in a row. `jitter` is from 0 to 1, and takes up to half of it away.

@@ -196,16 +196,16 @@ impl Orders {
         self.about(revision).find(|order| Self::is_full_resume(order)).map(|order| order.at)
     }
 
-    fn for_lane<'a>(&'a self, track: &'a str, stage: &'a str) -> impl Iterator<Item = &'a Order> {
+    fn for_stage<'a>(&'a self, track: &'a str, stage: &'a str) -> impl Iterator<Item = &'a Order> {
         self.0.iter().rev().filter(move |order| {
             order.stage.as_ref().is_none_or(|name| name == stage) && order.tracks.iter().any(|name| name == track)
         })
     }
 
-    /// The rollback that holds a lane, and the revision that it holds it at.
+    /// The rollback that holds a stage, and the revision that it holds it at.
     pub fn pin<'a>(&'a self, track: &'a str, stage: &'a str) -> Option<(&'a Order, &'a Revision)> {
         let (order, to) = self
-            .for_lane(track, stage)
+            .for_stage(track, stage)
             .find_map(|order| if let Verb::Rollback { to } = &order.verb { Some((order, to)) } else { None })?;
         let lifts = |later: &Order| {
             matches!(later.verb, Verb::Resume | Verb::Fix { .. })
@@ -224,7 +224,7 @@ impl Orders {
 
     /// The orders to admit a revision, newest first.
     pub fn admissions<'a>(&'a self, track: &'a str, stage: &'a str, now: Timestamp) -> impl Iterator<Item = &'a Order> {
-        self.for_lane(track, stage).filter(move |order| match order.verb {
+        self.for_stage(track, stage).filter(move |order| match order.verb {
             Verb::Override { until, unproven } => unproven && now < until,
             _ => order.verb == Verb::Approve,
         })

@@ -1,4 +1,4 @@
-//! One lane, as it is being worked out.
+//! One stage, as it is being worked out.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,7 +14,7 @@ use crate::version::Revision;
 use crate::waiting::{Reason, Wait};
 
 pub struct StagePass<'a> {
-    pub view: &'a FleetInput<'a>,
+    pub input: &'a FleetInput<'a>,
     pub stage: &'a Stage,
     pub track: &'a str,
     pub positions: Vec<usize>,
@@ -22,9 +22,9 @@ pub struct StagePass<'a> {
     /// Those of them that have a say in proving a revision.
     pub counted: Vec<Member<'a>>,
     pub head: Option<&'a Head>,
-    /// The same lane of the other controllers that have a say in it. `None` stands for one that has not been heard of.
+    /// The same stage of the other controllers that have a say in it. `None` stands for one that has not been heard of.
     pub shards: Vec<Option<(&'a StageState, bool)>>,
-    pub lane: StageState,
+    pub state: StageState,
     pub pinned: bool,
     pub has_upstream: bool,
     /// The clusters that count, and have yet to reach the target.
@@ -40,26 +40,29 @@ pub struct StagePass<'a> {
 
 impl<'a> StagePass<'a> {
     pub fn new(
-        view: &'a FleetInput<'a>,
+        input: &'a FleetInput<'a>,
         stage: &'a Stage,
         track: &'a str,
         positions: Vec<usize>,
         owners: &BTreeSet<Option<usize>>,
     ) -> Self {
-        let members: Vec<Member> = positions.iter().map(|&at| view.members[at]).collect();
-        let stored = |lanes: &'a StageStates| lanes.get(track)?.get(&stage.name);
-        let shard =
-            |owner: &Option<usize>| view.peers.get((*owner)?).and_then(|peer| Some((stored(peer.lanes)?, peer.leads)));
-        let (head, lane) =
-            (members.iter().find_map(|member| member.head.ok()), stored(view.lanes).cloned().unwrap_or_default());
-        let shards = owners.iter().filter(|owner| owner.is_some() || !view.policy.implicit).map(shard).collect();
+        let members: Vec<Member> = positions.iter().map(|&at| input.members[at]).collect();
+        let stored = |stage_states: &'a StageStates| stage_states.get(track)?.get(&stage.name);
+        let shard = |owner: &Option<usize>| {
+            input.peers.get((*owner)?).and_then(|peer| Some((stored(peer.stage_states)?, peer.leads)))
+        };
+        let (head, stage_state) = (
+            members.iter().find_map(|member| member.head.ok()),
+            stored(input.stage_states).cloned().unwrap_or_default(),
+        );
+        let shards = owners.iter().filter(|owner| owner.is_some() || !input.policy.implicit).map(shard).collect();
         let mut counted: Vec<Member> = members.iter().copied().filter(Member::counts).collect();
         // Otherwise production would follow the head. After a loss of the state, old clusters may seem to be new.
-        if counted.is_empty() && view.policy.implicit {
+        if counted.is_empty() && input.policy.implicit {
             counted.extend(members.iter().copied().filter(Member::takes_updates));
         }
         Self {
-            view,
+            input,
             stage,
             track,
             positions,
@@ -67,7 +70,7 @@ impl<'a> StagePass<'a> {
             members,
             head,
             shards,
-            lane,
+            state: stage_state,
             pinned: false,
             has_upstream: false,
             lagging: Vec::new(),
@@ -80,7 +83,7 @@ impl<'a> StagePass<'a> {
     }
 
     pub fn is_first(&self) -> bool {
-        self.view.policy.stages[0].name == self.stage.name
+        self.input.policy.stages[0].name == self.stage.name
     }
 
     pub fn has_same_records(&self, one: Option<Timestamp>, other: Option<Timestamp>) -> bool {
@@ -101,13 +104,13 @@ impl<'a> StagePass<'a> {
     pub fn clearance(&self, revision: &Revision) -> Clearance<'a> {
         // An edit of other clusters does not make a halted commit a new release, which the first stage could try.
         let is_same = |halt: &Order| halt.revision.name.is_none() && self.is_alike(&halt.revision, revision);
-        let may_try = self.is_first() && !self.view.orders.lasting_halts().any(|(_, halt)| is_same(halt));
-        self.view.lineage.clearance_for(may_try, revision)
+        let may_try = self.is_first() && !self.input.orders.lasting_halts().any(|(_, halt)| is_same(halt));
+        self.input.lineage.clearance_for(may_try, revision)
     }
 
-    /// Why a halt keeps the revision out of this lane, or may.
+    /// Why a halt keeps the revision out of this stage, or may.
     pub fn halt_of(&self, revision: &Revision) -> Option<Wait> {
-        self.view.lineage.wait(self.clearance(revision), revision, self.head.map(|head| &head.revision))
+        self.input.lineage.wait(self.clearance(revision), revision, self.head.map(|head| &head.revision))
     }
 
     /// The same, once it is known.
@@ -115,54 +118,56 @@ impl<'a> StagePass<'a> {
         self.halt_of(revision).filter(|_| self.clearance(revision) != Clearance::Unknown)
     }
 
-    /// The next stage has to wait for this lane.
-    pub fn gates(&self) -> bool {
-        self.lane.gates || !self.shards.is_empty()
+    /// The next stage has to wait for this stage.
+    pub fn holds_next(&self) -> bool {
+        self.state.holds_next || !self.shards.is_empty()
     }
 
-    /// Every controller's share of the lane, where it has one.
+    /// Every controller's share of the stage, where it has one.
     pub fn parts(&self) -> impl Iterator<Item = Option<&StageState>> {
-        self.lane
-            .gates
-            .then_some(Some(&self.lane))
+        self.state
+            .holds_next
+            .then_some(Some(&self.state))
             .into_iter()
-            .chain(self.shards.iter().map(|shard| shard.map(|(lane, _)| lane)))
+            .chain(self.shards.iter().map(|shard| shard.map(|(stage_state, _)| stage_state)))
     }
 
     /// What all of them have proved, newest first.
     pub fn proofs(&self) -> impl Iterator<Item = &Revision> {
-        let own = self.parts().next().flatten().into_iter().flat_map(|lane| lane.proofs.iter().rev());
-        own.filter(|revision| self.parts().all(|part| part.is_some_and(|lane| lane.proofs.contains(revision))))
+        let own = self.parts().next().flatten().into_iter().flat_map(|stage_state| stage_state.proofs.iter().rev());
+        own.filter(|revision| {
+            self.parts().all(|part| part.is_some_and(|stage_state| stage_state.proofs.contains(revision)))
+        })
     }
 
     pub fn notice(&self, event: &'static str, revision: &Revision, text: String) -> Notice {
         Notice::new(event, revision, Some(self.stage.name.clone()), text)
     }
 
-    /// False if the lane no longer exists.
+    /// False if the stage no longer exists.
     pub fn advance(&mut self, upstream: &[StagePass], plan: &mut FleetDecision, alarm: &mut Alarm) -> bool {
         if self.members.is_empty() {
             // A cut-off registry must not open production to a revision that nothing has run.
-            let since = *self.lane.vacant_since.get_or_insert(alarm.now);
-            self.lane.gates &= self.shards.is_empty() && !alarm.elapsed(since, self.view.limits.vacancy_grace);
+            let since = *self.state.vacant_since.get_or_insert(alarm.now);
+            self.state.holds_next &= self.shards.is_empty() && !alarm.elapsed(since, self.input.limits.vacancy_grace);
             self.proving = Some(Wait::new(
                 Reason::Stage,
-                if self.lane.gates {
+                if self.state.holds_next {
                     "its clusters have left the registry"
                 } else {
                     "another controller has its clusters"
                 },
             ));
-            return self.gates();
+            return self.holds_next();
         }
-        (self.lane.vacant_since, self.lane.gates) = (None, !self.counted.is_empty());
-        self.has_upstream = upstream.iter().any(|turn| turn.track == self.track && turn.gates());
-        self.pinned = self.view.orders.pin(self.track, &self.stage.name).is_some();
+        (self.state.vacant_since, self.state.holds_next) = (None, !self.counted.is_empty());
+        self.has_upstream = upstream.iter().any(|pass| pass.track == self.track && pass.holds_next());
+        self.pinned = self.input.orders.pin(self.track, &self.stage.name).is_some();
         // Before admitting, so that a target finished a moment ago is not lost to its successor.
         self.prove(plan, alarm);
-        let before = self.lane.target.clone();
+        let before = self.state.target.clone();
         self.admit(upstream, plan, alarm);
-        if self.lane.target != before {
+        if self.state.target != before {
             plan.gate_runs.retain(|run| run.track != self.track || run.stage != self.stage.name);
             self.prove(plan, alarm);
         }

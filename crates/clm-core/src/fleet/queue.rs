@@ -41,8 +41,8 @@ pub struct Queue {
 
 impl Queue {
     /// Applies the limits of the stages and of the workers.
-    pub fn finish(mut self, view: &FleetInput) -> Vec<Decision> {
-        let FleetInput { members, policy, limits, .. } = *view;
+    pub fn finish(mut self, input: &FleetInput) -> Vec<Decision> {
+        let FleetInput { members, policy, limits, .. } = *input;
         self.decisions.sort_by_cached_key(|(rank, decision)| {
             (*rank, members[decision.member].cluster.name(), &members[decision.member].cluster.id)
         });

@@ -1,4 +1,4 @@
-//! Where a lane stands, for the status.
+//! Where a stage stands, for the status.
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -72,14 +72,14 @@ impl StageReport {
 impl StagePass<'_> {
     pub fn report(&self) -> StageReport {
         let (mut report, id) = (StageReport::of(self.stage), |revision: &Revision| revision.release_id().to_owned());
-        let result = self.view.gate_results.iter().find(|result| {
+        let result = self.input.gate_results.iter().find(|result| {
             let run = &result.run;
-            run.track == self.track && run.stage == self.stage.name && Some(&run.revision) == self.lane.target.as_ref()
+            run.track == self.track && run.stage == self.stage.name && Some(&run.revision) == self.state.target.as_ref()
         });
-        report.soak.since = self.lane.trial.soak_since;
+        report.soak.since = self.state.verification.soak_since;
         (report.gates.state, report.gates.detail) = match result.map(|result| result.fault.clone()) {
             _ if !self.stage.has_checks() => (GateState::None, None),
-            _ if self.lane.is_proved() => (GateState::Passing, None),
+            _ if self.state.is_proved() => (GateState::Passing, None),
             Some(None) => (GateState::Passing, None),
             Some(fault) => (GateState::Failing, fault),
             None => (GateState::Pending, None),
@@ -88,7 +88,7 @@ impl StagePass<'_> {
             track: self.track.to_owned(),
             clusters: self.members.len(),
             head: self.head.map(|head| id(&head.revision)),
-            target: self.lane.target.as_ref().map(id),
+            target: self.state.target.as_ref().map(id),
             proven: self.proofs().next().map(id),
             pinned: self.pinned,
             proving: self.proving.clone(),

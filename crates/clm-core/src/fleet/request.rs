@@ -66,20 +66,21 @@ fn named<'a>(id: &str, among: impl Iterator<Item = &'a Revision>) -> Result<Opti
 }
 
 /// What the earliest stage on the order's tracks had proved before the order's release, newest first.
-fn released_before<'a>(order: &Order, view: &'a FleetInput) -> Vec<&'a Revision> {
-    let all = || [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes));
-    let mut lanes = view.policy.stages.iter().flat_map(|stage| {
-        all().flat_map(|lanes| order.tracks.iter().filter_map(|track| lanes.get(track)?.get(&stage.name)))
+fn released_before<'a>(order: &Order, input: &'a FleetInput) -> Vec<&'a Revision> {
+    let all = || [input.stage_states].into_iter().chain(input.peers.iter().map(|peer| peer.stage_states));
+    let mut stage_states = input.policy.stages.iter().flat_map(|stage| {
+        all().flat_map(|stage_states| order.tracks.iter().filter_map(|track| stage_states.get(track)?.get(&stage.name)))
     });
-    let Some(lane) = lanes.find(|lane| !lane.proofs.is_empty()) else { return Vec::new() };
+    let Some(stage_state) = stage_states.find(|stage_state| !stage_state.proofs.is_empty()) else { return Vec::new() };
     let halted = &order.revision;
-    let earlier = lane.proofs.iter().take_while(|proof| *proof != halted).filter(|it| it.edited <= halted.edited);
+    let earlier =
+        stage_state.proofs.iter().take_while(|proof| *proof != halted).filter(|it| it.edited <= halted.edited);
     earlier.collect::<Vec<_>>().into_iter().rev().collect()
 }
 
 /// Notes what the halted change is measured against.
-fn bound_change(order: &mut Order, view: &FleetInput) {
-    let before = released_before(order, view);
+fn bound_change(order: &mut Order, input: &FleetInput) {
+    let before = released_before(order, input);
     let mut ids: Vec<String> = before.iter().map(|proof| proof.id.clone()).collect();
     ids.dedup();
     // A commit that edits the registry may change nothing else, and must not be taken for the commits before it.
@@ -94,32 +95,37 @@ fn bound_change(order: &mut Order, view: &FleetInput) {
 }
 
 /// The id of the registry edit that a stage asks an approval for, while it has this release of the same commit.
-fn superseding_edit<'a>(release: &Revision, view: &'a FleetInput) -> Option<&'a str> {
-    let lanes = || view.lanes.values().flat_map(BTreeMap::values);
-    let has = |lane: &StageState, id: &str| lane.releases().any(|it| it.release_id() == id);
-    let mut asked = lanes().filter_map(|lane| Some((lane, lane.asked.as_deref().filter(|id| !has(lane, id))?)));
+fn superseding_edit<'a>(release: &Revision, input: &'a FleetInput) -> Option<&'a str> {
+    let stage_states = || input.stage_states.values().flat_map(BTreeMap::values);
+    let has = |stage_state: &StageState, id: &str| stage_state.releases().any(|it| it.release_id() == id);
+    let mut asked = stage_states().filter_map(|stage_state| {
+        Some((stage_state, stage_state.asked.as_deref().filter(|id| !has(stage_state, id))?))
+    });
     let is_later = |id: &str| {
-        Request::known(view)
+        Request::known(input)
             .iter()
             .any(|(it, _)| it.release_id() == id && it.id == release.id && it.edited > release.edited)
     };
     let is_wanted = asked.clone().any(|(_, id)| id == release.release_id());
-    asked.find(|(lane, id)| !is_wanted && lane.releases().any(|it| it == release) && is_later(id)).map(|(_, id)| id)
+    asked
+        .find(|(stage_state, id)| !is_wanted && stage_state.releases().any(|it| it == release) && is_later(id))
+        .map(|(_, id)| id)
 }
 
 impl Request {
     /// Gives each known release with a track that it is on. Of those with one id, one that a stage asks for is first.
-    fn known<'a>(view: &'a FleetInput) -> Vec<(&'a Revision, &'a str)> {
-        let lanes = [view.lanes].into_iter().chain(view.peers.iter().map(|peer| peer.lanes)).flatten();
-        let stored = lanes.flat_map(|(track, lanes)| {
-            lanes.values().flat_map(StageState::releases).map(move |it| (it, track.as_str()))
+    fn known<'a>(input: &'a FleetInput) -> Vec<(&'a Revision, &'a str)> {
+        let stage_states =
+            [input.stage_states].into_iter().chain(input.peers.iter().map(|peer| peer.stage_states)).flatten();
+        let stored = stage_states.flat_map(|(track, stage_states)| {
+            stage_states.values().flat_map(StageState::releases).map(move |it| (it, track.as_str()))
         });
-        let heads = view.members.iter().filter_map(|member| Some((&member.head.ok()?.revision, member.track)));
+        let heads = input.members.iter().filter_map(|member| Some((&member.head.ok()?.revision, member.track)));
         let ordered =
-            view.orders.0.iter().flat_map(|order| order.tracks.iter().map(|track| (&order.revision, track.as_str())));
+            input.orders.0.iter().flat_map(|order| order.tracks.iter().map(|track| (&order.revision, track.as_str())));
         let is_asked = |release: &Revision, track: &str| {
-            let mut lanes = view.lanes.get(track).into_iter().flat_map(BTreeMap::values);
-            lanes.any(|lane| lane.asked.as_deref() == Some(release.release_id()))
+            let mut stage_states = input.stage_states.get(track).into_iter().flat_map(BTreeMap::values);
+            stage_states.any(|stage_state| stage_state.asked.as_deref() == Some(release.release_id()))
         };
         // An order that was given while the channel could not be fetched may have other edits under the same id.
         let in_play = stored.chain(heads).map(|found| (false, found));
@@ -132,19 +138,19 @@ impl Request {
 
     /// Revisions whose first release no stage remembers. They get the registry as it is now, or as it was before the
     /// edits that were made on them.
-    fn unreleased<'a>(view: &'a FleetInput, resolved: &[Revision], command: Command) -> Vec<(Revision, &'a str)> {
-        let edited = view.members.iter().filter_map(|member| member.head.ok()?.revision.edited).max();
+    fn unreleased<'a>(input: &'a FleetInput, resolved: &[Revision], command: Command) -> Vec<(Revision, &'a str)> {
+        let edited = input.members.iter().filter_map(|member| member.head.ok()?.revision.edited).max();
         let mut seen = BTreeMap::new();
-        for member in view.members {
+        for member in input.members {
             let stops = member.head.iter().flat_map(|head| &head.milestones);
             seen.extend(stops.chain(member.current).map(|it| ((&it.id, member.track), it)));
         }
-        for revision in resolved.iter().filter(|_| view.lanes.len() == 1 || command == Command::Halt) {
+        for revision in resolved.iter().filter(|_| input.stage_states.len() == 1 || command == Command::Halt) {
             if seen.keys().all(|(id, _)| **id != revision.id) {
-                seen.extend(view.lanes.keys().map(|track| ((&revision.id, track.as_str()), revision)));
+                seen.extend(input.stage_states.keys().map(|track| ((&revision.id, track.as_str()), revision)));
             }
         }
-        let known = Self::known(view);
+        let known = Self::known(input);
         let release = |revision: &Revision| {
             let first_edit = known.iter().filter(|(it, _)| it.id == revision.id).filter_map(|(it, _)| it.edited).min();
             let before = first_edit.and_then(|at| at.checked_sub(Duration::from_nanos(1)).ok());
@@ -157,13 +163,13 @@ impl Request {
     fn subject(
         &self,
         command: Command,
-        view: &FleetInput,
+        input: &FleetInput,
         resolved: &[Revision],
     ) -> Result<(Revision, Vec<String>), String> {
-        let unreleased = Self::unreleased(view, resolved, command);
-        let mut among = Self::known(view);
+        let unreleased = Self::unreleased(input, resolved, command);
+        let mut among = Self::known(input);
         if command == Command::Resume {
-            among.sort_by_key(|(it, _)| view.orders.halt(it).is_none());
+            among.sort_by_key(|(it, _)| input.orders.halt(it).is_none());
         }
         let found = match self.revision.as_deref() {
             _ if command == Command::Rollback && self.stage.is_none() => {
@@ -177,7 +183,10 @@ impl Request {
                     .ok_or("the controller knows no such revision; `clm status` shows the ones in play")?
             }
             None if command == Command::Rollback => {
-                among = self.lanes(view).filter_map(|(track, lane)| Some((lane.target.as_ref()?, track))).collect();
+                among = self
+                    .stage_states(input)
+                    .filter_map(|(track, stage_state)| Some((stage_state.target.as_ref()?, track)))
+                    .collect();
                 let ids: BTreeSet<&str> = among.iter().map(|(it, _)| it.release_id()).collect();
                 if ids.len() > 1 {
                     return Err(format!("that could be {}; give the revision in full", list_briefly(ids)));
@@ -192,31 +201,34 @@ impl Request {
     }
 
     /// Those of the request's stage, each with its track.
-    fn lanes<'a>(&self, view: &'a FleetInput) -> impl Iterator<Item = (&'a str, &'a StageState)> {
-        view.lanes.iter().filter_map(|(track, lanes)| Some((track.as_str(), lanes.get(self.stage.as_ref()?)?)))
+    fn stage_states<'a>(&self, input: &'a FleetInput) -> impl Iterator<Item = (&'a str, &'a StageState)> {
+        input
+            .stage_states
+            .iter()
+            .filter_map(|(track, stage_states)| Some((track.as_str(), stage_states.get(self.stage.as_ref()?)?)))
     }
 
     /// The rollback that this request only repeats, and where that leads. Taken afresh, it would halt the good release.
-    fn repeated_rollback<'a>(&'a self, view: &'a FleetInput) -> Option<(&'a Order, &'a Revision)> {
+    fn repeated_rollback<'a>(&'a self, input: &'a FleetInput) -> Option<(&'a Order, &'a Revision)> {
         let stage = self.stage.as_ref()?;
         let is_meant = |id: &String, release: &Revision| release.release_id().starts_with(id.as_str());
-        self.lanes(view).filter_map(|(track, _)| view.orders.pin(track, stage)).find(|(pin, to)| {
+        self.stage_states(input).filter_map(|(track, _)| input.orders.pin(track, stage)).find(|(pin, to)| {
             self.revision.as_ref().is_none_or(|id| is_meant(id, &pin.revision))
                 && self.to.as_ref().is_none_or(|id| is_meant(id, to))
         })
     }
 
     /// Makes the order one that takes the stage back from the order's release.
-    fn roll_back(&self, order: &mut Order, view: &FleetInput) -> Result<Verb, String> {
-        let stage = view.policy.stages.iter().position(|stage| Some(&stage.name) == self.stage.as_ref());
-        for (track, lane) in self.lanes(view) {
-            let is_in_lane = |member: &Member| member.track == track && view.policy.stage_of(member.cluster) == stage;
-            let members: Vec<Member> = view.members.iter().copied().filter(is_in_lane).collect();
+    fn roll_back(&self, order: &mut Order, input: &FleetInput) -> Result<Verb, String> {
+        let stage = input.policy.stages.iter().position(|stage| Some(&stage.name) == self.stage.as_ref());
+        for (track, stage_state) in self.stage_states(input) {
+            let is_in_stage = |member: &Member| member.track == track && input.policy.stage_of(member.cluster) == stage;
+            let members: Vec<Member> = input.members.iter().copied().filter(is_in_stage).collect();
             let is_meant = |it: &&Revision| it.id == order.revision.id && is_same_for(&members, it, &order.revision);
-            let Some(target) = lane.target.as_ref().filter(is_meant) else { continue };
-            let to = self.destination(lane, &members, target, view);
+            let Some(target) = stage_state.target.as_ref().filter(is_meant) else { continue };
+            let to = self.destination(stage_state, &members, target, input);
             let to = to.map_err(|why| format!("the stage cannot be rolled back: {why}"))?;
-            order.revision = first_alike(lane, &members, target).clone();
+            order.revision = first_alike(stage_state, &members, target).clone();
             order.tracks = vec![track.to_owned()];
             order.before = Some(vec![to.id.clone()]);
             order.since = Some(to.clone());
@@ -230,7 +242,7 @@ impl Request {
     pub fn orders(
         &self,
         command: Command,
-        view: &FleetInput,
+        input: &FleetInput,
         resolved: &[Revision],
         now: Timestamp,
     ) -> Result<Vec<Order>, String> {
@@ -239,7 +251,7 @@ impl Request {
         if is_misplaced {
             return Err("fixed_by is only for a resume, and to and now are only for a rollback".to_owned());
         }
-        let order = self.order(command, view, resolved, now)?;
+        let order = self.order(command, input, resolved, now)?;
         let hurry = match &order.verb {
             Verb::Rollback { to } if self.now => Some(Order {
                 verb: Verb::Override { until: time::after(now, OVERRIDE), unproven: false },
@@ -254,23 +266,23 @@ impl Request {
         Ok([order].into_iter().chain(hurry).collect())
     }
 
-    fn fix(&self, id: &str, halt: &Order, view: &FleetInput, resolved: &[Revision]) -> Result<Verb, String> {
+    fn fix(&self, id: &str, halt: &Order, input: &FleetInput, resolved: &[Revision]) -> Result<Verb, String> {
         if self.stage.is_some() {
             return Err("a fix holds in every stage; leave the stage out".to_owned());
         }
-        let unreleased = Self::unreleased(view, resolved, Command::Halt);
-        let known = Self::known(view).into_iter().map(|(revision, _)| revision);
+        let unreleased = Self::unreleased(input, resolved, Command::Halt);
+        let known = Self::known(input).into_iter().map(|(revision, _)| revision);
         let fix = named(id, known.chain(unreleased.iter().map(|(revision, _)| revision)))?;
         let fix = fix.ok_or(format!("the controller knows no revision {id} yet"))?;
-        if let Some(halt) = view.orders.halt(fix) {
+        if let Some(halt) = input.orders.halt(fix) {
             return Err(format!("{fix} cannot be the fix, since {halt}"));
         }
         // A branch that was reset has an older commit as its fix.
-        let is_head = view.members.iter().any(|member| member.head.is_ok_and(|head| head.revision.id == fix.id));
+        let is_head = input.members.iter().any(|member| member.head.is_ok_and(|head| head.revision.id == fix.id));
         let halted = &halt.revision;
         if !is_head
             && fix.id != halted.id
-            && view.lineage.follows(&fix.with_edits(halted.edited), halted) != Some(false)
+            && input.lineage.follows(&fix.with_edits(halted.edited), halted) != Some(false)
         {
             return Err(format!("{fix} cannot be the fix, since it comes before {halted}"));
         }
@@ -279,20 +291,20 @@ impl Request {
 
     fn destination<'a>(
         &self,
-        lane: &'a StageState,
+        stage_state: &'a StageState,
         members: &[Member],
         from: &Revision,
-        view: &FleetInput,
+        input: &FleetInput,
     ) -> Result<&'a Revision, String> {
         let Some(id) = &self.to else {
-            return fallback(lane, members, from, view).map_err(|lack| match lack {
+            return fallback(stage_state, members, from, input).map_err(|lack| match lack {
                 NoFallback::Unknown => "its history has yet to be read".to_owned(),
                 NoFallback::Because(why) => why,
             });
         };
-        let others = lane.proofs.iter().filter(|proof| !is_same_for(members, proof, from));
+        let others = stage_state.proofs.iter().filter(|proof| !is_same_for(members, proof, from));
         let to = named(id, others)?.ok_or(format!("{id} is no other revision that it has proved"))?;
-        match view.lineage.clearance(to) {
+        match input.lineage.clearance(to) {
             Clearance::Halted(halt) => Err(format!("{to} must be resumed first, since {halt}")),
             _ => within_milestone(from, to),
         }
@@ -301,67 +313,68 @@ impl Request {
     fn order(
         &self,
         command: Command,
-        view: &FleetInput,
+        input: &FleetInput,
         resolved: &[Revision],
         now: Timestamp,
     ) -> Result<Order, String> {
         if [&self.by, &self.reason].iter().any(|text| text.trim().is_empty() || text.len() > LONGEST_TEXT) {
             return Err(format!("an order needs who gives it and why, each in up to {LONGEST_TEXT} bytes"));
         }
-        let names = || view.policy.stages.iter().map(|stage| stage.name.as_str());
+        let names = || input.policy.stages.iter().map(|stage| stage.name.as_str());
         if let Some(stage) = self.stage.as_deref().filter(|stage| names().all(|name| name != *stage)) {
             return Err(format!("there is no stage {stage:?}{}", suggestion(stage, names())));
         }
-        let repeated = self.repeated_rollback(view).filter(|_| command == Command::Rollback);
+        let repeated = self.repeated_rollback(input).filter(|_| command == Command::Rollback);
         let (revision, tracks) = match repeated {
             Some((pin, to)) => (to.clone(), pin.tracks.clone()),
-            None => self.subject(command, view, resolved)?,
+            None => self.subject(command, input, resolved)?,
         };
         let mut order = Order {
             stage: self.stage.clone(),
             tracks,
             by: self.by.clone(),
             reason: self.reason.clone(),
-            ..Order::new(Verb::Halt, revision.clone(), view.orders.next_moment(now))
+            ..Order::new(Verb::Halt, revision.clone(), input.orders.next_moment(now))
         };
-        let (revision, halt) = (&revision, view.orders.halt(&revision));
+        let (revision, halt) = (&revision, input.orders.halt(&revision));
         let is_for_first_stage = self.stage.as_deref() == names().next() || names().count() == 1;
         order.verb = match command {
             Command::Halt if self.stage.is_some() => {
                 return Err("a halt holds in every stage; leave the stage out".to_owned());
             }
             Command::Halt => {
-                bound_change(&mut order, view);
+                bound_change(&mut order, input);
                 Verb::Halt
             }
             Command::Resume => {
                 let halt = halt.ok_or(format!("{revision} is neither halted nor rolled back"))?;
-                self.fixed_by.as_ref().map_or(Ok(Verb::Resume), |id| self.fix(id, halt, view, resolved))?
+                self.fixed_by.as_ref().map_or(Ok(Verb::Resume), |id| self.fix(id, halt, input, resolved))?
             }
             Command::Approve | Command::Override if let Some(halt) = halt => {
                 return Err(format!("it must be resumed first, since {halt}"));
             }
             Command::Approve | Command::Override
-                if let held @ Clearance::Halted(_) = view.lineage.clearance_for(is_for_first_stage, revision) =>
+                if let held @ Clearance::Halted(_) = input.lineage.clearance_for(is_for_first_stage, revision) =>
             {
-                return Err(view
+                return Err(input
                     .lineage
                     .wait(held, revision, Some(revision))
                     .map(|wait| wait.detail)
                     .unwrap_or_default());
             }
-            Command::Approve if let Some(later) = superseding_edit(revision, view) => {
+            Command::Approve if let Some(later) = superseding_edit(revision, input) => {
                 return Err(format!(
                     "the stage has {revision} already, and waits with a registry edit; `clm approve {later:.12} --reason WHY` admits that"
                 ));
             }
             Command::Approve => {
                 let waiting = |name: &&str| {
-                    view.lanes.values().filter_map(|lanes| lanes.get(*name)).any(|lane| {
-                        lane.asked.as_deref() == Some(revision.release_id()) && lane.target.as_ref() != Some(revision)
+                    input.stage_states.values().filter_map(|stage_states| stage_states.get(*name)).any(|stage_state| {
+                        stage_state.asked.as_deref() == Some(revision.release_id())
+                            && stage_state.target.as_ref() != Some(revision)
                     })
                 };
-                let manual: Vec<&str> = view
+                let manual: Vec<&str> = input
                     .policy
                     .stages
                     .iter()
@@ -388,7 +401,7 @@ impl Request {
                     pin.revision
                 ));
             }
-            Command::Rollback => self.roll_back(&mut order, view)?,
+            Command::Rollback => self.roll_back(&mut order, input)?,
         };
         Ok(order)
     }

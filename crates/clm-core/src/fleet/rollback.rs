@@ -17,24 +17,24 @@ pub fn is_same_for(members: &[Member], one: &Revision, other: &Revision) -> bool
 }
 
 /// The release that brought the stage what it has in its target.
-pub fn first_alike<'a>(lane: &'a StageState, members: &[Member], target: &'a Revision) -> &'a Revision {
-    let earlier = lane.proofs.iter().chain(&lane.trial.alike).rev();
+pub fn first_alike<'a>(stage_state: &'a StageState, members: &[Member], target: &'a Revision) -> &'a Revision {
+    let earlier = stage_state.proofs.iter().chain(&stage_state.verification.alike).rev();
     earlier.take_while(|it| it.id == target.id && is_same_for(members, it, target)).last().unwrap_or(target)
 }
 
-/// The release that a lane goes back to from `from`.
+/// The release that a stage goes back to from `from`.
 pub fn fallback<'a>(
-    lane: &'a StageState,
+    stage_state: &'a StageState,
     members: &[Member],
     from: &Revision,
-    view: &FleetInput,
+    input: &FleetInput,
 ) -> Result<&'a Revision, NoFallback> {
     let is_bad = |proof: &Revision| {
         let is_same = |halted: &Revision| halted.edited <= proof.edited && is_same_for(members, halted, proof);
-        is_same_for(members, proof, from) || view.orders.ever_halted().any(is_same)
+        is_same_for(members, proof, from) || input.orders.ever_halted().any(is_same)
     };
-    for to in lane.proofs.iter().rev().filter(|proof| !is_bad(proof)) {
-        match view.lineage.clearance(to) {
+    for to in stage_state.proofs.iter().rev().filter(|proof| !is_bad(proof)) {
+        match input.lineage.clearance(to) {
             Clearance::Unknown => return Err(NoFallback::Unknown),
             Clearance::Halted(_) => {}
             Clearance::Clear => return within_milestone(from, to).map_err(NoFallback::Because),

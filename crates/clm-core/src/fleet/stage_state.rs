@@ -1,4 +1,5 @@
-//! A lane is one stage of one track. It admits one revision at a time, and proves it to the next stage.
+//! What is stored of a stage, once for each track, or channel, that its clusters follow. It admits one revision at a
+//! time, and proves it to the next stage.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +22,8 @@ pub struct StageState {
     pub target: Option<Revision>,
     /// Healthy candidates that gave way since the last one that was finished.
     pub superseded: u32,
-    pub trial: Verification,
+    #[serde(rename = "trial")]
+    pub verification: Verification,
     /// The revisions that its clusters ran through their soak and gates, oldest first.
     pub proofs: Vec<Revision>,
     /// The revisions that its clusters have had, oldest first. They tell who is furthest behind.
@@ -35,7 +37,8 @@ pub struct StageState {
     /// The last revision whose approval was asked for.
     pub asked: Option<String>,
     /// It has clusters that count, so the next stage takes only what it has proved.
-    pub gates: bool,
+    #[serde(rename = "gates")]
+    pub holds_next: bool,
     /// Since when the registry has listed none of its clusters.
     pub vacant_since: Option<Timestamp>,
 }
@@ -79,7 +82,7 @@ impl StageState {
     }
 
     pub fn releases(&self) -> impl Iterator<Item = &Revision> {
-        self.target.iter().chain(&self.trial.alike).chain(&self.proofs).chain(&self.heads)
+        self.target.iter().chain(&self.verification.alike).chain(&self.proofs).chain(&self.heads)
     }
 
     /// Takes a target that changes nothing for its clusters. What has been verified so far holds for that too.
@@ -89,13 +92,13 @@ impl StageState {
         if was_proved {
             self.add_proof(revision.clone());
         } else {
-            remember(&mut self.trial.alike, before, |_, at| at == 0);
+            remember(&mut self.verification.alike, before, |_, at| at == 0);
         }
     }
 
     pub fn aim(&mut self, revision: &Revision) {
         if self.target.as_ref() != Some(revision) {
-            (self.target, self.trial) = (Some(revision.clone()), Verification::default());
+            (self.target, self.verification) = (Some(revision.clone()), Verification::default());
         }
     }
 

@@ -150,7 +150,7 @@ mod tests {
     use crate::cluster::Cluster;
 
     /// Each line is `TYPE NAME`, and then a claim's owner or a set's identifier.
-    fn doomed(prefix: &str, lines: &[&str]) -> (Vec<String>, usize) {
+    fn to_delete(prefix: &str, lines: &[&str]) -> (Vec<String>, usize) {
         let record = |line: &&str| {
             let words: Vec<&str> = line.split(' ').collect();
             let (kind, is_claim) = (words[0].replace("ALIAS", "A"), words[0] == "TXT");
@@ -194,14 +194,14 @@ mod tests {
             ("", &["A w.x 1", "A w.x 2", "TXT a-w.x shop 1", "TXT a-w.x shop-2 2"], &["A w.x 1"]),
             ("", &["A x", "TXT a-gone.x shop"], &[]),
         ] {
-            assert_eq!(doomed(prefix, zone), (expected.iter().map(ToString::to_string).collect(), 0), "{zone:?}");
+            assert_eq!(to_delete(prefix, zone), (expected.iter().map(ToString::to_string).collect(), 0), "{zone:?}");
         }
     }
 
     #[test]
     fn a_claim_that_cannot_be_read_for_sure_is_an_error_and_deletes_nothing() {
-        assert_eq!(doomed("", &["A w.x", "TXT txt-a-w.x shop", "TXT _dns.w.x shop", "TXT a.w.x shop"]), (vec![], 3));
-        assert_eq!(doomed("", &["A w.x", "A a-w.x", "TXT a-w.x shop"]), (vec![], 1));
-        assert_eq!(doomed("", &["A *.x", "TXT a-star.x shop"]), (vec![], 1));
+        assert_eq!(to_delete("", &["A w.x", "TXT txt-a-w.x shop", "TXT _dns.w.x shop", "TXT a.w.x shop"]), (vec![], 3));
+        assert_eq!(to_delete("", &["A w.x", "A a-w.x", "TXT a-w.x shop"]), (vec![], 1));
+        assert_eq!(to_delete("", &["A *.x", "TXT a-star.x shop"]), (vec![], 1));
     }
 }

@@ -30,7 +30,7 @@ pub use observation::{Observation, Scale, Wanted};
 pub use pool_nodes::PoolNodes;
 pub use proof::Proof;
 pub use recovery::Recovery;
-pub use schedule::{ClusterState, Next, PoolRoll, blocked_at, final_hold, next_step, plan_pools, provisional_hold};
+pub use schedule::{ClusterSnapshot, Next, PoolRoll, blocked_at, final_hold, next_step, plan_pools, provisional_hold};
 
 use crate::drain::Report;
 use crate::marks;
@@ -126,7 +126,7 @@ pub struct PoolContext<'a> {
     pub goal: Goal,
     pub settings: &'a RollSettings,
     pub drain: &'a DrainSettings,
-    pub cluster: &'a ClusterState<'a>,
+    pub cluster: &'a ClusterSnapshot<'a>,
     pub verdict: &'a Assessment,
     pub spares: Spares,
     /// Other pools have nodes left to replace.
@@ -175,7 +175,7 @@ pub enum Outcome {
     Failed(String),
 }
 
-/// What would have begun, if [`ClusterState::hold`] had let it.
+/// What would have begun, if [`ClusterSnapshot::hold`] had let it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HeldBack {
     #[default]

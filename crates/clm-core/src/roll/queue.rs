@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::silence::Silences;
 use super::{Goal, HeldBack, NodeState, NodeView, Outcome, PoolContext, PoolDecision, Proof, Spares};
-use crate::drain::{Report, Stage};
+use crate::drain::{DrainStage, Report};
 use crate::marks::{self, Role};
 use crate::node::{Node, NodePatch};
 use crate::settings::RollSettings;
@@ -277,7 +277,7 @@ impl<'a> DrainQueue<'a> {
             self.keep_draining(id, node);
             return false;
         };
-        if self.memory.silences.believe(node, &mut self.alarm) && report.stage == Stage::Drained {
+        if self.memory.silences.believe(node, &mut self.alarm) && report.stage == DrainStage::Drained {
             self.keep_draining(id, node);
             self.waits.extend(reason_to_keep.clone());
             return reason_to_keep.is_none();

@@ -20,7 +20,7 @@ const STALL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What is the same for every pool in one pass.
 #[derive(Clone, Copy)]
-pub struct ClusterState<'a> {
+pub struct ClusterSnapshot<'a> {
     pub now: Timestamp,
     pub nodes: &'a NodeIndex<'a>,
     /// Some machine of the cluster has been found among the Nodes, so they are this cluster's.
@@ -75,7 +75,7 @@ impl PoolRoll {
 pub fn plan_pools(
     pools: &mut [PoolRoll],
     planners: &mut [&mut dyn PoolPlanner],
-    cluster: &ClusterState,
+    cluster: &ClusterSnapshot,
 ) -> Vec<PoolDecision> {
     let members = planners.iter().flat_map(|planner| planner.members(cluster.nodes));
     let mut in_use =

@@ -29,7 +29,8 @@ pub struct State {
     pub clusters: BTreeMap<ClusterId, Record>,
     /// The newest release of each track.
     pub heads: BTreeMap<String, Revision>,
-    pub lanes: StageStates,
+    #[serde(rename = "lanes")]
+    pub stage_states: StageStates,
     pub orders: Vec<Order>,
     pub scope: Scope,
 }
@@ -54,8 +55,11 @@ impl State {
     /// Every release that it names, each with its track.
     pub fn releases(&self) -> impl Iterator<Item = (&str, &Revision)> {
         let heads = self.heads.iter().map(|(track, head)| (track.as_str(), head));
-        let in_lanes = self.lanes.iter().flat_map(|(track, lanes)| {
-            lanes.values().flat_map(|lane| lane.releases()).map(move |release| (track.as_str(), release))
+        let in_stages = self.stage_states.iter().flat_map(|(track, stage_states)| {
+            stage_states
+                .values()
+                .flat_map(|stage_state| stage_state.releases())
+                .map(move |release| (track.as_str(), release))
         });
         let in_orders = self.orders.iter().flat_map(|order| {
             order
@@ -63,7 +67,7 @@ impl State {
                 .iter()
                 .flat_map(|track| order.releases().chain(&order.since).map(move |release| (track.as_str(), release)))
         });
-        heads.chain(in_lanes).chain(in_orders)
+        heads.chain(in_stages).chain(in_orders)
     }
 
     /// Whether the stamp of another state shows no loss: it is a peer's, or the operator has started afresh since.

@@ -1,12 +1,12 @@
 //! The clock, nodes, drain reports and wording that the tables share.
 
 use clm_core::Strings;
-use clm_core::drain::{Blocker, Cause, Report, Stage};
+use clm_core::drain::{Blocker, Cause, DrainStage, Report};
 use clm_core::marks::{self, Role};
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::roll::machines::VERSION_LABEL;
 use clm_core::roll::{
-    Assessment, ClusterState, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Proof,
+    Assessment, ClusterSnapshot, Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Proof,
 };
 use clm_core::settings::{Amount, DrainSettings, RollSettings};
 use clm_core::waiting::{Reason, Wait};
@@ -90,7 +90,8 @@ fn with_marks(node: Node, role: Role) -> Node {
 }
 
 pub fn drain_report(name: &str, state: State) -> Option<Report> {
-    let evicting = Report { stage: Stage::Evicting, pods_left: 1, ..Report::new(name, now(), in_minutes(72 * 60)) };
+    let evicting =
+        Report { stage: DrainStage::Evicting, pods_left: 1, ..Report::new(name, now(), in_minutes(72 * 60)) };
     let blocked_by = |cause: Cause| Report {
         blockers: vec![Blocker::new("default/web-1".to_owned(), cause, now())],
         stalled_since: Some(now()),
@@ -102,8 +103,8 @@ pub fn drain_report(name: &str, state: State) -> Option<Report> {
         State::Blocked => Some(blocked_by(budget)),
         State::Stuck => Some(blocked_by(Cause::DoNotDisrupt)),
         State::Evicting => Some(evicting),
-        State::TimedOut => Some(Report { stage: Stage::TimedOut, ..evicting }),
-        State::Drained => Some(Report { stage: Stage::Drained, pods_left: 0, ..evicting }),
+        State::TimedOut => Some(Report { stage: DrainStage::TimedOut, ..evicting }),
+        State::Drained => Some(Report { stage: DrainStage::Drained, pods_left: 0, ..evicting }),
     }
 }
 
@@ -122,7 +123,7 @@ pub struct Surroundings<'a> {
 impl Surroundings<'_> {
     pub fn plan(&self, planner: &mut dyn PoolPlanner, now: Timestamp) -> PoolDecision {
         let hold = Wait::new(Reason::Health, "the cluster is less healthy than before");
-        let cluster = ClusterState {
+        let cluster = ClusterSnapshot {
             now,
             nodes: &NodeIndex::new(self.nodes),
             nodes_match: true,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use clm_core::Strings;
-use clm_core::drain::{Action, Answer, Cause, DrainDecision, DrainInput, DrainOrder, DrainPlanner, Stage};
+use clm_core::drain::{Action, Answer, Cause, DrainDecision, DrainInput, DrainOrder, DrainPlanner, DrainStage};
 use clm_core::marks;
 use clm_core::settings::DrainSettings;
 use clm_core::workload::{Budget, Owner, Phase, Pod, Requirement, Selector, Workload};
@@ -153,12 +153,12 @@ fn describe(plan: &DrainDecision) -> Vec<String> {
             lines.push(format!("{} {cause}", blocker.pod));
         }
         let stage = match report.stage {
-            Stage::Starting => "starting",
-            Stage::Evicting => "evicting",
-            Stage::Detaching => "detaching",
-            Stage::Drained => "drained",
-            Stage::TimedOut => "timed out",
-            Stage::Forbidden => "forbidden",
+            DrainStage::Starting => "starting",
+            DrainStage::Evicting => "evicting",
+            DrainStage::Detaching => "detaching",
+            DrainStage::Drained => "drained",
+            DrainStage::TimedOut => "timed out",
+            DrainStage::Forbidden => "forbidden",
         };
         lines.push(format!("{}: {stage}", report.node));
     }

@@ -147,13 +147,13 @@ fn run(input: &Fleet) -> Vec<String> {
     };
     let question = fleet::Question::Change { halted: new.id.clone(), before: Vec::new(), revision: old.id.clone() };
     let answers = fleet::Answers::from([(question, fleet::Kinship::Lacks)]);
-    let plan_at = |time: Timestamp, lanes: &StageStates, orders: &Orders| {
+    let plan_at = |time: Timestamp, stage_states: &StageStates, orders: &Orders| {
         let view = FleetInput {
             policy: &input.policy,
             members: &members,
             peer_clusters: &[],
             peers: &[],
-            lanes,
+            stage_states,
             orders,
             lineage: &fleet::Lineage::new(orders, &answers, &[]),
             gate_results: &[],
@@ -164,7 +164,7 @@ fn run(input: &Fleet) -> Vec<String> {
     let mut plan = plan_at(now(), &StageStates::new(), &Orders::merged(&input.orders));
     if let Some(minutes) = input.minutes_later {
         let orders = Orders::merged(input.orders.iter().chain(&plan.orders));
-        plan = plan_at(in_minutes(minutes), &plan.lanes, &orders);
+        plan = plan_at(in_minutes(minutes), &plan.stage_states, &orders);
     }
     describe(&plan, &members)
 }

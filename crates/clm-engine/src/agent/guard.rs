@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::drain::Stage;
+use clm_core::drain::DrainStage;
 use clm_core::settings::DrainSettings;
 use clm_core::time;
 
@@ -99,7 +99,7 @@ impl Guard {
             never = self.hold(host, task) => match never {},
         };
         task.check()?;
-        if let Some(report) = reports.iter().find(|report| report.stage != Stage::Drained) {
+        if let Some(report) = reports.iter().find(|report| report.stage != DrainStage::Drained) {
             return Err(report.to_string().into());
         }
         task.did(format_args!("node {} is drained", self.node));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::drain::request::{AgentReport, DrainRequest};
-use clm_core::drain::{DrainOrder, Report, Stage};
+use clm_core::drain::{DrainOrder, DrainStage, Report};
 use clm_core::node::Node;
 use tokio::sync::watch;
 
@@ -67,7 +67,7 @@ impl Agent<'_> {
 
     async fn attend(&mut self, node: &Node, report: &Report) -> ports::Result<()> {
         let (Some(grant), now) = (DrainRequest::on(node), self.task.clock.now()) else { return Ok(()) };
-        let leave = grant.terminate.filter(|leave| now < leave.until && report.stage == Stage::Drained);
+        let leave = grant.terminate.filter(|leave| now < leave.until && report.stage == DrainStage::Drained);
         let account = || AgentReport::new(report.clone(), self.refusals.get(&node.uid).cloned()).put_on(node);
         let Some(patch) = leave.map_or_else(account, |_| grant.with(None).put_on(node)) else { return Ok(()) };
         // The patch names the Node's version, so of two agents only one gets the leave.

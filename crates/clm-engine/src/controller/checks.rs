@@ -1,4 +1,4 @@
-//! Runs the lanes' checks.
+//! Runs the stages' checks.
 
 use std::time::Duration;
 
@@ -66,7 +66,13 @@ impl Controller {
         let with_target = |known| {
             let Known { cluster, track, hashes, .. }: &Known = known;
             let stage = Some(&self.policy.stages[self.policy.stage_of(cluster)?]).filter(|it| it.checks_health)?;
-            let target = state.lanes.get(track)?.get(&stage.name).filter(|lane| !lane.is_proved())?.target.as_ref()?;
+            let target = state
+                .stage_states
+                .get(track)?
+                .get(&stage.name)
+                .filter(|stage_state| !stage_state.is_proved())?
+                .target
+                .as_ref()?;
             let version = Version { revision: target.id.clone(), cluster_hash: hashes.at(target.edited).to_owned() };
             let is_gated = self.running_gates.iter().any(|(run, _)| run.track == *track && run.stage == stage.name);
             let is_due = cluster.status.is_at(&version) && !self.jobs.contains_key(&cluster.id) && !is_gated;
@@ -91,7 +97,7 @@ impl Controller {
         None
     }
 
-    /// Starts the checks that are due, and ends those whose revision or clusters are no longer the lane's.
+    /// Starts the checks that are due, and ends those whose revision or clusters are no longer the stage's.
     pub(super) fn start_checks(&mut self, gate_runs: Vec<GateRun>) {
         self.running_gates.retain(|(running, handle)| {
             gate_runs.iter().any(|run| GateRun { last: running.last, ..run.clone() } == *running) || {
@@ -121,9 +127,9 @@ impl Controller {
     }
 
     pub(super) fn accept(&mut self, result: GateResult) {
-        let is_same_lane = |run: &GateRun| (&run.track, &run.stage) == (&result.run.track, &result.run.stage);
-        self.running_gates.retain(|(run, _)| !is_same_lane(run));
-        let before = self.gate_results.extract_if(.., |earlier| is_same_lane(&earlier.run)).last();
+        let is_same_stage = |run: &GateRun| (&run.track, &run.stage) == (&result.run.track, &result.run.stage);
+        self.running_gates.retain(|(run, _)| !is_same_stage(run));
+        let before = self.gate_results.extract_if(.., |earlier| is_same_stage(&earlier.run)).last();
         if let Some(fault) = result.fault.as_ref().filter(|_| before.is_none_or(|before| before.fault != result.fault))
         {
             tracing::warn!(

@@ -204,11 +204,14 @@ impl Fleet {
         &'a self,
         jobs: &'a BTreeMap<ClusterId, Job>,
         holds: &'a BTreeMap<ClusterId, Wait>,
-        lanes: &'a StageStates,
+        stage_states: &'a StageStates,
     ) -> Vec<Member<'a>> {
         let mut revisions: BTreeMap<&str, &Revision> =
             self.revisions.values().flatten().map(|it| (it.id.as_str(), it)).collect();
-        let stored = lanes.values().flat_map(BTreeMap::values).flat_map(|lane| lane.target.iter().chain(&lane.proofs));
+        let stored = stage_states
+            .values()
+            .flat_map(BTreeMap::values)
+            .flat_map(|stage_state| stage_state.target.iter().chain(&stage_state.proofs));
         revisions.extend(stored.map(|it| (it.id.as_str(), it)));
         let member = |(id, known): (&ClusterId, &'a Known)| Member {
             cluster: &known.cluster,

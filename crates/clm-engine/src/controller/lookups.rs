@@ -52,7 +52,7 @@ impl Controller {
     /// Calls `use_it` until it has had an answer to all its questions.
     pub(super) async fn with_history<T>(&mut self, now: Timestamp, use_it: impl Fn(&FleetInput) -> T) -> Result<T> {
         loop {
-            let (result, questions) = self.with_view(now, |view| (use_it(view), view.lineage.open_questions()));
+            let (result, questions) = self.with_input(now, |input| (use_it(input), input.lineage.open_questions()));
             if questions.is_empty() {
                 return Ok(result);
             }

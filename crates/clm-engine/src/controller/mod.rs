@@ -40,7 +40,7 @@ use fleet::Fleet;
 use job::{Done, Job};
 pub use polls::Trigger;
 
-/// A request of the process before this one may still be on its way. Landing later, it would undo this one's books.
+/// A request of the process before this one may still be on its way. Landing later, it would undo this one's changes.
 const LANDING_TIME: Duration = Duration::from_secs(5);
 /// Polls in a row that must agree before a cluster or a pool counts as gone from the registry.
 pub const GRACE_POLLS: u32 = 3;
@@ -170,7 +170,7 @@ impl Controller {
         self.note_edits(false).await?;
         self.release_heads();
         let now = parts.clock.now();
-        let plan = self.with_history(now, |view| planner::plan(view, now)).await?;
+        let plan = self.with_history(now, |input| planner::plan(input, now)).await?;
         self.publish(&plan.decisions, plan.reports);
         Ok(self.control.status.borrow().clone())
     }

@@ -37,7 +37,7 @@ impl Controller {
         }
         self.identify_state().await.map_err(|error| Refusal::Unavailable(error.message))?;
         let (now, orders) = (self.parts.clock.now(), self.orders());
-        let made = self.with_history(now, |view| request.orders(command, view, resolved, now));
+        let made = self.with_history(now, |input| request.orders(command, input, resolved, now));
         let given = match timeout(HISTORY_PATIENCE, made).await {
             Ok(Ok(given)) => given.map_err(Refusal::Invalid)?,
             Ok(Err(error)) => return unavailable(&error.message),

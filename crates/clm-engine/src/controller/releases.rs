@@ -109,13 +109,13 @@ impl Controller {
 
     /// Moves the clusters whose stages have admitted a change of their channel. A channel that is gone admits nothing,
     /// and so is left at once. True if any has moved.
-    pub(super) async fn change_tracks(&mut self, lanes: &StageStates) -> Result<bool> {
+    pub(super) async fn change_tracks(&mut self, stage_states: &StageStates) -> Result<bool> {
         let parts = self.parts.clone();
         let stage_of = |known: &Known| Some(&self.policy.stages[self.policy.stage_of(&known.cluster)?].name);
         let admitted = |known: &Known| {
             let log = known.log().filter(|_| known.may_change_track)?;
             let edited = match self.fleet.heads.get(&known.track)? {
-                Ok(_) => lanes.get(&known.track)?.get(stage_of(known)?)?.target.as_ref()?.edited,
+                Ok(_) => stage_states.get(&known.track)?.get(stage_of(known)?)?.target.as_ref()?.edited,
                 Err(_) => log.last_edit(),
             };
             track_at(&parts, log, edited).is_ok_and(|track| track != known.track).then_some(edited)
@@ -125,23 +125,23 @@ impl Controller {
         if moves.is_empty() {
             return Ok(false);
         }
-        let lane_of = |known: &Known| Some((known.track.clone(), stage_of(known)?.clone()));
+        let track_and_stage = |known: &Known| Some((known.track.clone(), stage_of(known)?.clone()));
         let (leaving, staying): (Vec<_>, Vec<_>) =
             self.fleet.clusters.iter().partition(|(id, _)| moves.contains_key(id));
-        let [left, kept]: [BTreeSet<_>; 2] =
-            [leaving, staying].map(|clusters| clusters.into_iter().filter_map(|(_, known)| lane_of(known)).collect());
+        let [left, kept]: [BTreeSet<_>; 2] = [leaving, staying]
+            .map(|clusters| clusters.into_iter().filter_map(|(_, known)| track_and_stage(known)).collect());
 
         let (state_cell, ids) = (&parts.records.state_cell, Vec::from_iter(moves.keys().cloned()));
         let settle =
             |id: &ClusterId, it: &mut ClusterState| it.registry.iter_mut().for_each(|log| log.settle(moves[id]));
         state_cell.change_clusters(&ids, settle).await?;
         self.fleet.reread(&parts, &ids);
-        // Otherwise the next stage would wait for these lanes as if the registry had been cut off.
-        let drop_lanes = |state: &mut clm_core::state::State| {
+        // Otherwise the next stage would wait for these stages as if the registry had been cut off.
+        let drop_stages = |state: &mut clm_core::state::State| {
             for (track, stage) in left.difference(&kept) {
-                state.lanes.get_mut(track).map(|lanes| lanes.remove(stage));
+                state.stage_states.get_mut(track).map(|stage_states| stage_states.remove(stage));
             }
         };
-        state_cell.change(drop_lanes).await.map(|()| true)
+        state_cell.change(drop_stages).await.map(|()| true)
     }
 }

@@ -33,13 +33,13 @@ impl Controller {
         )
     }
 
-    pub(super) fn with_view<T>(&self, now: Timestamp, use_it: impl FnOnce(&FleetInput) -> T) -> T {
+    pub(super) fn with_input<T>(&self, now: Timestamp, use_it: impl FnOnce(&FleetInput) -> T) -> T {
         let unheard = self.problems.get("peers").map(|why| Wait::new(Reason::State, why));
-        self.with_held_view(now, unheard.as_ref(), use_it)
+        self.with_held_input(now, unheard.as_ref(), use_it)
     }
 
     /// `hold` is a reason for no cluster to start.
-    fn with_held_view<T>(&self, now: Timestamp, hold: Option<&Wait>, use_it: impl FnOnce(&FleetInput) -> T) -> T {
+    fn with_held_input<T>(&self, now: Timestamp, hold: Option<&Wait>, use_it: impl FnOnce(&FleetInput) -> T) -> T {
         let (config, state) = (&self.parts.config, self.parts.records.state_cell.state());
         let holds = self.fleet.holds(&self.parts, hold, self.loss().as_ref(), now);
         let logs = self.fleet.clusters.values().filter_map(|known| known.log());
@@ -47,15 +47,15 @@ impl Controller {
         let orders = self.orders();
         use_it(&FleetInput {
             policy: &self.policy,
-            members: &self.fleet.members(&self.jobs, &holds, &state.lanes),
+            members: &self.fleet.members(&self.jobs, &holds, &state.stage_states),
             peer_clusters: &self.fleet.peer_clusters(),
             peers: &self
                 .fleet
                 .peers
                 .iter()
-                .map(|peer| Peer { lanes: &peer.state.lanes, leads: peer.leads })
+                .map(|peer| Peer { stage_states: &peer.state.stage_states, leads: peer.leads })
                 .collect::<Vec<_>>(),
-            lanes: &state.lanes,
+            stage_states: &state.stage_states,
             orders: &orders,
             lineage: &Lineage::new(&orders, &self.lookups.answers, &edit_logs),
             gate_results: &self.gate_results,
@@ -70,23 +70,23 @@ impl Controller {
     /// With the orders that have lapsed, and the open questions. The members are the fleet's clusters, in its order.
     pub(super) fn plan(&self) -> (FleetDecision, Vec<Order>, BTreeSet<Question>) {
         let now = self.parts.clock.now();
-        self.with_view(now, |view| {
-            (planner::plan(view, now), planner::lapsed(view, now), view.lineage.open_questions())
+        self.with_input(now, |input| {
+            (planner::plan(input, now), planner::lapsed(input, now), input.lineage.open_questions())
         })
     }
 
-    async fn store(&mut self, lanes: StageStates, given: &[Order], lapsed: &[Order]) -> Result<()> {
+    async fn store(&mut self, stage_states: StageStates, given: &[Order], lapsed: &[Order]) -> Result<()> {
         let (state_cell, scope) = (self.parts.records.state_cell.clone(), self.parts.config.filter.scope());
         let (before, orders) = (state_cell.state(), self.orders());
         let head_of = |track: &String| {
             let head = self.fleet.heads.get(track).and_then(|head| head.as_ref().ok()).map(|head| &head.revision);
             Some((track.clone(), head.or(before.heads.get(track))?.clone()))
         };
-        let heads: BTreeMap<String, Revision> = lanes.keys().filter_map(head_of).collect();
+        let heads: BTreeMap<String, Revision> = stage_states.keys().filter_map(head_of).collect();
         let keeps_orders = given.is_empty() && lapsed.iter().all(|order| !before.orders.contains(order));
-        if before.lanes != lanes || before.heads != heads || before.scope != scope || !keeps_orders {
+        if before.stage_states != stage_states || before.heads != heads || before.scope != scope || !keeps_orders {
             let edit = |state: &mut State| {
-                (state.lanes, state.heads, state.scope) = (lanes, heads, scope);
+                (state.stage_states, state.heads, state.scope) = (stage_states, heads, scope);
                 given.iter().for_each(|order| orders.append(&mut state.orders, order.clone()));
                 let dropped = state.orders.extract_if(.., |order| lapsed.contains(order));
                 dropped.for_each(|order| tracing::info!("the halt of {} lapses, since nothing has it", order.revision));
@@ -143,7 +143,7 @@ impl Controller {
         let ((mut plan, lapsed, questions), parts) = (self.plan(), self.parts.clone());
         self.start_lookup(questions);
         if saved.is_ok() {
-            saved = self.store(plan.lanes, &plan.orders, &lapsed).await;
+            saved = self.store(plan.stage_states, &plan.orders, &lapsed).await;
         }
         // A plan that halts a release, or moves a cluster to another track, was made without that. So the next one
         // decides what starts.
@@ -152,19 +152,21 @@ impl Controller {
             plan.orders.into_iter().for_each(|order| _ = self.tell_of(order));
             plan.notices.into_iter().for_each(|notice| self.tell(notice));
             self.start_checks(plan.gate_runs);
-            saved =
-                self.change_tracks(&parts.records.state_cell.state().lanes).await.map(|moved| is_overtaken |= moved);
+            saved = self
+                .change_tracks(&parts.records.state_cell.state().stage_states)
+                .await
+                .map(|moved| is_overtaken |= moved);
         }
         if let Err(error) = &saved {
             let wait = Wait::new(Reason::State, &error.message).until(parts.clock.after(SAVE_RETRY));
             // The places then go to the updates that are under way.
             let now = parts.clock.now();
-            plan.decisions = self.with_held_view(now, Some(&wait), |view| planner::plan(view, now).decisions);
+            plan.decisions = self.with_held_input(now, Some(&wait), |input| planner::plan(input, now).decisions);
         }
         let (is_saved, loss) = (saved.is_ok(), self.loss().map(|loss| loss.wait.detail));
         // The lost state may need any of them.
         self.is_pruning_due &=
-            loss.is_none() && parts.records.state_cell.state().lanes.values().any(|it| !it.is_empty());
+            loss.is_none() && parts.records.state_cell.state().stage_states.values().any(|it| !it.is_empty());
         self.set_problem("state store", saved.err().map(|error| error.message).or(loss));
         let ids: Vec<ClusterId> = self.fleet.clusters.keys().cloned().collect();
         for decision in plan.decisions.iter().filter(|decision| decision.step != Step::Idle) {

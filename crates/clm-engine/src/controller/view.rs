@@ -21,7 +21,7 @@ impl Controller {
         for decision in decisions {
             let known = &mut *members[decision.member];
             let job = self.jobs.get(&known.cluster.id);
-            clusters.extend(view(known, job, decision, &state.lanes, fetched[decision.member], &self.parts));
+            clusters.extend(view(known, job, decision, &state.stage_states, fetched[decision.member], &self.parts));
         }
         self.is_ready |=
             !fetched.contains(&false) && ["registry", "channel"].iter().all(|part| self.last_polls.contains_key(part));
@@ -68,7 +68,7 @@ fn view(
     known: &mut Known,
     job: Option<&Job>,
     decision: &Decision,
-    lanes: &StageStates,
+    stage_states: &StageStates,
     is_fetched: bool,
     parts: &Parts,
 ) -> Option<ClusterView> {
@@ -80,9 +80,9 @@ fn view(
         Step::Idle if !known.kept_pools.is_empty() => Some(known.pool_removal(parts, &known.kept_pools)),
         _ => None,
     };
-    // Of a failure that an earlier process saw, only the stored lane knows.
-    let lane = || lanes.get(&known.track)?.get(&decision.stage);
-    let has_failed = || lane().is_some_and(|lane| lane.trial.failed.contains(&cluster.id));
+    // Of a failure that an earlier process saw, only the stored stage knows.
+    let stage_state = || stage_states.get(&known.track)?.get(&decision.stage);
+    let has_failed = || stage_state().is_some_and(|stage_state| stage_state.verification.failed.contains(&cluster.id));
     let mut status = cluster.status.clone();
     stall.into_iter().for_each(|stall| status.fail(&stall.error));
     let state = match (job.and_then(|job| job.update.as_ref()), waiting.as_ref().map(|wait| wait.reason)) {
@@ -116,7 +116,7 @@ fn view(
         track: known.track.clone(),
         last_update: known.last_update.clone(),
         history: History(known.stored.clone()),
-        release: release_of(known, lane().and_then(|lane| lane.target.as_ref())),
+        release: release_of(known, stage_state().and_then(|stage_state| stage_state.target.as_ref())),
         desired_release: decision.revision.as_ref().map(|release| release.release_id().to_owned()),
     })
 }

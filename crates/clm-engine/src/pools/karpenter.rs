@@ -9,7 +9,7 @@ use clm_core::manifest::{Deletion, Manifest, Propagation};
 use clm_core::marks::KARPENTER_LABEL;
 use clm_core::roll::on_demand::{LaunchedMachine, OnDemandPlanner};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
-use clm_render::{Component, PoolMachines, PoolSpec};
+use clm_render::{Component, MachineSpec, PoolSpec};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -50,7 +50,7 @@ pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> 
 }
 
 fn component(spec: &PoolSpec) -> Option<Component> {
-    let PoolMachines::Karpenter(objects) = &spec.machines else { return None };
+    let MachineSpec::Karpenter(objects) = &spec.machines else { return None };
     let objects = objects.iter().map(|object: &Manifest| object.with_label(OURS, &spec.pool.name)).collect();
     Some(Component { name: spec.pool.name.clone(), objects })
 }

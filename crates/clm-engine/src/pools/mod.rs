@@ -115,13 +115,13 @@ pub trait Machines: Send + Sync {
 }
 
 /// A backend, with what the registry says of its pools.
-pub struct Pools<'a> {
+pub struct BackendPools<'a> {
     name: &'static str,
     cluster: &'a Cluster,
     pub backend: Box<dyn Backend<'a> + 'a>,
 }
 
-impl<'a> Pools<'a> {
+impl<'a> BackendPools<'a> {
     /// One for each backend that can have pools in the cluster.
     pub fn all(update: &'a UpdateContext<'a>) -> Vec<Self> {
         let cluster = update.cluster();

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use clm_core::cluster::{NodePool, PLUGIN};
+use clm_core::cluster::{NodePool, PLUGIN, Platform};
 use clm_core::manifest::Deletion;
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::roll::machines::{self, Inventory, MachinePlanner, PluginCall, Replacement, WantedPool};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
 use clm_core::waiting::Reason;
 use clm_core::{list_briefly, marks, time};
-use clm_render::{BootSpec, PoolMachines, PoolSpec};
+use clm_render::{BootSpec, MachineSpec, PoolSpec};
 use jiff::Timestamp;
 
 use super::{Backend, Batch, Machines, OpenPool, listed};
@@ -37,13 +37,14 @@ struct Plugin<'a> {
 
 pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
     let plugin = Plugin { update, last: Arc::default() };
-    // A cluster on AWS whose last such pool has left the registry still names its plugin.
-    let may_have_pools = update.cluster().needs_plugin() || update.cluster().is_on_aws() && plugin.program().is_ok();
+    // A cluster whose last such pool has left the registry still names its plugin.
+    let names_plugin = update.cluster().platform() != Some(Platform::Kubernetes) && plugin.program().is_ok();
+    let may_have_pools = update.cluster().needs_plugin() || names_plugin;
     may_have_pools.then(|| Box::new(plugin) as _)
 }
 
 fn boot_of(spec: &PoolSpec) -> Option<&BootSpec> {
-    if let PoolMachines::Boot(boot) = &spec.machines { Some(boot) } else { None }
+    if let MachineSpec::Boot(boot) = &spec.machines { Some(boot) } else { None }
 }
 
 #[async_trait]

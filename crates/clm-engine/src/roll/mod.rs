@@ -13,7 +13,7 @@ use clm_core::drain::{DrainOrder, Report};
 use clm_core::node::Node;
 use clm_core::roll::on_demand::OnDemandPlanner;
 use clm_core::roll::{
-    self, ClusterState, Goal, HeldBack, Monitor, Next, NodeIndex, Outcome, PoolDecision, PoolNodes, PoolPlanner,
+    self, ClusterSnapshot, Goal, HeldBack, Monitor, Next, NodeIndex, Outcome, PoolDecision, PoolNodes, PoolPlanner,
     PoolRoll,
 };
 use clm_core::waiting::{Reason, Wait};
@@ -274,15 +274,21 @@ impl Roll<'_> {
         }
 
         let nodes_match = lock(memory).nodes_match(planners.iter().any(|planner| planner.recognizes(&nodes)));
-        let cluster =
-            ClusterState { now: task.clock.now(), nodes: &nodes, nodes_match, drains: &drains, own_node, hold: None };
+        let cluster = ClusterSnapshot {
+            now: task.clock.now(),
+            nodes: &nodes,
+            nodes_match,
+            drains: &drains,
+            own_node,
+            hold: None,
+        };
         if self.monitor.failure.is_some() {
             return Ok((roll::plan_pools(&mut self.pools, &mut planners, &cluster), None));
         }
         // It plans first as if nothing might begin. Only if something wants to is the cluster checked, which takes requests.
         let hold = roll::provisional_hold(task.wind_down.is_cancelled());
         let mut decisions =
-            roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: Some(&hold), ..cluster });
+            roll::plan_pools(&mut self.pools, &mut planners, &ClusterSnapshot { hold: Some(&hold), ..cluster });
         if hold.reason == Reason::Window {
             return Ok((decisions, findings.unfinished));
         }
@@ -293,7 +299,7 @@ impl Roll<'_> {
             let hold = roll::final_hold(&decisions, findings.hold, illness);
             let mut planners: Vec<_> = self.machines.iter_mut().map(|machines| machines.planner()).collect();
             decisions =
-                roll::plan_pools(&mut self.pools, &mut planners, &ClusterState { hold: hold.as_ref(), ..cluster });
+                roll::plan_pools(&mut self.pools, &mut planners, &ClusterSnapshot { hold: hold.as_ref(), ..cluster });
         }
         Ok((decisions, findings.unfinished))
     }

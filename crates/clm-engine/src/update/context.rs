@@ -13,7 +13,7 @@ use clm_render::{Channel, Rendering};
 
 use super::infrastructure::Infrastructure;
 use super::{Options, Provisioner, RenderInput, Request};
-use crate::ports::{Cloud, ClusterApi, Connector, Kind, Provider};
+use crate::ports::{Cloud, ClusterApi, Code, Connector, Kind, Provider};
 use crate::{Task, TaskError};
 
 const API_TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -151,7 +151,11 @@ impl<'a> UpdateContext<'a> {
         let selector = AGENT_LABELS.map(|(key, value)| format!("{key}={value}")).join(",");
         // Credentials that may list no Deployment are those of a cluster that never had the agent.
         let found = self.task.ask("look for clm-agent", || api.list("deployments.apps", &selector)).await?;
-        Ok(if found.ok().flatten().is_some_and(|found| found.iter().any(|it| it["spec"]["replicas"] != 0)) {
+        let found = match found {
+            Err(error) if error.code == Code::Forbidden => None,
+            found => found.map_err(|error| error.during("cannot look for clm-agent"))?,
+        };
+        Ok(if found.is_some_and(|found| found.iter().any(|it| it["spec"]["replicas"] != 0)) {
             Replacer::Agent
         } else if self.brings_agent {
             // The manifests follow the pools, so in the update that first brings the agent, `clm` does its work.

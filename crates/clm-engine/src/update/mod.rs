@@ -28,7 +28,7 @@ pub use plan::Preview;
 pub use render_input::RenderInput;
 pub use stamp::Owner;
 
-use crate::pools::Pools;
+use crate::pools::BackendPools;
 use crate::ports::{Connector, Provider};
 pub use crate::roll::HealthMemory;
 use crate::status::Phase;
@@ -188,7 +188,7 @@ impl Provisioner {
     /// On AWS no default applies, so that no channel is needed. A plugin is called with the items that it always gets.
     async fn leaving<'a>(&'a self, task: &'a Task, request: &'a Request) -> Result<UpdateContext<'a>, TaskError> {
         let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
-        if request.cluster.needs_plugin() {
+        if request.cluster.needs_channel_to_leave() {
             update.input.channel = self.load(task, request).await?;
             update.input.settle_items();
         }
@@ -206,7 +206,7 @@ impl Provisioner {
         // Before anything is touched: all that has to be listed can be, and it is this cluster's.
         inventory(&update).await?;
         task.take_place().await?;
-        for pools in Pools::all(&update) {
+        for pools in BackendPools::all(&update) {
             pools.backend.decommission().await?;
         }
         match update.infrastructure() {
@@ -225,7 +225,7 @@ impl Provisioner {
 
 async fn inventory(update: &UpdateContext<'_>) -> Result<Vec<String>, TaskError> {
     let mut found = Vec::new();
-    for pools in Pools::all(update) {
+    for pools in BackendPools::all(update) {
         found.extend(pools.backend.inventory().await?);
     }
     if let Some(infrastructure) = update.infrastructure() {

@@ -8,7 +8,7 @@ use clm_core::roll::Goal;
 use clm_render::{PoolSpec, Rendering};
 
 use super::{Report, UpdateContext};
-use crate::pools::{OpenPool, Pools};
+use crate::pools::{BackendPools, OpenPool};
 use crate::ports::Pods;
 use crate::status::Phase;
 use crate::{TaskError, evictor, lock, roll};
@@ -28,14 +28,14 @@ enum PoolTier {
 struct Pipeline<'a> {
     update: &'a UpdateContext<'a>,
     specs: &'a [PoolSpec],
-    backends: Vec<Pools<'a>>,
+    backends: Vec<BackendPools<'a>>,
 }
 
 pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<Report, TaskError> {
     update.check_api_versions(&rendering).await?;
     let rendering = std::sync::Arc::new(update.apply_infrastructure(rendering).await?);
     *lock(&update.manifests_ahead) = Some(rendering.clone());
-    let pipeline = Pipeline { update: &update, specs: &rendering.pools, backends: Pools::all(&update) };
+    let pipeline = Pipeline { update: &update, specs: &rendering.pools, backends: BackendPools::all(&update) };
     let replaces = !update.options.apply_only;
     let rolls_at_once = replaces && !update.is_new();
     let replace = async |tier| if rolls_at_once { pipeline.roll(tier, Goal::Replace).await } else { Ok(()) };
@@ -83,8 +83,8 @@ pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
     {
         return Ok(());
     }
-    let pipeline = Pipeline { update, specs: &[], backends: Pools::all(update) };
-    for Pools { backend, .. } in &pipeline.backends {
+    let pipeline = Pipeline { update, specs: &[], backends: BackendPools::all(update) };
+    for BackendPools { backend, .. } in &pipeline.backends {
         let mut open = Vec::new();
         for name in backend.deployed().await? {
             open.extend(backend.open(&name, None, Goal::CleanUp).await?);
@@ -95,7 +95,7 @@ pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
 }
 
 impl<'a> Pipeline<'a> {
-    fn specs_in(&self, tier: PoolTier, pools: &Pools) -> Vec<&'a PoolSpec> {
+    fn specs_in(&self, tier: PoolTier, pools: &BackendPools) -> Vec<&'a PoolSpec> {
         let mut specs = pools.specs(self.specs);
         specs.retain(|spec| match tier {
             PoolTier::AfterManifests => pools.backend.follows_manifests(),

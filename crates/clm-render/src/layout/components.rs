@@ -5,7 +5,7 @@ use clm_core::{list_briefly, yaml};
 use serde_json::Value;
 
 use super::{Component, DELETIONS, Renderer};
-use crate::files::{Output, Place};
+use crate::files::{Output, SourcePath};
 
 const TOP_ENTRIES: [&str; 6] =
     ["cf-manifests", "channel.yaml", "cluster.yaml", "config-defaults.yaml", "manifests", "node-pools"];
@@ -40,7 +40,7 @@ impl Renderer<'_> {
     }
 
     /// Only the YAML files at the top of a component are applied. Others may have been read for their hash.
-    fn warn_of_unused(&self, component: &Place) {
+    fn warn_of_unused(&self, component: &SourcePath) {
         let mut unused = self.files.list_all(component, false);
         unused.retain(|place| !self.files.has_rendered(place));
         let directories = self.files.list_all(component, true).into_iter().map(|place| place.path + "/");
@@ -79,7 +79,7 @@ impl Renderer<'_> {
 
     pub(super) fn components(&mut self) {
         self.warn_of_strays();
-        let directories: Vec<Place> = self
+        let directories: Vec<SourcePath> = self
             .files
             .everywhere("cluster/manifests")
             .flat_map(|directory| self.files.list(&directory, true))

@@ -17,7 +17,7 @@ use serde_saphyr::Spanned;
 use crate::boot::BootSpec;
 use crate::channel::Channel;
 use crate::facts::{Fact, Facts};
-use crate::files::{Files, Findings, Output, Place};
+use crate::files::{Files, Findings, Output, SourcePath};
 use crate::items::root;
 use crate::node_files::NodeFiles;
 use crate::records::{cluster_value, instance_value};
@@ -73,10 +73,10 @@ pub struct Component {
 pub struct PoolSpec {
     pub pool: NodePool,
     pub files: Option<NodeFiles>,
-    pub machines: PoolMachines,
+    pub machines: MachineSpec,
 }
 
-pub enum PoolMachines {
+pub enum MachineSpec {
     Stack {
         stack: Box<StackSpec>,
         user_data: Option<UserData>,
@@ -158,7 +158,7 @@ impl Renderer<'_> {
                 _ => self.boot(pool).map(|boot| PoolSpec {
                     pool: pool.clone(),
                     files: None,
-                    machines: PoolMachines::Boot(boot),
+                    machines: MachineSpec::Boot(boot),
                 }),
             };
             self.result.pools.extend(spec);
@@ -169,14 +169,14 @@ impl Renderer<'_> {
         root(self.cluster.clone(), Value::map(self.values.clone()), Value::Nil)
     }
 
-    fn render(&mut self, place: &Place, root: &Value) -> Option<Output> {
+    fn render(&mut self, place: &SourcePath, root: &Value) -> Option<Output> {
         let output = self.files.render(place, root)?;
         self.result.outputs.push((output.name.clone(), output.bytes().to_vec()));
         Some(output)
     }
 
     fn lists<T: for<'de> Deserialize<'de>>(&mut self, path: &str) -> Vec<(Output, Around<Spanned<T>>)> {
-        let places: Vec<Place> = self.files.everywhere(path).filter(|place| self.files.exists(place)).collect();
+        let places: Vec<SourcePath> = self.files.everywhere(path).filter(|place| self.files.exists(place)).collect();
         let root = self.root();
         let read = |place| {
             self.render(place, &root)
@@ -265,7 +265,8 @@ impl Renderer<'_> {
 
     fn etcd(&mut self) -> Option<EtcdSpec> {
         let Input { cluster, facts, .. } = self.input;
-        let (listed, template) = (Place::first("cluster/etcd/files.yaml"), Place::first("cluster/etcd/stack.yaml"));
+        let (listed, template) =
+            (SourcePath::first("cluster/etcd/files.yaml"), SourcePath::first("cluster/etcd/stack.yaml"));
         let key = facts.cluster.etcd_kms_key_arn.clone();
         self.values.extend(key.as_ref().map(|key| ("etcd_kms_key_arn".to_owned(), key.into())));
         let info =
@@ -298,7 +299,7 @@ impl Renderer<'_> {
         let cluster = self.input.cluster;
         let owned = format!("kubernetes.io/cluster/{}", cluster.id);
         let own_tags = tags([(&owned, "owned"), ("cluster-lifecycle-controller.zalando.org/main-stack", "true")]);
-        let output = self.render(&Place::first("cluster/cluster.yaml"), &self.root());
+        let output = self.render(&SourcePath::first("cluster/cluster.yaml"), &self.root());
         self.result.cluster_stack =
             output.and_then(|output| self.stack(&output, Some(cluster.local_id.clone()), own_tags));
 
@@ -325,7 +326,7 @@ impl Renderer<'_> {
     }
 
     fn extra_stacks(&mut self) {
-        let places: Vec<Place> = self
+        let places: Vec<SourcePath> = self
             .files
             .everywhere("cluster/cf-manifests")
             .flat_map(|directory| self.files.list(&directory, false))

@@ -4,10 +4,10 @@ use clm_core::cluster::NodePool;
 use clm_core::{Strings, yaml};
 use gotemplate::Value;
 
-use super::{PoolMachines, PoolSpec, Renderer, Values, pool_stack_name, tags};
+use super::{MachineSpec, PoolSpec, Renderer, Values, pool_stack_name, tags};
 use crate::boot::BootSpec;
 use crate::facts::Fact;
-use crate::files::{Fault, FaultCode, Output, Place};
+use crate::files::{Fault, FaultCode, Output, SourcePath};
 use crate::items::root;
 use crate::network::{comma_separated, subnet_map};
 use crate::records::{pool_value, requirements};
@@ -38,7 +38,7 @@ impl Renderer<'_> {
         Some(values)
     }
 
-    fn pool_file(&mut self, pool: &NodePool, place: &Place, values: &Values) -> Option<Output> {
+    fn pool_file(&mut self, pool: &NodePool, place: &SourcePath, values: &Values) -> Option<Output> {
         let output =
             self.files.render(place, &root(self.cluster.clone(), Value::map(values.clone()), pool_value(pool)))?;
         let file = place.path.splitn(4, '/').last().unwrap_or_default();
@@ -46,8 +46,8 @@ impl Renderer<'_> {
         Some(output)
     }
 
-    fn lacks_profile<T>(&self, pool: &NodePool, main: &Place) -> Option<T> {
-        let profiles = self.files.list(&Place::first("cluster/node-pools"), true);
+    fn lacks_profile<T>(&self, pool: &NodePool, main: &SourcePath) -> Option<T> {
+        let profiles = self.files.list(&SourcePath::first("cluster/node-pools"), true);
         let names = profiles.iter().filter_map(|profile| profile.path.rsplit('/').next());
         let hint = yaml::suggestion(&pool.profile, names.filter(|name| *name != pool.profile));
         let message =
@@ -59,13 +59,13 @@ impl Renderer<'_> {
     }
 
     pub(super) fn boot(&mut self, pool: &NodePool) -> Option<BootSpec> {
-        let directory = Place::first(format!("cluster/node-pools/{}/boot", pool.profile));
+        let directory = SourcePath::first(format!("cluster/node-pools/{}/boot", pool.profile));
         let places = if pool.profile.contains('/') { Vec::new() } else { self.files.list_all(&directory, false) };
         if places.is_empty() {
             return self.lacks_profile(pool, &directory);
         }
         let values = self.values.clone();
-        let render = |place: &Place| {
+        let render = |place: &SourcePath| {
             let output = self.pool_file(pool, place, &values)?;
             let text = self.files.parse(&output, |text| Ok(text.to_owned()))?;
             Some((place.path.rsplit('/').next()?.to_owned(), text))
@@ -76,7 +76,7 @@ impl Renderer<'_> {
 
     pub(super) fn pool(&mut self, pool: &NodePool) -> Option<PoolSpec> {
         let directory = format!("cluster/node-pools/{}", pool.profile);
-        let place = |file: &str| Place::first(format!("{directory}/{file}"));
+        let place = |file: &str| SourcePath::first(format!("{directory}/{file}"));
         let main = place(if pool.is_karpenter() { "provisioners.yaml" } else { "stack.yaml" });
         if pool.profile.contains('/') || !self.files.exists(&main) {
             return self.lacks_profile(pool, &main);
@@ -113,7 +113,7 @@ impl Renderer<'_> {
             return Some(PoolSpec {
                 pool: pool.clone(),
                 files,
-                machines: PoolMachines::Karpenter(self.objects(&output)),
+                machines: MachineSpec::Karpenter(self.objects(&output)),
             });
         }
         let own_tags = tags([
@@ -124,10 +124,6 @@ impl Renderer<'_> {
             ("NodePool", &pool.name),
         ]);
         let stack = self.stack(&output, Some(pool_stack_name(self.input.cluster, &pool.name)), own_tags)?;
-        Some(PoolSpec {
-            pool: pool.clone(),
-            files,
-            machines: PoolMachines::Stack { stack: Box::new(stack), user_data },
-        })
+        Some(PoolSpec { pool: pool.clone(), files, machines: MachineSpec::Stack { stack: Box::new(stack), user_data } })
     }
 }

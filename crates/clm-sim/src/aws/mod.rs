@@ -61,7 +61,7 @@ pub struct Faults {
     /// A launch takes this long to show in its group, and lands even if launches are suspended meanwhile.
     pub launch_delay: Duration,
     /// This many of the next instances never join.
-    pub duds: u32,
+    pub failed_boots: u32,
 }
 
 #[derive(Debug, Default)]

@@ -56,12 +56,12 @@ impl Account {
     }
 
     /// All of them or none.
-    pub fn delete_records(&mut self, doomed: &[Record]) -> Result<(), Refusal> {
-        if let Some(record) = doomed.iter().find(|record| !self.records.contains(record)) {
+    pub fn delete_records(&mut self, to_delete: &[Record]) -> Result<(), Refusal> {
+        if let Some(record) = to_delete.iter().find(|record| !self.records.contains(record)) {
             let message = format!("Tried to delete resource record set {} but it was not found", record.name);
             return Err(Refusal { code: "InvalidChangeBatch", message });
         }
-        self.records.retain(|record| !doomed.contains(record));
+        self.records.retain(|record| !to_delete.contains(record));
         Ok(())
     }
 

@@ -229,8 +229,9 @@ impl Account {
             return false;
         };
         let data = self.launch_data(&group.template.0, group.template.1).cloned().unwrap_or_default();
-        let (image, is_dud) = (data["ImageId"].as_str().unwrap_or_default().to_owned(), self.faults.duds > 0);
-        self.faults.duds -= u32::from(is_dud);
+        let (image, fails_to_boot) =
+            (data["ImageId"].as_str().unwrap_or_default().to_owned(), self.faults.failed_boots > 0);
+        self.faults.failed_boots -= u32::from(fails_to_boot);
         let (types, on_demand) = group.mixed.clone().unwrap_or((Vec::new(), 100));
         let kind = types
             .get(self.serial as usize % types.len().max(1))
@@ -240,7 +241,7 @@ impl Account {
             .to_owned();
         let spot =
             (self.serial * 50 % 100) as u32 >= on_demand || data["InstanceMarketOptions"]["MarketType"] == "spot";
-        let (template, joins) = (group.template.clone(), !image.contains("broken") && !is_dud);
+        let (template, joins) = (group.template.clone(), !image.contains("broken") && !fails_to_boot);
         group.instances.push(Instance {
             id: self.next_id("i"),
             zone,

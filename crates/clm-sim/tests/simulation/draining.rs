@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clm_core::drain::{Cause, Protections, Stage};
+use clm_core::drain::{Cause, DrainStage, Protections};
 use clm_core::node::Readiness;
 use clm_core::settings::DrainSettings;
 use clm_core::time::between;
@@ -20,7 +20,7 @@ async fn a_budget_is_used_the_moment_it_allows_and_one_node_empties_first() {
         .world
         .look(|state| state.kube.pods.iter().filter(|pod| pod.node == "a").map(|pod| pod.name.clone()).collect());
     let (reports, seconds) = scene.drain(&["a", "b"]).await;
-    assert!(reports.iter().all(|report| report.stage == Stage::Drained));
+    assert!(reports.iter().all(|report| report.stage == DrainStage::Drained));
     assert_eq!(
         (seconds, scene.world.look(|state| state.kube.evictions.len())),
         (100, 10),
@@ -45,7 +45,7 @@ async fn a_pod_that_comes_back_under_its_name_elsewhere_is_not_evicted() {
         .await;
     scene.world.edit(|state| state.kube.protect("web", 1));
     pass(5).await;
-    assert_eq!((report.stage, scene.evicted()), (Stage::Drained, vec![]));
+    assert_eq!((report.stage, scene.evicted()), (DrainStage::Drained, vec![]));
     assert!(scene.world.look(|state| state.kube.pods[0].ready && state.kube.pods[0].node == "spare"));
 }
 
@@ -66,7 +66,7 @@ async fn a_pod_under_two_budgets_is_named_with_both_and_goes_once_one_is_removed
             scene.world.edit(|state| state.kube.rules.remove("second"));
         })
         .await;
-    assert_eq!((report.stage, seconds), (Stage::Drained, 310));
+    assert_eq!((report.stage, seconds), (DrainStage::Drained, 310));
 }
 
 async fn crash_loop() -> Scene {
@@ -78,7 +78,7 @@ async fn a_budget_without_healthy_pods_fails_the_drain_at_three_days_and_frees_t
     let mut scene = crash_loop().await;
     scene.settings = DrainSettings::default();
     let (reports, seconds) = scene.drain(&["a"]).await;
-    assert_eq!((reports[0].stage, seconds), (Stage::TimedOut, 72 * 3600));
+    assert_eq!((reports[0].stage, seconds), (DrainStage::TimedOut, 72 * 3600));
     assert!(reports[0].to_string().contains("default/web-0 (budget default/web has no healthy pods)"));
     let tries: Vec<_> = scene
         .world
@@ -110,7 +110,7 @@ async fn forcing_waits_for_each_of_its_five_minimums() {
             .for_each(|(at, minimum)| *minimum = if at == rule { minutes(20) } else { Duration::ZERO });
         scene.settings.force = true;
         let start = scene.world.clock.now();
-        assert_eq!(scene.drain(&["a"]).await.0[0].stage, Stage::Drained);
+        assert_eq!(scene.drain(&["a"]).await.0[0].stage, DrainStage::Drained);
         let forced = scene.world.look(|state| {
             state
                 .changes
@@ -131,7 +131,7 @@ async fn an_unreachable_node_is_not_waited_for_nor_are_its_volumes() {
             .await;
     scene.world.edit(|state| state.kube.edit_node("a", |node| node.readiness = Readiness::Unreachable));
     let (reports, seconds) = scene.drain(&["a"]).await;
-    assert_eq!((reports[0].stage, seconds), (Stage::Drained, 60));
+    assert_eq!((reports[0].stage, seconds), (DrainStage::Drained, 60));
 }
 
 #[tokio::test(start_paused = true)]
@@ -144,7 +144,7 @@ async fn only_the_volumes_of_evicted_pods_are_waited_for_and_only_so_long() {
         })
         .await;
         let (reports, seconds) = scene.drain(&["a"]).await;
-        assert!(reports[0].stage == Stage::Drained && expected.contains(&seconds), "{seconds}");
+        assert!(reports[0].stage == DrainStage::Drained && expected.contains(&seconds), "{seconds}");
         assert_eq!(
             (scene.evicted(), scene.warnings().contains("attached after 2m: data-db-0")),
             (vec!["db-0".to_owned()], detach > 15)
@@ -165,7 +165,7 @@ async fn pods_of_the_node_stay_critical_ones_go_last_and_losses_are_warned_of() 
     let (reports, seconds) = scene.drain(&["a"]).await;
     assert_eq!(
         (reports[0].stage, seconds, scene.evicted()),
-        (Stage::Drained, 20, vec!["loose".to_owned(), "dns-0".to_owned()])
+        (DrainStage::Drained, 20, vec!["loose".to_owned(), "dns-0".to_owned()])
     );
     assert!(scene.warnings().contains("default/loose: no controller will recreate it, and its emptyDir data is lost"));
 }
@@ -179,7 +179,7 @@ async fn pods_that_keep_arriving_do_not_keep_the_drain_alive() {
     })
     .await;
     let (reports, seconds) = scene.drain(&["a"]).await;
-    assert!(reports[0].stage == Stage::Drained && seconds <= 21, "{seconds}");
+    assert!(reports[0].stage == DrainStage::Drained && seconds <= 21, "{seconds}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -197,7 +197,10 @@ async fn a_job_gets_its_time_and_do_not_disrupt_blocks_with_a_warning_up_front()
             assert_eq!(scene.evicted().len(), 1);
         })
         .await;
-    assert_eq!((report.stage, &report.blockers[0].cause, report.pods_left), (Stage::TimedOut, &Cause::DoNotDisrupt, 1));
+    assert_eq!(
+        (report.stage, &report.blockers[0].cause, report.pods_left),
+        (DrainStage::TimedOut, &Cause::DoNotDisrupt, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -205,7 +208,7 @@ async fn on_request_a_single_replica_is_never_down() {
     let mut scene = Scene::new(&["a"], |cluster| _ = add(cluster, "solo", "Deployment", 1, Some(0))).await;
     scene.settings.surge_single_replicas = true;
     tokio::select! {
-        (reports, _) = scene.drain(&["a"]) => assert_eq!(reports[0].stage, Stage::Drained),
+        (reports, _) = scene.drain(&["a"]) => assert_eq!(reports[0].stage, DrainStage::Drained),
         () = scene.world.until(|state| state.kube.budgets()[0].healthy == 0) => panic!("it was down"),
     }
 }
@@ -235,7 +238,7 @@ async fn a_drain_outlasts_an_outage_of_the_api_server() {
             scene.world.edit(|state| state.chaos.api_down = false);
         })
         .await;
-    assert_eq!((report.stage, scene.evicted().len()), (Stage::Drained, 10));
+    assert_eq!((report.stage, scene.evicted().len()), (DrainStage::Drained, 10));
 }
 
 #[tokio::test(start_paused = true)]
@@ -247,7 +250,7 @@ async fn a_node_that_is_deleted_while_a_budget_holds_its_pods_counts_as_drained(
             scene.world.edit(|state| state.kube.leave("a"));
         })
         .await;
-    assert_eq!((report.stage, seconds), (Stage::Drained, 60));
+    assert_eq!((report.stage, seconds), (DrainStage::Drained, 60));
 }
 
 #[tokio::test(start_paused = true)]

@@ -34,7 +34,7 @@ async fn requested(surges: bool, pools: Vec<NodePool>, image: &str) -> Rig {
 }
 
 /// How many machines run, at how many versions, and how many Ready nodes there are.
-fn census(rig: &Rig) -> (usize, usize, usize) {
+fn count_machines(rig: &Rig) -> (usize, usize, usize) {
     rig.world.look(|state| {
         let running = || state.metal.machines.values().filter(|machine| machine.running);
         let versions: std::collections::BTreeSet<_> = running().map(|machine| &machine.version).collect();
@@ -48,7 +48,10 @@ async fn in_place_one_machine_goes_first_and_then_as_many_as_may_be_unavailable(
         let rig = external(false, vec![pool("a", 7, 7, items)]).await;
         rig.reach(&rig.image("v2")).await;
         let installs = rig.times("Install");
-        assert_eq!((installs.len(), census(&rig), rig.world.look(|state| state.most_cordoned)), (7, (7, 1, 7), most));
+        assert_eq!(
+            (installs.len(), count_machines(&rig), rig.world.look(|state| state.most_cordoned)),
+            (7, (7, 1, 7), most)
+        );
         assert!(installs[1].duration_since(installs[0]).as_secs() > 90);
         rig.assert_clean();
     }
@@ -62,9 +65,9 @@ async fn an_image_that_never_boots_costs_one_machine_in_place_and_none_by_surge(
         assert!(rig.failure("test").await.contains("has not joined as a Ready node"));
         rig.image("broken-too");
         pass(600).await;
-        assert_eq!((census(&rig).2, rig.world.look(cordoned)), (ready, 3 - ready));
+        assert_eq!((count_machines(&rig).2, rig.world.look(cordoned)), (ready, 3 - ready));
         rig.reach(&rig.image("v3")).await;
-        assert_eq!(census(&rig), (3, 1, 3));
+        assert_eq!(count_machines(&rig), (3, 1, 3));
         rig.assert_clean();
     }
 }
@@ -73,7 +76,7 @@ async fn an_image_that_never_boots_costs_one_machine_in_place_and_none_by_surge(
 async fn a_roll_of_either_kind_survives_a_crash_before_and_after_every_change() {
     for surges in [false, true] {
         let rig = async || external(surges, vec![pool("a", 3, 3, &[])]).await;
-        crash_everywhere(rig, |rig| rig.image("v2"), |rig| assert_eq!(census(rig), (3, 1, 3))).await;
+        crash_everywhere(rig, |rig| rig.image("v2"), |rig| assert_eq!(count_machines(rig), (3, 1, 3))).await;
     }
 }
 
@@ -84,7 +87,7 @@ async fn a_revert_during_an_installation_brings_that_machine_back_too() {
     rig.until(minutes(30), |rig| !rig.times("Install").is_empty()).await;
     rig.reach(&rig.image("ami-v1")).await;
     pass(10).await;
-    assert_eq!((census(&rig), rig.times("Install").len()), ((2, 1, 2), 2));
+    assert_eq!((count_machines(&rig), rig.times("Install").len()), ((2, 1, 2), 2));
     rig.assert_clean();
 }
 
@@ -111,7 +114,7 @@ async fn a_block_waits_for_the_machine_that_is_away_and_leaves_no_mark() {
     rig.set_item("test", "cluster_update_block", "");
     rig.until_waiting("test", Reason::Blocked).await;
     pass(10).await;
-    assert_eq!(census(&rig), (3, 2, 3));
+    assert_eq!(count_machines(&rig), (3, 2, 3));
     rig.assert_clean();
 }
 
@@ -125,7 +128,7 @@ async fn a_running_machine_that_the_plugin_never_installed_is_not_wiped() {
     rig.fleet.edit("test", |cluster| cluster.lifecycle_status = "decommission-requested".into());
     let is_named = |rig: &Rig| rig.view("test").failure().is_some_and(|why| why.contains("installed them: database"));
     rig.until(minutes(30), is_named).await;
-    assert_eq!((rig.times("database"), census(&rig).0), (vec![], 1));
+    assert_eq!((rig.times("database"), count_machines(&rig).0), (vec![], 1));
     rig.world.edit(|state| state.metal.machines.remove("database"));
     rig.until(minutes(120), |rig| rig.daemon.cluster("test").is_none()).await;
 }
@@ -147,7 +150,7 @@ async fn a_pool_that_surges_and_has_no_fixed_size_loses_nothing() {
     let rig = external(true, vec![pool("a", 3, 3, &[])]).await;
     rig.fleet.edit("test", |cluster| cluster.node_pools[0].min_size = 0);
     assert!(rig.failure("test").await.contains("min_size and max_size must be the same"));
-    assert_eq!(census(&rig), (3, 1, 3));
+    assert_eq!(count_machines(&rig), (3, 1, 3));
 }
 
 #[tokio::test(start_paused = true)]
@@ -172,11 +175,11 @@ async fn pools_shrink_and_go_drained_and_a_decommissioning_ends_the_rest() {
         let rig = external(surges, vec![pool("a", 3, 3, &[]), pool("b", 2, 2, &[])]).await;
         rig.fleet.edit("test", |cluster| cluster.node_pools = vec![pool("a", 2, left as i64, &[])]);
         rig.reach(&rig.first).await;
-        assert_eq!((census(&rig), rig.world.look(|state| state.kube.nodes.len())), ((left, 1, left), left));
+        assert_eq!((count_machines(&rig), rig.world.look(|state| state.kube.nodes.len())), ((left, 1, left), left));
         rig.assert_clean();
         rig.fleet.edit("test", |cluster| cluster.lifecycle_status = "decommission-requested".into());
         rig.until(minutes(30), |rig| rig.daemon.cluster("test").is_none()).await;
-        assert_eq!(census(&rig), (0, 0, 0));
+        assert_eq!(count_machines(&rig), (0, 0, 0));
     }
 }
 
@@ -189,7 +192,7 @@ async fn a_creation_in_which_no_machine_boots_fails_and_a_fix_finishes_it() {
             rig.failure("test").await.contains("has not joined") && rig.view("test").lifecycle_status == "requested"
         );
         rig.reach(&rig.image("v2")).await;
-        assert_eq!((census(&rig), rig.view("test").lifecycle_status.as_str()), ((2, 1, 2), "ready"));
+        assert_eq!((count_machines(&rig), rig.view("test").lifecycle_status.as_str()), ((2, 1, 2), "ready"));
     }
 }
 
@@ -233,7 +236,7 @@ async fn one_machine_that_never_joins_where_others_do_is_replaced() {
     rig.until(minutes(30), |rig| rig.times("Create").len() == 2).await;
     rig.world.edit(|state| state.metal.booting.clear());
     rig.reach(&commit).await;
-    assert_eq!((census(&rig), rig.times("Create").len()), ((3, 1, 3), 4));
+    assert_eq!((count_machines(&rig), rig.times("Create").len()), ((3, 1, 3), 4));
     assert!(rig.view("test").history.iter().all(|update| update.outcome == Ending::Succeeded));
     rig.assert_clean();
 }
@@ -246,12 +249,12 @@ async fn one_cluster_mixes_groups_with_a_plugins_machines() {
     rig.world.edit(|state| state.metal.surges = true);
     let rig = rig.populated().await;
     rig.roll("ami-v2").await;
-    assert_eq!((rig.images().len(), census(&rig), rig.times("Delete").len()), (2, (2, 1, 4), 2));
+    assert_eq!((rig.images().len(), count_machines(&rig), rig.times("Delete").len()), (2, (2, 1, 4), 2));
 
     rig.fleet.edit("test", |cluster| cluster.node_pools[1].config_items.extend([("pool_backend".into(), "x".into())]));
     assert!(rig.failure("test").await.contains("\"x\" is not a backend; use one of auto-scaling, karpenter, plugin"));
     rig.fleet.edit("test", |cluster| cluster.node_pools.truncate(1));
     rig.reach("").await;
-    assert_eq!((rig.images().len(), census(&rig)), (2, (0, 0, 2)));
+    assert_eq!((rig.images().len(), count_machines(&rig)), (2, (0, 0, 2)));
     rig.assert_clean();
 }

@@ -136,8 +136,8 @@ async fn no_instance_ends_before_its_volumes_are_detached() {
 #[tokio::test(start_paused = true)]
 async fn an_instance_that_never_joined_ends_without_a_drain_and_a_stale_node_is_not_its() {
     let rig = Rig::workers(3, 9, &[]).await;
-    let dud = rig.world.edit(|state| {
-        (state.aws.faults.duds, state.aws.pool("workers").unwrap().desired) = (2, 4);
+    let failed_machine = rig.world.edit(|state| {
+        (state.aws.faults.failed_boots, state.aws.pool("workers").unwrap().desired) = (2, 4);
         state.aws.advance(rig.now());
         state.aws.instances().last().unwrap().1.id.clone()
     });
@@ -150,7 +150,7 @@ async fn an_instance_that_never_joined_ends_without_a_drain_and_a_stale_node_is_
     rig.world.edit(|state| state.kube.leave(&canary));
     rig.reach(&commit).await;
     assert_eq!(rig.images(), ["ami-v2"; 4]);
-    assert!(rig.times(&node_name(&dud)).is_empty() && rig.times("name: \"\"").is_empty());
+    assert!(rig.times(&node_name(&failed_machine)).is_empty() && rig.times("name: \"\"").is_empty());
     rig.assert_clean();
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clm_core::drain::{Cause, Stage};
+use clm_core::drain::{Cause, DrainStage};
 use clm_sim::State;
 use clm_sim::kube::{App, Cluster};
 
@@ -22,7 +22,7 @@ fn detached(state: &State) -> usize {
 async fn drain_keeping(scene: &Scene, nodes: &[&str], least: usize) -> u64 {
     tokio::select! {
         (reports, seconds) = scene.drain(nodes) => {
-            assert!(reports.iter().all(|report| report.stage == Stage::Drained), "{reports:?}");
+            assert!(reports.iter().all(|report| report.stage == DrainStage::Drained), "{reports:?}");
             assert_eq!(scene.world.look(detached), 0);
             seconds
         }
@@ -67,7 +67,7 @@ async fn a_workload_whose_replacements_never_get_ready_is_waited_for_only_once()
     let scene = Scene::new(&["a"], |cluster| _ = add(cluster, "web", "Deployment", 3, None)).await;
     scene.world.edit(|state| state.kube.apps.get_mut("web").unwrap().crashes = true);
     let (reports, seconds) = scene.drain(&["a"]).await;
-    assert_eq!((reports[0].stage, seconds), (Stage::Drained, 310));
+    assert_eq!((reports[0].stage, seconds), (DrainStage::Drained, 310));
     assert!(scene.warnings().contains("Deployment default/web has had no new Ready pod for 5m"));
 }
 

@@ -222,12 +222,12 @@ impl Trial {
     /// An operator who approves what is asked, and in the calm lifts what was halted without being bad.
     async fn attend(&mut self, is_calm: bool) {
         let snapshot = self.daemon.snapshot();
-        for lane in &snapshot.stages {
-            if let Some(release) = &lane.awaiting_approval {
-                self.order(Command::Approve, release, Some(lane.stage.clone())).await;
+        for report in &snapshot.stages {
+            if let Some(release) = &report.awaiting_approval {
+                self.order(Command::Approve, release, Some(report.stage.clone())).await;
             }
         }
-        let waits = snapshot.stages.iter().flat_map(|lane| lane.admitting.iter().chain(&lane.proving));
+        let waits = snapshot.stages.iter().flat_map(|report| report.admitting.iter().chain(&report.proving));
         let held: String =
             waits.filter(|wait| is_calm && wait.reason == Reason::Halt).map(|wait| wait.detail.as_str()).collect();
         let halts = snapshot.orders.iter().filter(|order| matches!(order.verb, Verb::Halt | Verb::Rollback { .. }));
@@ -235,7 +235,7 @@ impl Trial {
             .map(|order| &order.revision)
             .filter(|it| held.contains(&it.to_string()) || is_calm && it.id == self.head);
         let halted: BTreeMap<&str, _> = halted.map(|release| (release.release_id(), release)).collect();
-        let head = snapshot.stages.iter().find_map(|lane| snapshot.releases.get(lane.head.as_ref()?));
+        let head = snapshot.stages.iter().find_map(|report| snapshot.releases.get(report.head.as_ref()?));
         let fix = head.filter(|release| release.commit == self.head).map(|release| release.id.clone());
         for (id, release) in halted {
             let is_advised = |fix: &&String| held.contains(&format!("`clm resume {release} --fixed-by {fix:.12} "));
@@ -263,7 +263,7 @@ impl Trial {
         if is_left_out || lingers {
             let seen = self.daemon.snapshot();
             let commit = |id: &String| seen.releases.get(id).map_or(id.clone(), |release| release.commit.clone());
-            let heads = seen.stages.iter().filter_map(|lane| lane.head.as_ref().map(commit));
+            let heads = seen.stages.iter().filter_map(|report| report.head.as_ref().map(commit));
             self.referee.unguarded.extend(heads.chain([self.head.clone()]));
             let is_unlisted = |(it, _): &(clm_core::cluster::Cluster, _)| listed.iter().all(|other| other.id != it.id);
             if self.scenario.policy.is_none() || self.scenario.clusters.iter().any(is_unlisted) {

@@ -61,19 +61,19 @@ impl Gauges {
         self.single("clm_workers_busy", "Updates that take up a worker.", snapshot.busy_workers)
     }
 
-    pub fn stages(&self, lanes: &[StageReport]) -> Result<()> {
+    pub fn stages(&self, reports: &[StageReport]) -> Result<()> {
         let gauge = |name, help| self.gauge(name, help, &["stage", "track"]);
         let halted = gauge("clm_stage_halted", "Whether a halt or a rollback holds a stage.")?;
         let soak = gauge("clm_stage_soak_remaining_seconds", "How much of a running soak is left.")?;
         let failing = gauge("clm_stage_gates_failing", "Whether a check of the stage's target fails.")?;
-        for lane in lanes {
+        for report in reports {
             let (labels, waits_for) =
-                ([&lane.stage, &lane.track], |reason| lane.proving.as_ref().filter(|wait| wait.reason == reason));
+                ([&report.stage, &report.track], |reason| report.proving.as_ref().filter(|wait| wait.reason == reason));
             let soak_end = waits_for(Reason::Soak).and_then(|wait: &Wait| wait.until).unwrap_or(self.now);
-            let is_halted = lane.proving.iter().chain(&lane.admitting).any(|wait| wait.reason == Reason::Halt);
+            let is_halted = report.proving.iter().chain(&report.admitting).any(|wait| wait.reason == Reason::Halt);
             halted.with_label_values(&labels).set(is_halted.into());
             soak.with_label_values(&labels).set(time::between(self.now, soak_end).as_secs_f64());
-            failing.with_label_values(&labels).set((lane.gates.state == GateState::Failing).into());
+            failing.with_label_values(&labels).set((report.gates.state == GateState::Failing).into());
         }
         Ok(())
     }

@@ -113,8 +113,8 @@ impl Metrics {
 }
 
 impl Observer for Metrics {
-    fn note(&self, happening: MetricEvent) {
-        match happening {
+    fn note(&self, event: MetricEvent) {
+        match event {
             MetricEvent::Update { ending, took } => {
                 self.updates.with_label_values(&[label(ending)]).inc();
                 self.preemptions.inc_by((ending == Ending::Preempted).into());

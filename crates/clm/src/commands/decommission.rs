@@ -46,7 +46,7 @@ pub async fn run(args: Args) -> Result<()> {
     });
     for entry in entries {
         // Only a plugin needs the channel, for the defaults of its items.
-        let request = if entry.cluster.needs_plugin() {
+        let request = if entry.cluster.needs_channel_to_leave() {
             provisioner.sources.refresh().await?;
             survey.request(entry).await?
         } else {

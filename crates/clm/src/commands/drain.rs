@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use clm_core::drain::{Forecast, Protections, Report, Stage};
+use clm_core::drain::{DrainStage, Forecast, Protections, Report};
 use clm_engine::manual_drain::ManualDrain;
 use clm_engine::ports::ClusterApi;
 use clm_engine::{Clock, Task, manual_drain};
@@ -84,7 +84,7 @@ pub async fn run(args: Args) -> Result<()> {
     let reports = progress::showing(&task, "", manual_drain::drain(&api, &task, &names, &how)).await?;
     match args.output {
         Format::Json => output::print_json(&reports)?,
-        Format::Text => reports.iter().filter(|report| report.stage == Stage::Drained).for_each(|report| {
+        Format::Text => reports.iter().filter(|report| report.stage == DrainStage::Drained).for_each(|report| {
             output::print(format_args!(
                 "node {} is drained and cordoned; {} left it",
                 report.node,
@@ -92,14 +92,14 @@ pub async fn run(args: Args) -> Result<()> {
             ));
         }),
     }
-    if how.settings.force && reports.iter().any(|report| report.stage == Stage::TimedOut) {
+    if how.settings.force && reports.iter().any(|report| report.stage == DrainStage::TimedOut) {
         tracing::warn!("no blocked pod is forced until all five minimums under Forcing in --help are met");
     }
     let unfinished: Vec<String> =
-        reports.iter().filter(|report| report.stage != Stage::Drained).map(describe).collect();
+        reports.iter().filter(|report| report.stage != DrainStage::Drained).map(describe).collect();
     let why = if task.cancel.is_cancelled() {
         "interrupted"
-    } else if reports.iter().any(|report| report.stage == Stage::Forbidden) {
+    } else if reports.iter().any(|report| report.stage == DrainStage::Forbidden) {
         "the credentials lack a right"
     } else if unfinished.is_empty() {
         return Ok(());

@@ -61,10 +61,10 @@ fn lines(status: &Value, urgent_first: bool) -> Result<Vec<String>> {
     let mut lines = Vec::from_iter((status["standby"] == true).then(|| standby.to_owned()));
     let problems = status["problems"].as_object().into_iter().flatten();
     lines.extend(problems.map(|(_, problem)| style(format!("problem: {}", text(problem))).red().to_string()));
-    for lane in list(&status["stages"]) {
-        let [stage, track, target, proven] = ["stage", "track", "target", "proven"].map(|key| text(&lane[key]));
+    for report in list(&status["stages"]) {
+        let [stage, track, target, proven] = ["stage", "track", "target", "proven"].map(|key| text(&report[key]));
         lines.push(format!("stage {stage} on {track}: target {target:.12}, proven {proven:.12}"));
-        let mut waits = ["proving", "admitting"].map(|key| &lane[key]["detail"]).to_vec();
+        let mut waits = ["proving", "admitting"].map(|key| &report[key]["detail"]).to_vec();
         waits.dedup();
         lines.extend(waits.into_iter().filter(|detail| detail.is_string()).map(|detail| format!("  {}", text(detail))));
     }

@@ -62,7 +62,7 @@ impl<'a> GroupPass<'a> {
             _ if settled => {
                 self.protect();
                 self.retire();
-                self.begin_drains();
+                self.offer_spare_nodes();
                 self.resize();
             }
             _ => {

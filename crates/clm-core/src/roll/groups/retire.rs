@@ -100,7 +100,7 @@ impl GroupPass<'_> {
             && self.editors.iter().all(|editor| editor.unfilled() == 0)
     }
 
-    pub fn begin_drains(&mut self) {
+    pub fn offer_spare_nodes(&mut self) {
         let width = self.width();
         let may_risk_one = self.may_risk_one();
         let Self { machines, pool, goal, margins, queue, .. } = self;

@@ -117,7 +117,7 @@ impl<'a> MachinePass<'a> {
             0 => u32::from(spares == 0),
             ready => Margins::without_surge(self.context.settings, size).widened(ready),
         };
-        self.begin_drains(width, size.saturating_sub(width));
+        self.offer_spare_nodes(width, size.saturating_sub(width));
     }
 
     /// A bad node is emptied, and stays cordoned until its machine is installed again.

@@ -129,7 +129,7 @@ impl<'a> MachinePass<'a> {
     }
 
     /// Cordons machines while fewer than `width` are, as long as `least` others stay available.
-    pub fn begin_drains(&mut self, width: u32, least: u32) {
+    pub fn offer_spare_nodes(&mut self, width: u32, least: u32) {
         let ready: BTreeSet<&str> = self.queue.entries.iter().filter(|it| it.is_ready).map(|it| it.id).collect();
         let has_room = |entry: &Entry, cordoned: &BTreeSet<&'a str>| {
             !entry.is_ready || ready.difference(cordoned).count() as u32 > least

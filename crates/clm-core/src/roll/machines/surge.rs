@@ -99,7 +99,7 @@ impl MachinePass<'_> {
         // A drain that was begun for another version has nothing to show for this one.
         let context = self.context;
         self.retire(|entry| width > 0 || context.is_bad(entry.node));
-        self.begin_drains(width, size.saturating_sub(margins.unavailable));
+        self.offer_spare_nodes(width, size.saturating_sub(margins.unavailable));
 
         let wanted = if total > kept { size.min(queue::widest(self.proved())) } else { size };
         // The surge of an abandoned version may have joined, and cannot go before this one has a canary.
@@ -116,12 +116,12 @@ impl MachinePass<'_> {
     pub fn revert_surge(&mut self) {
         self.retire(|_| true);
         self.calls.truncate(self.queue.entries.len().saturating_sub(self.wanted.size as usize));
-        self.begin_drains(u32::MAX, 0);
+        self.offer_spare_nodes(u32::MAX, 0);
     }
 
     pub fn remove(&mut self) {
         self.retire(|_| true);
-        self.begin_drains(Margins::new(self.context.settings, self.queue.entries.len() as u32).total(), 0);
+        self.offer_spare_nodes(Margins::new(self.context.settings, self.queue.entries.len() as u32).total(), 0);
     }
 
     /// Ends surge machines that never joined, since they hold no pods.

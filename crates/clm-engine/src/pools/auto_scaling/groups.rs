@@ -23,7 +23,7 @@ const REPEAT_PAUSE: Duration = Duration::from_secs(2);
 /// How long the agent may take to terminate. The planner takes one that has not shown in 20 seconds not to have happened.
 const AGENT_TIME: Duration = Duration::from_secs(15);
 
-pub struct Groups<'a> {
+pub struct GroupMachines<'a> {
     infrastructure: Infrastructure<'a>,
     pool: String,
     goal: Goal,
@@ -36,7 +36,7 @@ pub struct Groups<'a> {
 }
 
 #[async_trait]
-impl Machines for Groups<'_> {
+impl Machines for GroupMachines<'_> {
     fn planner(&mut self) -> &mut dyn PoolPlanner {
         &mut self.planner
     }
@@ -100,7 +100,7 @@ impl Machines for Groups<'_> {
     }
 }
 
-impl<'a> Groups<'a> {
+impl<'a> GroupMachines<'a> {
     pub fn new(
         infrastructure: Infrastructure<'a>,
         pool: &str,

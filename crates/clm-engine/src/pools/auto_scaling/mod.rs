@@ -10,7 +10,7 @@ use clm_core::cluster::NodePool;
 use clm_core::roll::groups::{Group, GroupChange, Instance};
 use clm_core::roll::{Goal, PoolRoll};
 use clm_core::stack::{Contrast, Outline, Purpose, Stack, StackSpec};
-use clm_render::{PoolMachines, PoolSpec};
+use clm_render::{MachineSpec, PoolSpec};
 use futures::future::join_all;
 
 use super::{Backend, Batch, OpenPool};
@@ -20,7 +20,7 @@ use crate::update::context::Replacer;
 use crate::update::infrastructure::{Infrastructure, POOL_TAG, Prepared};
 use crate::update::plan::{PlanBuilder, PoolPlan, StackPreview, Verb};
 use crate::{TaskError, lock, roll};
-use groups::Groups;
+use groups::GroupMachines;
 
 struct AutoScaling<'a> {
     update: &'a UpdateContext<'a>,
@@ -49,7 +49,7 @@ fn is_master(stack: &Stack) -> bool {
 
 fn stack_of(spec: &PoolSpec) -> Result<&StackSpec, String> {
     match &spec.machines {
-        PoolMachines::Stack { stack, .. } => Ok(stack),
+        MachineSpec::Stack { stack, .. } => Ok(stack),
         _ => Err(format!("node pool {} has no stack", spec.pool.name)),
     }
 }
@@ -154,7 +154,7 @@ impl<'a> AutoScaling<'a> {
         }
         let by_agent = replacer == Replacer::Agent;
         Ok(Some(OpenPool {
-            machines: Box::new(Groups::new(self.infrastructure, &name, goal, names, limits, by_agent)),
+            machines: Box::new(GroupMachines::new(self.infrastructure, &name, goal, names, limits, by_agent)),
             batch: if by_agent { Batch::ByAgent } else { Batch::Together },
             state: PoolRoll::new(&name, goal, settings, drain),
         }))

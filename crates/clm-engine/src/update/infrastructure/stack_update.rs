@@ -6,7 +6,7 @@ use std::time::Duration;
 use clm_core::list_briefly;
 use clm_core::stack::{Change, GROUP_TYPE, Purpose, Stack, StackSpec, without_desired_capacity};
 use clm_core::waiting::Reason;
-use clm_render::{PoolMachines, PoolSpec};
+use clm_render::{MachineSpec, PoolSpec};
 
 use super::Infrastructure;
 use super::stacks::new_token;
@@ -50,7 +50,7 @@ impl Infrastructure<'_> {
     ) -> Result<Option<(String, String)>, TaskError> {
         let deployed = self.template(stack).await?;
         let mut body = without_desired_capacity(&spec.body);
-        if let Some(PoolMachines::Stack { user_data: Some(user_data), .. }) = pool.map(|pool| &pool.machines)
+        if let Some(MachineSpec::Stack { user_data: Some(user_data), .. }) = pool.map(|pool| &pool.machines)
             && let Some(same) = user_data.as_deployed_in(&deployed)
         {
             body = body.replace(&user_data.encoded, same);

@@ -21,7 +21,7 @@ use crate::{Task, TaskError};
 const READS_AT_ONCE: usize = 16;
 const DEFINITION_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
-/// By [`Manifest::turn`], and then as the channel has them. Of an object that stands twice, the last counts.
+/// By [`Manifest::rank`], and then as the channel has them. Of an object that stands twice, the last counts.
 pub fn in_order<'a>(task: &Task, components: &'a [Component]) -> Vec<&'a Manifest> {
     let (mut seen, mut objects) = (BTreeMap::new(), Vec::<&Manifest>::new());
     for object in components.iter().flat_map(|component| &component.objects) {
@@ -38,7 +38,7 @@ pub fn in_order<'a>(task: &Task, components: &'a [Component]) -> Vec<&'a Manifes
             None => objects.push(object),
         }
     }
-    objects.sort_by_key(|object| object.turn());
+    objects.sort_by_key(|object| object.rank());
     objects
 }
 

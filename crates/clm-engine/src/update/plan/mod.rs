@@ -14,7 +14,7 @@ pub(crate) use stacks::StackPreview;
 
 use super::UpdateContext;
 use crate::TaskError;
-use crate::pools::Pools;
+use crate::pools::BackendPools;
 
 /// How far a plan may go to find things out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,7 +59,7 @@ pub(super) async fn make(update: &UpdateContext<'_>, rendering: &Rendering, dept
     } else {
         builder.objects_of_new_cluster();
     }
-    for pools in Pools::all(update) {
+    for pools in BackendPools::all(update) {
         pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;
         if builder.has_api() {
             builder.removals(&pools).await?;

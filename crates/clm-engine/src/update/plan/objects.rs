@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Depth, ObjectPlan, PlanBuilder, Verb};
 use crate::TaskError;
-use crate::pools::Pools;
+use crate::pools::BackendPools;
 use crate::ports::{self, Difference, DryRun, Object};
 use crate::update::manifests;
 
@@ -24,7 +24,7 @@ fn entry(object: &Manifest, action: Verb) -> ObjectPlan {
 impl PlanBuilder<'_> {
     fn components(&self) -> Vec<Component> {
         let mut components = self.rendering.components.clone();
-        for pools in Pools::all(self.update) {
+        for pools in BackendPools::all(self.update) {
             let specs = pools.specs(&self.rendering.pools);
             components.extend(specs.into_iter().filter_map(|spec| pools.backend.objects(spec)));
         }

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Blockage, Depth, Loss, Plan, PlanBuilder, PoolPlan, Verb};
 use crate::TaskError;
-use crate::pools::Pools;
+use crate::pools::BackendPools;
 use crate::ports::Pods;
 use crate::task::Retry;
 
@@ -37,7 +37,7 @@ impl PlanBuilder<'_> {
         }
     }
 
-    pub(super) async fn removals(&mut self, pools: &Pools<'_>) -> Result<(), TaskError> {
+    pub(super) async fn removals(&mut self, pools: &BackendPools<'_>) -> Result<(), TaskError> {
         for name in pools.unlisted().await? {
             let mut ids = Vec::new();
             if let Some(mut pool) = pools.backend.open(&name, None, Goal::Remove).await? {

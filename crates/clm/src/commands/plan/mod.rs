@@ -139,7 +139,7 @@ impl Args {
         let is_leaving =
             matches!(cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
         let work = async {
-            let request = match is_leaving && !cluster.needs_plugin() {
+            let request = match is_leaving && !cluster.needs_channel_to_leave() {
                 true => survey.bare_request(entry)?,
                 false if !self.is_on_base(entry) => survey.request(entry).await?,
                 false => survey.request_on(entry, &self.branches().unwrap_or_default()).await?,
