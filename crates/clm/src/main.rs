@@ -1,4 +1,6 @@
 //! `clm` keeps a fleet of Kubernetes clusters up to date.
+// The compiler nests a query for each level of an update's futures.
+#![recursion_limit = "256"]
 
 mod cli;
 mod commands;

@@ -22,7 +22,9 @@ const STARTING: Duration = Duration::from_secs(5 * 60);
 /// What a node's pods say of it.
 struct Look<'a> {
     name: &'a String,
-    /// It has no Ready pod to move.
+    /// It has a Ready pod to move, so its image works.
+    works: bool,
+    /// It has no pod to move, other than stuck ones.
     is_idle: bool,
     /// It is idle, and has a pod that does not become Ready. So it is the likeliest to be broken.
     is_ailing: bool,
@@ -56,6 +58,7 @@ fn look_at<'a>(
         let daemons = pods.iter().filter(|pod| !must_leave(pod));
         Some(Look {
             name: &node.name,
+            works: pods.iter().any(|pod| must_leave(pod) && pod.is_serving()),
             is_idle,
             is_ailing: is_idle && pods.iter().any(is_stuck),
             came_up: daemons.map(|pod| pod.ready_changed).min().unwrap_or(node.created),
@@ -93,8 +96,8 @@ impl IdleNodes {
     /// Names the nodes that a pool with no spare machine had best risk. `None` until the pods are listed.
     pub fn for_risk(&mut self, pool: &PoolNodes, verdict: &mut Assessment, seen: &mut Observation) -> Option<()> {
         let looks = look_at(&pool.old, pool, &verdict.rescues, seen)?;
-        // Only the last to come up can be of an image that was still on trial.
-        let last = looks.iter().map(|look| look.came_up).max();
+        // Of those that are not known to work, the last to come up may be of an image that was still being tried.
+        let last = looks.iter().filter(|look| !look.works).map(|look| look.came_up).max();
         verdict.idle_nodes = suspects(&looks, |look| Some(look.came_up) == last);
         self.keep_draining(pool);
         if self.0.is_empty() {
