@@ -1,6 +1,7 @@
 //! The real binary, in the lab.
 #![allow(clippy::unwrap_used)]
 
+mod addons;
 mod agent;
 mod applying;
 mod channels;

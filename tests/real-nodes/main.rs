@@ -1,6 +1,7 @@
 //! The real binaries, against real kubelets and containers, under steady requests.
 #![allow(clippy::unwrap_used)]
 
+mod addons;
 mod fleet;
 mod plugin;
 mod shipped;

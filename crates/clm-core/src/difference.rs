@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::manifest::Manifest;
 use crate::secret::MASK;
 
 /// The entries of a list that all have one of these are told apart by it, and not by their position.
@@ -63,6 +64,18 @@ pub fn between(before: &Value, after: &Value, mask: impl Fn(&str) -> String) -> 
         Field { before, after: after.remove(&path).map(|value| show(value, is_hidden)), path: mask(&path) }
     };
     paths.into_iter().map(field).collect()
+}
+
+/// The content of an object that is to be made, without what names it. A definition's schemas would bury the rest.
+pub fn of_new(manifest: &Manifest, mask: impl Fn(&str) -> String) -> Vec<Field> {
+    let mut object = manifest.object().clone();
+    let versions = object.pointer_mut("/spec/versions").and_then(Value::as_array_mut);
+    for version in versions.filter(|_| manifest.is_definition()).into_iter().flatten() {
+        version.as_object_mut().map(|version| version.remove("schema"));
+    }
+    let mut fields = between(&Value::Null, &object, mask);
+    fields.retain(|it| !["apiVersion", "kind", "metadata.name", "metadata.namespace"].contains(&it.path.as_str()));
+    fields
 }
 
 impl Field {

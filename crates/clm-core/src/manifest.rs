@@ -1,18 +1,66 @@
 //! Kubernetes objects to apply, and to delete.
 
 use std::fmt;
+use std::sync::Arc;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Strings;
 use crate::cluster::{or_default, strings};
 
-#[derive(Clone, PartialEq)]
+/// Helm puts the release's name in this annotation, on the objects that it installs.
+pub const HELM_RELEASE: &str = "meta.helm.sh/release-name";
+
+/// The kinds of Kubernetes' own that are in no namespace, as far as manifests have them.
+const CLUSTER_SCOPED: [&str; 24] = [
+    "APIService",
+    "CSIDriver",
+    "CSINode",
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "ClusterTrustBundle",
+    "CustomResourceDefinition",
+    "DeviceClass",
+    "FlowSchema",
+    "IngressClass",
+    "MutatingAdmissionPolicy",
+    "MutatingAdmissionPolicyBinding",
+    "MutatingWebhookConfiguration",
+    "Namespace",
+    "Node",
+    "PersistentVolume",
+    "PriorityClass",
+    "PriorityLevelConfiguration",
+    "RuntimeClass",
+    "StorageClass",
+    "ValidatingAdmissionPolicy",
+    "ValidatingAdmissionPolicyBinding",
+    "ValidatingWebhookConfiguration",
+    "VolumeAttributesClass",
+];
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     /// `file:line` in the channel.
     pub origin: String,
-    object: Value,
+    object: Arc<Value>,
+}
+
+/// What tells an object from all others in a cluster. It is the same in every version of the object's API.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ObjectKey {
+    pub group: String,
+    pub kind: String,
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+impl fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let namespace = self.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        write!(f, "{} {namespace}{}", self.kind, self.name)
+    }
 }
 
 impl Manifest {
@@ -29,20 +77,56 @@ impl Manifest {
         if object["metadata"].get("namespace").is_some_and(|namespace| !namespace.is_string() && !namespace.is_null()) {
             return Err("metadata.namespace is not a string; quote it".to_owned());
         }
-        Ok(Self { origin, object })
+        Ok(Self { origin, object: Arc::new(object) })
     }
 
     pub fn object(&self) -> &Value {
         &self.object
     }
 
+    pub fn object_mut(&mut self) -> &mut Value {
+        Arc::make_mut(&mut self.object)
+    }
+
     pub fn with_label(&self, key: &str, value: &str) -> Self {
-        let mut labelled = self.clone();
-        // Labels that are no map are left for the API server to reject.
-        if let labels @ (Value::Null | Value::Object(_)) = &mut labelled.object["metadata"]["labels"] {
-            labels[key] = value.into();
+        self.with_entry("labels", key, value)
+    }
+
+    pub fn with_annotation(&self, key: &str, value: &str) -> Self {
+        self.with_entry("annotations", key, value)
+    }
+
+    fn with_entry(&self, map: &str, key: &str, value: &str) -> Self {
+        let mut marked = self.clone();
+        // Anything but a map is left for the API server to reject.
+        if let entries @ (Value::Null | Value::Object(_)) = &mut marked.object_mut()["metadata"][map] {
+            entries[key] = value.into();
         }
-        labelled
+        marked
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.object["metadata"]["annotations"][key].as_str()
+    }
+
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey {
+            group: self.group().to_owned(),
+            kind: self.kind().to_owned(),
+            namespace: (!self.is_cluster_scoped(&[])).then(|| self.namespace().unwrap_or("default").to_owned()),
+            name: self.name().to_owned(),
+        }
+    }
+
+    /// A custom resource counts as namespaced, unless one of the definitions says otherwise.
+    pub fn is_cluster_scoped(&self, definitions: &[Manifest]) -> bool {
+        self.is_built_in() && CLUSTER_SCOPED.contains(&self.kind())
+            || definitions.iter().any(|it| it.defines(self) && it.text("/spec/scope") == "Cluster")
+    }
+
+    /// It is a Job that Kubernetes deletes once it has finished.
+    pub fn deletes_itself(&self) -> bool {
+        self.kind() == "Job" && self.object["spec"]["ttlSecondsAfterFinished"].is_number()
     }
 
     fn text(&self, pointer: &str) -> &str {
@@ -89,6 +173,11 @@ impl Manifest {
     /// A definition's group must have a dot. So do some of Kubernetes' own.
     pub fn is_custom(&self) -> bool {
         self.group().contains('.')
+    }
+
+    /// Its group is one of those that are reserved for Kubernetes.
+    pub fn is_built_in(&self) -> bool {
+        !self.is_custom() || self.group().ends_with(".k8s.io")
     }
 
     /// It is a webhook that the cluster's own pods serve.
@@ -166,7 +255,7 @@ fn not_empty<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Er
     Ok(name)
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize, serde::Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, Serialize)]
 pub enum Propagation {
     Orphan,
     Background,

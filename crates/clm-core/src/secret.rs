@@ -36,14 +36,21 @@ impl Redactor {
     /// Masking shorter text would garble messages, and give the text away by where the mask stands.
     const SHORTEST: usize = 4;
 
-    /// Covers the secret as it is, encoded, decoded, and line by line, since templates do all of these.
+    /// Covers the secret as it is, encoded, decoded, quoted, and line by line, since templates do all of these.
     pub fn learn(&mut self, secret: &str) {
         let decoded = BASE64_STANDARD.decode(secret.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         for form in [Some(secret.to_owned()), Some(BASE64_STANDARD.encode(secret)), decoded].into_iter().flatten() {
-            let lines = form.lines().map(str::trim).filter(|line| line.len() >= Self::SHORTEST);
-            self.0.extend(lines.map(|line| Secret(line.to_owned())));
+            for line in form.lines().map(str::trim).filter(|line| line.len() >= Self::SHORTEST) {
+                let quoted = serde_json::Value::from(line).to_string();
+                self.0.extend([line, &quoted[1..quoted.len() - 1]].map(|text| Secret(text.to_owned())));
+            }
         }
-        self.0.sort_by_key(|secret| std::cmp::Reverse(secret.0.len()));
+        self.0.sort_by(|one, other| other.0.len().cmp(&one.0.len()).then_with(|| one.0.cmp(&other.0)));
+        self.0.dedup();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn mask(&self, text: &str) -> String {

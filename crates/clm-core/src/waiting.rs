@@ -42,6 +42,8 @@ pub enum Reason {
     ApiServer,
     /// A custom resource definition is not served yet.
     Definition,
+    /// An add-on has yet to become healthy, or one of its hooks to finish.
+    Addon,
     /// A remote call failed and is being tried again.
     Retry,
     /// A new node has yet to become ready.

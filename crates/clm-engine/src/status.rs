@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::drain::Report;
+use clm_core::drift::DriftReport;
 use clm_core::fleet::{Action, Order, Place, StageReport};
 pub use clm_core::history::Ending;
 use clm_core::history::{Releases, UpdateRecord};
@@ -125,9 +126,26 @@ pub struct ClusterView {
     /// How far the last update that ended had come.
     pub last_update: Option<Live>,
     pub history: History,
+    pub drift: SharedDrift,
     /// The ids of the release that it runs, and of the one that it goes to.
     pub release: String,
     pub desired_release: Option<String>,
+}
+
+/// A [`DriftReport`] that the checks keep current.
+#[derive(Debug, Clone, Default)]
+pub struct SharedDrift(pub Arc<Mutex<DriftReport>>);
+
+impl SharedDrift {
+    pub fn with<T>(&self, look: impl FnOnce(&DriftReport) -> T) -> T {
+        look(&lock(&self.0))
+    }
+}
+
+impl Serialize for SharedDrift {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.with(|report| report.serialize(out))
+    }
 }
 
 /// A cluster's updates, oldest first.
@@ -178,7 +196,9 @@ impl ClusterView {
 impl fmt::Display for ClusterView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let revision = &self.release;
-        write!(f, "{:<14} {:<10} {revision:<12.12} {:<10}", self.id, self.stage, label(self.state).replace('_', " "))?;
+        let has_drifted = self.state == Standing::UpToDate && self.drift.with(DriftReport::drifted) > 0;
+        let state = if has_drifted { "drifted".to_owned() } else { label(self.state).replace('_', " ") };
+        write!(f, "{:<14} {:<10} {revision:<12.12} {state:<10}", self.id, self.stage)?;
         if let Some(progress) = self.update.as_ref().map(Live::get) {
             write!(f, " {}", label(progress.phase).replace('_', " "))?;
             let (old, new) = progress.old_and_new();
@@ -187,10 +207,12 @@ impl fmt::Display for ClusterView {
             }
         }
         match (self.wait(), self.failure()) {
-            (Some(wait), Some(failure)) => write!(f, " ({}: {failure})", wait.detail),
-            (Some(wait), _) => write!(f, " ({})", wait.detail),
-            (None, _) => Ok(()),
+            (Some(wait), Some(failure)) => write!(f, " ({}: {failure})", wait.detail)?,
+            (Some(wait), _) => write!(f, " ({})", wait.detail)?,
+            (None, _) => {}
         }
+        let drift = self.drift.with(DriftReport::summary).filter(|_| self.update.is_none());
+        drift.map_or(Ok(()), |summary| write!(f, " ({summary})"))
     }
 }
 

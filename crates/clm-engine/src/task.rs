@@ -96,6 +96,10 @@ impl Task {
         lock(&self.redactor).learn(secret);
     }
 
+    pub fn has_secrets(&self) -> bool {
+        !lock(&self.redactor).is_empty()
+    }
+
     pub fn mask(&self, text: &str) -> String {
         lock(&self.redactor).mask(text)
     }
@@ -141,8 +145,10 @@ impl Task {
     pub fn warn(&self, message: impl Display) {
         let message = self.mask(&message.to_string());
         self.progress.with(|progress| {
-            if !self.is_quiet && !progress.warnings.contains(&message) {
-                tracing::warn!("{message}");
+            if !progress.warnings.contains(&message) {
+                if !self.is_quiet {
+                    tracing::warn!("{message}");
+                }
                 progress.warnings.extend((progress.warnings.len() < MOST_WARNINGS).then_some(message));
             }
         });
@@ -197,6 +203,16 @@ impl Task {
     pub async fn abortable<T>(&self, work: impl Future<Output = T>) -> Result<T, TaskError> {
         self.check()?;
         self.cancel.run_until_cancelled(work).await.ok_or(TaskError::Cancelled)
+    }
+
+    /// Work of another program, which is not tried again. If it is slow, other clusters may go ahead.
+    pub async fn run<T>(
+        &self,
+        what: impl Display,
+        work: impl Future<Output = ports::Result<T>>,
+    ) -> Result<T, TaskError> {
+        let result = self.abortable(self.await_answer(work)).await?;
+        Ok(result.map_err(|error| ports::Error { kind: Kind::Permanent, ..error }.during(what))?)
     }
 
     pub async fn sleep(&self, duration: Duration) -> Result<(), TaskError> {

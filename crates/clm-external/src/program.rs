@@ -46,11 +46,7 @@ impl Provider for Plugins {
             )));
         }
         let file = format!("clm-plugin-{name}");
-        let beside = std::env::current_exe().ok().map(|own| own.with_file_name(&file));
-        let on_path: Vec<PathBuf> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-        let mut usual =
-            beside.into_iter().chain(on_path.iter().filter(|it| it.is_absolute()).map(|folder| folder.join(&file)));
-        let path = self.programs.get(name).cloned().or_else(|| usual.find(|path| path.is_file()));
+        let path = self.programs.get(name).cloned().or_else(|| crate::find_program(&file));
         let path = path.ok_or_else(|| {
             Error::permanent(format!(
                 "there is no plugin {name}; put {file} on the PATH, or give --plugin {name}=PROGRAM"

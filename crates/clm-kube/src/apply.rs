@@ -18,8 +18,8 @@ pub struct Target<'a> {
     session: &'a Session,
     manifest: &'a Manifest,
     home: Request,
-    live: Option<Value>,
-    body: Value,
+    pub live: Option<Value>,
+    pub body: Value,
 }
 
 /// The server has filled in `rollingUpdate` as a default, and rejects it beside another type.
@@ -74,7 +74,7 @@ impl Session {
         let (resource, live) = self.live(manifest).await?;
         let mut body = body::of(manifest, &resource);
         if let Some(live) = &live {
-            let live = ownership::adopted(live);
+            let live = ownership::adopted(live, manifest);
             // An autoscaler leaves a workload at 0 alone, so that is how people stop one.
             let has_replicas = body["spec"]["replicas"].as_u64().is_some_and(|replicas| replicas > 0);
             if has_replicas && ownership::is_scaled_by_controller(&live) && self.has_autoscaler(manifest).await? {
@@ -92,7 +92,7 @@ impl Target<'_> {
         rejection::of(self.manifest, &reply).map_or(Ok(reply), Err)
     }
 
-    fn is_terminating(&self) -> bool {
+    pub fn is_terminating(&self) -> bool {
         self.live.as_ref().is_some_and(|live| !live["metadata"]["deletionTimestamp"].is_null())
     }
 
@@ -137,7 +137,7 @@ impl Target<'_> {
         if rejection::is_about_retired_version(reply) {
             ownership::move_to_version(&mut object, self.manifest.api_version());
         }
-        let mut object = ownership::adopted(&object);
+        let mut object = ownership::adopted(&object, self.manifest);
         ownership::release_dropped(&mut object, &self.body);
         if reply.code() == 422 {
             drop_unwanted_strategy(&mut object, &self.body);
@@ -157,7 +157,7 @@ impl Target<'_> {
         let rejection = rejection::of(self.manifest, &reply);
         let difference = match &self.live {
             None => Difference::Absent,
-            Some(live) if ownership::is_from_kubectl_apply(live) => Difference::Foreign,
+            Some(live) if ownership::has_predecessor(live, self.manifest) => Difference::Foreign,
             Some(_) if self.prepared(&reply).is_some() => Difference::Obstructed,
             Some(_) if rejection.is_some() => Difference::Changed,
             Some(live) if ownership::essence(reply.json()?) == ownership::essence(live.clone()) => Difference::None,

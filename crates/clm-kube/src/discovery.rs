@@ -1,18 +1,25 @@
 //! Finds where a kind is served.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use clm_engine::lock;
 use clm_engine::ports::{Error, Result};
+use futures::{StreamExt, stream};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIGroupList, APIResource, APIResourceList};
 use kube::core::Request;
 
 use crate::session::{Session, escape};
 
+const READS_AT_ONCE: usize = 16;
+
 /// Resources by API version. What is not in it is asked for again, since a definition may have come since.
 #[derive(Default)]
-pub struct Catalogue(Mutex<BTreeMap<String, Arc<[APIResource]>>>);
+pub struct Catalogue {
+    resources: Mutex<BTreeMap<String, Arc<[APIResource]>>>,
+    /// Once it has been asked for, all that is served.
+    everything: tokio::sync::OnceCell<BTreeSet<String>>,
+}
 
 #[derive(Debug, Clone)]
 pub struct Resource {
@@ -59,13 +66,13 @@ impl Session {
                 namespaced: found.namespaced,
             })
         };
-        let known = lock(&self.catalogue().0).get(api_version).map(|all| pick(all));
+        let known = lock(&self.catalogue().resources).get(api_version).map(|all| pick(all));
         if let Some(answer) = known.filter(|found| found.is_some() || !fresh) {
             return Ok(answer);
         }
         let list: APIResourceList = self.get(&prefix(api_version)).await?.found()?.unwrap_or_default();
         let found = pick(&list.resources);
-        lock(&self.catalogue().0).insert(api_version.to_owned(), list.resources.into());
+        lock(&self.catalogue().resources).insert(api_version.to_owned(), list.resources.into());
         Ok(found)
     }
 
@@ -87,13 +94,37 @@ impl Session {
         Ok(group.versions.into_iter().map(|version| version.version).collect())
     }
 
+    /// Those of every group, the core group first.
+    async fn all_api_versions(&self) -> Result<Vec<String>> {
+        let groups: APIGroupList = self.get("/apis").await?.json()?;
+        let versions = groups.groups.into_iter().flat_map(|group| group.versions).map(|version| version.group_version);
+        Ok(["v1".to_owned()].into_iter().chain(versions).collect())
+    }
+
+    /// Each API version, and each with each of its kinds. An add-on's API that is down has no kinds.
+    pub(crate) async fn discover_all(&self) -> Result<BTreeSet<String>> {
+        let discover = || async {
+            let versions = self.all_api_versions().await?;
+            let reads: Vec<_> = versions.iter().map(|version| self.resource(version, "")).collect();
+            let results: Vec<_> = stream::iter(reads).buffered(READS_AT_ONCE).collect().await;
+            let mut served = BTreeSet::new();
+            for (version, result) in versions.into_iter().zip(results) {
+                if !version.contains('.') {
+                    result?;
+                }
+                let resources = lock(&self.catalogue().resources).get(&version).cloned().unwrap_or_default();
+                served.extend(resources.iter().map(|resource| format!("{version}/{}", resource.kind)));
+                served.insert(version);
+            }
+            Ok(served)
+        };
+        self.catalogue().everything.get_or_try_init(discover).await.cloned()
+    }
+
     /// `deployment`, `Deployments.apps` or `deployments.v1.apps`. The core group comes first, as it does for kubectl.
     pub(crate) async fn resource_named(&self, name: &str) -> Result<Option<Resource>> {
         let name = name.to_lowercase();
         let (word, qualifier) = name.split_once('.').unwrap_or((&name, ""));
-        let groups: APIGroupList = self.get("/apis").await?.json()?;
-        let versions =
-            groups.groups.into_iter().flat_map(|group| group.versions.into_iter().map(|version| version.group_version));
         let fits = |api_version: &String| {
             let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
             qualifier.is_empty()
@@ -101,7 +132,7 @@ impl Session {
                 || qualifier == format!("{version}.{group}")
                 || group.is_empty() && qualifier == version
         };
-        let candidates: Vec<String> = ["v1".to_owned()].into_iter().chain(versions).filter(fits).collect();
+        let candidates: Vec<String> = self.all_api_versions().await?.into_iter().filter(fits).collect();
         let is_it = |resource: &APIResource| {
             resource.name == word || resource.singular_name == word || resource.kind.eq_ignore_ascii_case(word)
         };

@@ -1,18 +1,20 @@
 //! Objects of any kind: comparing, applying, finding and deleting them.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
-use clm_core::cluster::ClusterId;
-use clm_core::manifest::{Deletion, Manifest, Propagation};
-use clm_core::state::Stamp;
-use clm_engine::ports::{Comparison, DryRun, Error, Lack, Object, Objects, Result, Served};
+use clm_core::inventory::LiveObject;
+use clm_core::manifest::{Deletion, Manifest, ObjectKey, Propagation};
+use clm_core::secret::Secret;
+use clm_engine::ports::{Comparison, Drift, DryRun, Error, Lack, Object, Objects, Result, Served};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{DeleteParams, GetParams, Preconditions, PropagationPolicy};
 use kube::core::Request;
 use serde_json::{Value, json};
 
 use crate::discovery::Resource;
-use crate::rollout;
 use crate::session::{Session, all, labelled};
+use crate::{drift, health, ownership};
 
 impl Session {
     async fn home_of(&self, object: &Object) -> Result<Request> {
@@ -22,6 +24,19 @@ impl Session {
 
 #[async_trait]
 impl Objects for Session {
+    async fn kubernetes_version(&self) -> Result<String> {
+        let about: Value = self.get("/version").await?.json()?;
+        about["gitVersion"].as_str().map(str::to_owned).ok_or(Error::transient("the API server tells no version"))
+    }
+
+    async fn api_versions(&self) -> Result<BTreeSet<String>> {
+        self.discover_all().await
+    }
+
+    async fn kubeconfig(&self) -> Result<Secret> {
+        self.export().await
+    }
+
     async fn serves(&self, api_version: &str, kind: &str) -> Result<Served> {
         let Some(resource) = self.resource(api_version, kind).await? else {
             return Ok(Served::No {
@@ -61,15 +76,30 @@ impl Objects for Session {
     }
 
     async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>> {
-        Ok(rollout::lack(self.live(manifest).await?.1.as_ref()))
+        Ok(health::lack(manifest, self.live(manifest).await?.1.as_ref()))
     }
 
-    async fn read_stamp(&self, cluster: &ClusterId) -> Result<Option<Stamp>> {
-        crate::stamp::read(self, cluster).await
+    async fn drift(&self, manifest: &Manifest) -> Result<Option<Drift>> {
+        drift::of(self, manifest).await
     }
 
-    async fn write_stamp(&self, stamp: &Stamp) -> Result<()> {
-        crate::stamp::write(self, stamp).await
+    async fn live_object(&self, api_version: &str, key: &ObjectKey) -> Result<Option<LiveObject>> {
+        let mut resource = self.resource(api_version, &key.kind).await?;
+        if resource.is_none() {
+            for version in self.versions(&key.group).await? {
+                resource = resource.or(self.resource(&format!("{}/{version}", key.group), &key.kind).await?);
+            }
+        }
+        let Some(resource) = resource else { return Ok(None) };
+        let Some(live) = self.lookup::<Value>(&resource.home(key.namespace.as_deref()), &key.name).await? else {
+            return Ok(None);
+        };
+        let (has_mark, rival) = (ownership::has_our_mark(&live), ownership::rival_applier(&live));
+        Ok(Some(LiveObject {
+            manifest: Manifest::new(String::new(), live).map_err(Error::permanent)?,
+            has_mark,
+            rival,
+        }))
     }
 
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>> {

@@ -5,11 +5,28 @@
 
 use std::collections::BTreeSet;
 
+use clm_core::manifest::{HELM_RELEASE, Manifest};
 use serde_json::{Value, json};
 
 use crate::fields::{self, members};
 
 pub const MANAGER: &str = "clm";
+
+/// Besides kubectl's, the managers under which people change objects: by command, dashboard or script.
+const HAND_TOOLS: [&str; 12] = [
+    "curl",
+    "dashboard",
+    "go-http-client",
+    "headlamp",
+    "helm",
+    "k9s",
+    "mozilla",
+    "node-fetch",
+    "openapi-generator",
+    "python-requests",
+    "python-urllib",
+    "unknown",
+];
 
 /// Several managers can each have keys of their own in these, so none of them goes as a whole.
 const SHARED_MAPS: [&str; 6] = ["f:metadata", "f:labels", "f:annotations", "f:data", "f:binaryData", "f:spec"];
@@ -35,8 +52,54 @@ fn is_kubectl(entry: &Value) -> bool {
     entry["manager"].as_str().is_some_and(|name| name.starts_with("kubectl"))
 }
 
-pub fn is_from_kubectl_apply(object: &Value) -> bool {
-    entries(object).iter().any(is_kubectl_apply)
+/// Its fields become ours: those of `kubectl apply`, and for an object of a chart those of Helm.
+fn is_predecessor(entry: &Value, manifest: &Manifest) -> bool {
+    let is_helm = entry["manager"] == "helm" && entry["subresource"].is_null();
+    is_kubectl_apply(entry) || is_helm && manifest.annotation(HELM_RELEASE).is_some()
+}
+
+pub fn has_predecessor(object: &Value, manifest: &Manifest) -> bool {
+    entries(object).iter().any(|entry| is_predecessor(entry, manifest))
+}
+
+pub fn has_our_mark(object: &Value) -> bool {
+    entries(object).iter().any(is_ours)
+}
+
+/// A manager that keeps applying some of the fields that are ours.
+pub fn rival_applier(object: &Value) -> Option<String> {
+    let ours = our_fields(object);
+    let appliers = entries(object).iter().filter(|entry| entry["operation"] == "Apply" && is_controller(entry));
+    let mut rivals = appliers.filter(|entry| !fields::is_leaf(&ours) && fields::overlap(&entry["fieldsV1"], &ours));
+    rivals.find_map(|entry| Some(entry["manager"].as_str()?.to_owned()))
+}
+
+/// A program that would write its fields again, unlike a person's tool.
+fn is_controller(entry: &Value) -> bool {
+    let name = entry["manager"].as_str().unwrap_or_default().to_lowercase();
+    name != MANAGER && !is_kubectl(entry) && !HAND_TOOLS.contains(&name.as_str())
+}
+
+fn remove_taken(body: &mut Value, theirs: &Value, ours: &Value) -> bool {
+    let mut has_removed = false;
+    for (key, their_part) in members(theirs) {
+        let Some(part) = fields::get_mut(body, key) else { continue };
+        if ours.get(key).is_none() && (fields::is_leaf(their_part) || key.starts_with("k:")) {
+            fields::remove(body, key);
+            has_removed = true;
+        } else {
+            has_removed |= remove_taken(part, their_part, &ours[key]);
+        }
+    }
+    has_removed
+}
+
+/// Leaves out of a body the fields that controllers have taken from us. Gives their names.
+pub fn yield_to_controllers(body: &mut Value, live: &Value) -> Vec<String> {
+    let ours = our_fields(live);
+    let controllers = entries(live).iter().filter(|entry| is_controller(entry) && entry["subresource"] != "status");
+    let takers = controllers.filter(|entry| remove_taken(body, &entry["fieldsV1"], &ours));
+    takers.filter_map(|entry| Some(entry["manager"].as_str()?.to_owned())).collect()
 }
 
 fn fields_of(object: &Value, test: impl Fn(&Value) -> bool) -> Value {
@@ -59,9 +122,10 @@ pub fn is_scaled_by_controller(object: &Value) -> bool {
     entries(object).iter().any(|entry| entry["subresource"] == "scale" && !is_kubectl(entry))
 }
 
-/// Merges the entries of `kubectl apply` into ours.
-fn adopt(entries: &[Value]) -> Vec<Value> {
-    let (theirs, mut kept): (Vec<Value>, Vec<Value>) = entries.iter().cloned().partition(is_kubectl_apply);
+/// Merges the predecessors' entries into ours.
+fn adopt(entries: &[Value], manifest: &Manifest) -> Vec<Value> {
+    let (theirs, mut kept): (Vec<Value>, Vec<Value>) =
+        entries.iter().cloned().partition(|entry| is_predecessor(entry, manifest));
     for mut entry in theirs {
         match kept.iter_mut().find(|entry| is_ours(entry)) {
             Some(ours) if ours["apiVersion"] == entry["apiVersion"] => {
@@ -95,11 +159,11 @@ fn release(theirs: &mut Value, ours: &Value, manifest: Option<&Value>) -> bool {
     has_lost && fields::is_leaf(theirs) && (manifest.is_none() || theirs.get(".").is_none())
 }
 
-/// The object with the fields of `kubectl apply` as ours.
-pub fn adopted(live: &Value) -> Value {
+/// The object with its predecessors' fields as ours.
+pub fn adopted(live: &Value, manifest: &Manifest) -> Value {
     let mut object = live.clone();
-    if is_from_kubectl_apply(live) {
-        object["metadata"]["managedFields"] = adopt(entries(live)).into();
+    if has_predecessor(live, manifest) {
+        object["metadata"]["managedFields"] = adopt(entries(live), manifest).into();
     }
     object
 }

@@ -45,8 +45,9 @@ pub fn of(manifest: &Manifest, reply: &Reply) -> Option<Error> {
     let error = reply.ok().err()?;
     let is_denied = mentions(&error.message, &DENIED);
     let is_invalid = !is_denied && (matches!(reply.code(), 400 | 413 | 422) || mentions(&error.message, &MALFORMED));
+    let immutable = immutable_fields(reply);
     let (kind, code) = if is_invalid {
-        (Kind::Permanent, Code::Invalid)
+        (Kind::Permanent, if immutable.is_empty() { Code::Invalid } else { Code::Immutable })
     } else if is_denied {
         (Kind::Permanent, Code::Unspecified)
     } else if error.message.contains("failed calling webhook") {
@@ -56,7 +57,6 @@ pub fn of(manifest: &Manifest, reply: &Reply) -> Option<Error> {
     } else {
         (error.kind, error.code)
     };
-    let immutable = immutable_fields(reply);
     // The server quotes the values that it rejects.
     let message = if is_invalid && !immutable.is_empty() {
         format!(

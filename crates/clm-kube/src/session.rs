@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::secret::Secret;
 use clm_engine::lock;
 use clm_engine::ports::{Code, Error, Event, Kind, Result, Tokens, Watch};
@@ -172,18 +173,16 @@ impl Session {
         &self.0.catalogue
     }
 
-    /// `refused` builds a new one, which also reads token files again.
-    async fn client(&self, refused: bool) -> Result<Client> {
-        let credential = match &self.0.credentials {
-            Some(credentials) => Some(credentials.current(refused).await?),
-            None => None,
-        };
-        let mut cached = lock(&self.0.client);
-        if let Some((_, client)) = cached.as_ref().filter(|(used, _)| *used == credential && !refused) {
-            return Ok(client.clone());
+    async fn credential(&self, refused: bool) -> Result<Option<Credential>> {
+        match &self.0.credentials {
+            Some(credentials) => credentials.current(refused).await.map(Some),
+            None => Ok(None),
         }
+    }
+
+    fn config_with(&self, credential: Option<Credential>) -> Config {
         let mut config = self.0.config.clone();
-        match credential.clone() {
+        match credential {
             Some(Credential::Token(token)) => config.auth_info.token = Some(token.expose().into()),
             Some(Credential::Certificate { chain, key }) => {
                 (config.auth_info.client_certificate_data, config.auth_info.client_key_data) =
@@ -191,6 +190,38 @@ impl Session {
             }
             None => {}
         }
+        config
+    }
+
+    /// A kubeconfig of one context, with which another program has the same way in.
+    pub(crate) async fn export(&self) -> Result<Secret> {
+        let config = self.config_with(self.credential(false).await?);
+        let as_pem = |der: &Vec<u8>| pem::encode(&pem::Pem::new("CERTIFICATE", der.clone()));
+        let authority = config.root_cert.as_ref().filter(|_| !config.accept_invalid_certs);
+        let cluster = serde_json::json!({
+            "server": config.cluster_url.to_string().trim_end_matches('/'),
+            "certificate-authority-data": authority.map(|all| BASE64_STANDARD.encode(String::from_iter(all.iter().map(as_pem)))),
+            "insecure-skip-tls-verify": config.accept_invalid_certs,
+            "tls-server-name": config.tls_server_name,
+            "proxy-url": config.proxy_url.as_ref().map(ToString::to_string),
+        });
+        let kubeconfig = serde_json::json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "it",
+            "clusters": [{"name": "it", "cluster": cluster}],
+            "users": [{"name": "it", "user": config.auth_info}],
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        });
+        Ok(kubeconfig.to_string().into())
+    }
+
+    /// `refused` builds a new one, which also reads token files again.
+    async fn client(&self, refused: bool) -> Result<Client> {
+        let credential = self.credential(refused).await?;
+        let mut cached = lock(&self.0.client);
+        if let Some((_, client)) = cached.as_ref().filter(|(used, _)| *used == credential && !refused) {
+            return Ok(client.clone());
+        }
+        let config = self.config_with(credential.clone());
         let client = Client::try_from(config).map_err(|error| Error::chain(Kind::Permanent, &error))?;
         Ok(cached.insert((credential, client)).1.clone())
     }

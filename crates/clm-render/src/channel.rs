@@ -6,6 +6,11 @@ use std::sync::Arc;
 pub const MAX_FILE_BYTES: u64 = 16 << 20;
 pub const MAX_TREE_BYTES: u64 = 256 << 20;
 const MOST_LINKS: usize = 40;
+/// Files and directories below one directory. Links can multiply them.
+const MOST_BELOW: usize = 20_000;
+
+/// Files by their paths, with no links among them.
+pub type FileSet = BTreeMap<String, Arc<[u8]>>;
 
 #[derive(Clone, PartialEq)]
 pub enum Entry {
@@ -67,7 +72,7 @@ impl Tree {
 
     /// The names in a directory, in byte order: with `directories` its real directories, else all the rest.
     pub fn list(&self, directory: &str, directories: bool) -> Result<BTreeSet<&str>, String> {
-        let prefix = format!("{}/", self.resolve(directory)?);
+        let prefix = join(&self.resolve(directory)?, "");
         let below = self.0.range(prefix.clone()..).map_while(|(path, _)| path.strip_prefix(&prefix));
         let names = below.filter_map(|rest| match rest.split_once('/') {
             Some((name, _)) => directories.then_some(name),
@@ -75,6 +80,39 @@ impl Tree {
         });
         Ok(names.collect())
     }
+
+    /// The files at any depth of a directory, by their paths from there. Git's own are left out.
+    pub fn files_below(&self, directory: &str) -> Result<FileSet, String> {
+        let (mut files, mut ahead) = (FileSet::new(), vec![String::new()]);
+        let (mut count, mut bytes) = (0, 0);
+        while let Some(inner) = ahead.pop() {
+            let path = join(directory, &inner);
+            let blame = |fault: String| format!("{}: {fault}", path.trim_end_matches('/'));
+            let real = self.resolve(&path).map_err(blame)?;
+            if let Some(Entry::File(content)) = self.0.get(&real).filter(|_| !inner.is_empty()) {
+                bytes += content.len() as u64;
+                files.insert(inner, content.clone());
+                continue;
+            }
+            let mut names = self.list(&real, true).map_err(blame)?;
+            names.extend(self.list(&real, false).map_err(blame)?);
+            if names.is_empty() && !inner.is_empty() {
+                return Err(blame("it is a symbolic link that leads nowhere".to_owned()));
+            }
+            count += names.len();
+            if count > MOST_BELOW || bytes > MAX_TREE_BYTES {
+                let limits = format!("{MOST_BELOW} files or {} MiB", MAX_TREE_BYTES >> 20);
+                return Err(format!("{directory}: it has more than {limits}, with links followed"));
+            }
+            ahead.extend(names.into_iter().filter(|name| *name != ".git").map(|name| join(&inner, name)));
+        }
+        Ok(files)
+    }
+}
+
+/// The top of a source is the empty path.
+pub(crate) fn join(directory: &str, name: &str) -> String {
+    if directory.is_empty() { name.to_owned() } else { format!("{directory}/{name}") }
 }
 
 /// The config sources in flag order, each with its name.

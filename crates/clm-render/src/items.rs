@@ -18,6 +18,9 @@ use crate::records::{Record, cluster_value};
 /// An item that starts with this is the base64 of a KMS ciphertext.
 pub const KMS_PREFIX: &str = "aws:kms:";
 
+/// The later one wins. SOPS cannot encrypt a template that is not YAML yet, so secrets have a file of their own.
+pub(crate) const ITEM_FILES: [&str; 2] = ["cluster/config-defaults.yaml", "cluster/config-secrets.yaml"];
+
 /// The spelling of this many defaults is checked, since that is slow.
 const MOST_SPELT: usize = 10_000;
 
@@ -89,7 +92,9 @@ pub fn defaults(
     let root = root(cluster_value(bare, account.clone()), Value::map::<String>([]), Value::Nil);
     let files = Files::new(channel, facts);
     let (mut defaults, mut outputs) = (Strings::new(), Vec::new());
-    for place in files.everywhere("cluster/config-defaults.yaml").filter(|place| files.exists(place)) {
+    let mut places: Vec<_> = ITEM_FILES.into_iter().flat_map(|path| files.everywhere(path)).collect();
+    places.sort_by_key(|place| place.source);
+    for place in places.into_iter().filter(|place| files.exists(place)) {
         let read = files.render(&place, &root).and_then(|output| {
             outputs.push((output.name.clone(), output.bytes().to_vec()));
             files.parse(&output, read_defaults)

@@ -3,6 +3,7 @@
 //! Nothing here does I/O. A template that needs a fact from the cloud reports a [`Lookup`], and is rendered again
 //! once the caller has added the answer to the [`Facts`].
 
+pub mod addons;
 mod boot;
 mod channel;
 mod facts;
@@ -12,12 +13,14 @@ mod items;
 mod layout;
 mod network;
 mod node_files;
+mod objects;
 mod records;
 mod rules;
+pub mod sops;
 mod user_data;
 
 pub use boot::BootSpec;
-pub use channel::{Channel, Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+pub use channel::{Channel, Entry, FileSet, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
 pub use facts::{ClusterFacts, Fact, Facts, FactsFile, InstanceType, Lookup};
 pub use files::{Fault, FaultCode, Findings};
 pub use functions::Library;
@@ -27,6 +30,7 @@ pub use layout::{
 };
 pub use network::{Certificate, Network, Subnet, Vpc, best_certificate, choose_vpc};
 pub use node_files::{NodeFile, NodeFiles};
+pub use objects::read_objects;
 pub use records::{cluster_value, pool_value};
-pub use rules::Rules;
+pub use rules::{DriftPolicy, Rules};
 pub use user_data::UserData;

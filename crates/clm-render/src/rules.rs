@@ -4,7 +4,7 @@ use clm_core::cluster::{Cluster, or_default, strings};
 use clm_core::{Strings, yaml};
 use serde::Deserialize;
 
-use crate::channel::Tree;
+use crate::channel::{Channel, Tree};
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +17,16 @@ pub struct Rules {
     pub deprecated_items: Strings,
     #[serde(deserialize_with = "strings")]
     pub removed_items: Strings,
+    /// What leaves the channel is deleted from the clusters.
+    pub prune: Option<bool>,
+    pub drift: Option<DriftPolicy>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DriftPolicy {
+    Report,
+    Repair,
 }
 
 impl Rules {
@@ -25,6 +35,11 @@ impl Rules {
     pub fn read(tree: &Tree) -> Result<Self, yaml::Error> {
         let bytes = tree.read(Self::PATH).map_err(|fault| yaml::Error::at(1, fault))?;
         yaml::single(&yaml::decode(bytes.unwrap_or_default())?)
+    }
+
+    /// A setting, from the last source that has it.
+    pub fn setting<T>(channel: &Channel, pick: impl Fn(Self) -> Option<T>) -> Option<T> {
+        channel.0.iter().rev().find_map(|(_, tree)| pick(Self::read(tree).ok()?))
     }
 
     /// Only the milestone, which must not depend on whether the rest of the file is in order.

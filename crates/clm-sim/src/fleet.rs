@@ -105,7 +105,13 @@ impl Fleet {
 
     pub fn provisioner(self: &Arc<Self>, options: Options) -> Provisioner {
         let sources = Sources(vec![("main".to_owned(), self.repository.clone())]);
-        Provisioner { sources, provider: self.clone(), connector: self.clone(), options }
+        Provisioner {
+            sources,
+            provider: self.clone(),
+            connector: self.clone(),
+            tools: Arc::new(crate::no_tools::NoTools),
+            options,
+        }
     }
 
     pub async fn start(

@@ -10,6 +10,8 @@ mod fleet;
 mod judge;
 pub mod kube;
 pub mod metal;
+mod no_tools;
+mod object_port;
 mod repository;
 pub mod sample;
 mod world;

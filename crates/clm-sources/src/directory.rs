@@ -1,8 +1,7 @@
 //! A config channel in a directory. Its revision is a hash of its content.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,9 +10,10 @@ use clm_core::history::Commit;
 use clm_core::version::Revision;
 use clm_engine::lock;
 use clm_engine::ports::{ConfigSource, Error, Result};
-use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+use clm_render::{Entry, Tree};
 use sha2::{Digest, Sha256};
 
+use crate::directory_tree::read_tree;
 use crate::{blocking, private_folder, replace_file};
 
 /// A change is believed once two readings this far apart agree, so that a copy in progress is not taken for a revision.
@@ -22,10 +22,6 @@ const SETTLING: Duration = Duration::from_millis(200);
 const SEQUENCE: &str = "sequence";
 /// The newest revisions are always kept, since the controller may not have heard of them yet.
 const NEWEST_KEPT: usize = 10;
-/// Files and directories. Links to directories multiply them, however few there are on the disk.
-const MOST_ENTRIES: usize = 20_000;
-/// Each is checked against every directory above it, for a loop.
-const MOST_LINKS: usize = 2_000;
 
 pub struct Directory {
     root: PathBuf,
@@ -73,66 +69,6 @@ impl Directory {
             Ok((hex::encode(&Sha256::digest(&packed)[..20]), packed, tree))
         })
         .await
-    }
-}
-
-/// Links are followed here, as long as they stay inside. A linked component directory is left out, as it is in git.
-fn read_tree(root: &Path) -> std::io::Result<Tree> {
-    let (root, mut entries, mut total) = (root.canonicalize()?, BTreeMap::new(), 0);
-    if !root.join("cluster").is_dir() {
-        return Err(std::io::Error::other("it has no directory named cluster, so it is not a config channel"));
-    }
-    let mut walk = walkdir::WalkDir::new(root.join("cluster")).follow_links(true).into_iter();
-    let is_in_git = |real: &Path| {
-        real.strip_prefix(&root).is_ok_and(|inner| inner.iter().any(|part| part.eq_ignore_ascii_case(".git")))
-    };
-    let (mut walked, mut links) = (0, 0);
-    while let Some(found) = walk.next() {
-        walked += 1;
-        links += usize::from(found.as_ref().map_or(true, walkdir::DirEntry::path_is_symlink));
-        if walked > MOST_ENTRIES || links > MOST_LINKS {
-            let limits = format!("{MOST_ENTRIES} files and directories or {MOST_LINKS} links");
-            return Err(std::io::Error::other(format!("it has more than {limits}, with links followed")));
-        }
-        let path = match &found {
-            Ok(entry) => entry.path(),
-            Err(error) => error.path().unwrap_or(&root),
-        };
-        let name = path.strip_prefix(&root).unwrap_or(path).to_string_lossy().into_owned();
-        let entry = match (&found, path.canonicalize()) {
-            (Err(_), _) if path.is_symlink() => Entry::Refused("it is a symbolic link that leads nowhere".to_owned()),
-            (Err(error), _) => return Err(std::io::Error::other(error.to_string())),
-            (_, Err(error)) => return Err(error),
-            (_, Ok(real)) if !real.starts_with(&root) => Entry::Refused("it leads outside the channel".to_owned()),
-            // A checkout's configuration can hold the token that it was cloned with.
-            (_, Ok(real)) if is_in_git(&real) => Entry::Refused("it leads into git's own files".to_owned()),
-            (Ok(entry), _) if entry.file_type().is_dir() => {
-                if entry.path_is_symlink() && path.parent() == Some(&root.join("cluster/manifests")) {
-                    walk.skip_current_dir();
-                }
-                continue;
-            }
-            (Ok(entry), _) if entry.file_type().is_file() => read_file(path, &mut total)?,
-            _ => Entry::Refused("it is no regular file".to_owned()),
-        };
-        if found.is_ok_and(|entry| entry.file_type().is_dir()) {
-            walk.skip_current_dir();
-        }
-        entries.insert(name, entry);
-    }
-    Ok(Tree(entries))
-}
-
-fn read_file(path: &Path, total: &mut u64) -> std::io::Result<Entry> {
-    let mut bytes = Vec::new();
-    let size = std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64;
-    *total += size;
-    match size {
-        _ if *total > MAX_TREE_BYTES => {
-            Err(std::io::Error::other(format!("it is larger than {} MiB", MAX_TREE_BYTES >> 20)))
-        }
-        ..=MAX_FILE_BYTES => Ok(Entry::File(bytes.into())),
-        _ => Ok(Entry::too_large()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! A config channel in git. Files are read from a bare mirror, so nothing is ever checked out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -11,6 +11,7 @@ use clm_core::version::Revision;
 use clm_core::yaml;
 use clm_engine::Processes;
 use clm_engine::ports::{ConfigSource, Error, Kind, Result};
+use clm_render::addons::{UsedPath, used_paths};
 use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Rules, Tree};
 use sha2::{Digest, Sha256};
 use tokio::process::Command;
@@ -152,6 +153,9 @@ impl Git {
 
     /// The content of each blob, in order.
     async fn blobs(&self, ids: &[&str]) -> Result<Vec<Arc<[u8]>>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
         let request: String = ids.iter().map(|id| format!("{id}\n")).collect();
         let output = self.git(&["cat-file", "--batch"], request.as_bytes()).await?;
         let mut rest = output.as_slice();
@@ -170,7 +174,7 @@ impl Git {
         Ok(output.splitn(2, |byte| *byte == b'\n').nth(1).map(Rules::milestone).unwrap_or_default())
     }
 
-    /// Reads `cluster/`, and what its links lead to.
+    /// Reads `cluster/`, the paths that its add-ons use, and what the links in those lead to.
     async fn read_tree(&self, revision: &str) -> Result<Tree> {
         let listing = self.git(&["ls-tree", "-r", "-z", "-l", "--end-of-options", revision], b"").await;
         let listing = listing.map_err(|error| Error { kind: Kind::Permanent, ..error })?;
@@ -195,22 +199,27 @@ impl Git {
                 .map(|((path, _), target)| ((*path).to_owned(), Entry::Link(String::from_utf8_lossy(&target).into()))),
         );
 
-        let mut roots = vec!["cluster".to_owned()];
-        let is_below = |roots: &[String], path: &str| roots.iter().any(|root| Path::new(path).starts_with(root));
-        while let Some(root) = links
-            .iter()
-            .filter(|(path, _)| is_below(&roots, path))
-            .filter_map(|(path, _)| tree.resolve(path).ok())
-            .find(|target| !is_below(&roots, target))
-        {
-            roots.push(root);
+        let (mut roots, mut bytes) = (BTreeSet::from([UsedPath::whole("cluster".to_owned())]), 0);
+        let mut known = 0;
+        while roots.len() > known {
+            known = roots.len();
+            let is_used = |path: &str| roots.iter().any(|root| root.covers(path));
+            let new: Vec<_> = files.extract_if(.., |(path, ..)| is_used(path)).collect();
+            bytes += new.iter().map(|(.., size)| size).sum::<u64>();
+            if bytes > MAX_TREE_BYTES {
+                return Err(Error::permanent(format!("the channel is larger than {} MiB", MAX_TREE_BYTES >> 20)));
+            }
+            let contents = self.blobs(&new.iter().map(|(_, id, _)| *id).collect::<Vec<_>>()).await?;
+            tree.0.extend(new.iter().zip(contents).map(|((path, ..), bytes)| ((*path).to_owned(), Entry::File(bytes))));
+
+            let linked = links.iter().map(|(path, _)| *path).filter(|path| is_used(path));
+            let mut targets: Vec<_> = linked.filter_map(|path| tree.resolve(path).ok()).map(UsedPath::whole).collect();
+            for used in used_paths(&tree) {
+                targets.extend(tree.resolve(&used.path).map(|path| UsedPath { path, ..used }));
+                targets.push(used);
+            }
+            roots.extend(targets);
         }
-        files.retain(|(path, ..)| is_below(&roots, path));
-        if files.iter().map(|(.., size)| size).sum::<u64>() > MAX_TREE_BYTES {
-            return Err(Error::permanent(format!("the channel is larger than {} MiB", MAX_TREE_BYTES >> 20)));
-        }
-        let contents = self.blobs(&files.iter().map(|(_, id, _)| *id).collect::<Vec<_>>()).await?;
-        tree.0.extend(files.iter().zip(contents).map(|((path, ..), bytes)| ((*path).to_owned(), Entry::File(bytes))));
         Ok(tree)
     }
 }

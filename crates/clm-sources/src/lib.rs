@@ -1,6 +1,7 @@
 //! Registries, config channels, the policy and the state file, gates and notices.
 
 mod directory;
+mod directory_tree;
 mod documents;
 mod file_registry;
 mod gates;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use clm_core::fleet::Command;
@@ -94,7 +94,7 @@ pub async fn admit(State(web): State<Web>, request: Request, next: Next) -> Resp
     let (parts, body) = request.into_parts();
     let terms = if parts.uri.path() == WEBHOOK {
         proof(&web, &parts.headers).map(|proof| (LARGEST_PUSH, matches!(proof, Proof::Token)))
-    } else if parts.uri.path().starts_with("/api/v1/orders/") {
+    } else if parts.uri.path().starts_with("/api/v1/orders/") || parts.method == Method::POST {
         check_bearer(&web, &parts.headers).map(|()| (LARGEST_ORDER, true))
     } else {
         return next.run(Request::from_parts(parts, Body::empty())).await;
@@ -122,15 +122,30 @@ pub async fn admit(State(web): State<Web>, request: Request, next: Next) -> Resp
     next.run(Request::from_parts(parts, Body::from(bytes))).await
 }
 
+fn denial(refusal: Refusal) -> Denial {
+    match refusal {
+        Refusal::Invalid(why) => (StatusCode::UNPROCESSABLE_ENTITY, why),
+        Refusal::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
+    }
+}
+
+pub async fn sync(State(web): State<Web>, Path(cluster): Path<String>, headers: HeaderMap, body: Bytes) -> Response {
+    let work = async {
+        check_bearer(&web, &headers)?;
+        let options = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
+            .map_err(|error| (StatusCode::BAD_REQUEST, format!("the body has no options for a sync: {error}")))?;
+        web.controller.sync(cluster, options).await.map_err(denial)
+    };
+    let answer = |report| Json(serde_json::json!({"drift": report})).into_response();
+    work.await.map_or_else(|(status, why)| refuse(status, why), answer)
+}
+
 pub async fn order(State(web): State<Web>, Path(command): Path<Command>, headers: HeaderMap, body: Bytes) -> Response {
     let obey = async {
         check_bearer(&web, &headers)?;
         let request = serde_json::from_slice(&body)
             .map_err(|error| (StatusCode::BAD_REQUEST, format!("the body is no order: {error}")))?;
-        web.controller.order(command, request).await.map_err(|refusal| match refusal {
-            Refusal::Invalid(why) => (StatusCode::UNPROCESSABLE_ENTITY, why),
-            Refusal::Unavailable(why) => (StatusCode::SERVICE_UNAVAILABLE, why),
-        })
+        web.controller.order(command, request).await.map_err(denial)
     };
     obey.await.map_or_else(|(status, why)| refuse(status, why), |order| Json(order).into_response())
 }

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use clm_core::drift::DriftReport;
 use clm_core::fleet::Action;
 use clm_core::version::Version;
 use clm_core::waiting::Reason;
@@ -42,6 +43,7 @@ struct Row<'a> {
     old_nodes: u32,
     new_nodes: u32,
     blocked_pods: usize,
+    drifted_objects: usize,
 }
 
 fn row(cluster: &ClusterView) -> Row<'_> {
@@ -51,7 +53,8 @@ fn row(cluster: &ClusterView) -> Row<'_> {
     let (phase, (old_nodes, new_nodes), blocked_pods) =
         cluster.update.as_ref().map(|live| live.with(gist)).unwrap_or_default();
     let wait = cluster.wait();
-    let detail = cluster.failure().or(wait.as_ref().map(|wait| wait.detail.as_str()));
+    let drift = cluster.drift.with(DriftReport::summary).filter(|_| cluster.update.is_none());
+    let detail = cluster.failure().or(wait.as_ref().map(|wait| wait.detail.as_str())).or(drift.as_deref());
     Row {
         id: cluster.id.as_str(),
         alias: &cluster.alias,
@@ -72,6 +75,7 @@ fn row(cluster: &ClusterView) -> Row<'_> {
         old_nodes,
         new_nodes,
         blocked_pods,
+        drifted_objects: cluster.drift.with(DriftReport::drifted),
     }
 }
 

@@ -43,6 +43,7 @@ impl Web {
             .route("/api/v1/fleet", get(fleet::rows))
             .route("/api/v1/clusters", get(status::clusters))
             .route("/api/v1/clusters/{id}", get(status::cluster))
+            .route("/api/v1/clusters/{id}/sync", post(control::sync))
             .route("/api/v1/revisions", get(revisions::list))
             .route("/api/v1/revisions/{id}", get(revisions::one))
             .route("/api/v1/orders/{command}", post(control::order))

@@ -10,7 +10,7 @@ use clm_core::fleet::Command as Verb;
 
 use crate::commands::{
     controller, decommission, demo, doctor, drain, facts, history, init, offline, plan, provision, remote, schedule,
-    status,
+    status, sync,
 };
 
 #[derive(Parser)]
@@ -82,6 +82,9 @@ pub enum Command {
     /// Let a revision ignore windows and freezes
     #[command(after_help = examples(&["override 3f1c9a7 --for 6h --reason 'kernel fix' --api-token-file token"]))]
     Override(remote::OverrideArgs),
+    /// Have a running controller check a cluster for drift now, and repair that
+    #[command(after_help = examples(&["sync shop --api-token-file token", "sync shop --dry-run --api-token-file token"]))]
+    Sync(sync::Args),
     /// Write out what a channel renders to for one cluster, offline
     #[command(after_help = examples(&["render --directory . --facts facts.json --cluster shop --out out"]))]
     Render(offline::RenderArgs),
@@ -132,6 +135,7 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Resume(args) => remote::resume(args).await,
         Command::Rollback(args) => remote::roll_back(args).await,
         Command::Override(args) => remote::overrule(args).await,
+        Command::Sync(args) => sync::run(args).await,
         Command::Render(args) => offline::render(args).await,
         Command::Validate(args) => offline::validate(args).await,
         Command::Facts(args) => facts::run(args).await,

@@ -87,7 +87,7 @@ pub struct Inputs {
     /// Short for --config-source main:dir:PATH
     #[arg(long, value_name = "PATH", help_heading = "Channel")]
     pub directory: Option<String>,
-    /// Holds the git mirrors [default: clm-workdir in the temporary directory]
+    /// Holds the git mirrors and the fetched charts [default: clm-workdir in the temporary directory]
     #[arg(long, value_name = "DIR", help_heading = "Channel")]
     pub workdir: Option<PathBuf>,
     /// The key for git over SSH; the host must be in known_hosts
@@ -99,7 +99,7 @@ pub struct Inputs {
         help_heading = "Channel",
     )]
     pub concurrent_external_processes: u16,
-    /// How long git, a plugin or a credential program may run
+    /// How long git, helm, a plugin or any other program may run
     #[arg(
         long, value_name = "DURATION", default_value = "5m", value_parser = positive_duration, help_heading = "Channel",
     )]
@@ -285,13 +285,16 @@ pub struct Daemon {
         help_heading = "Controller",
     )]
     pub stuck_after: Duration,
+    /// How often to compare each cluster's objects with the release that it has; 0s turns that off
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_duration, help_heading = "Controller")]
+    pub drift_interval: Duration,
     /// Stages, windows and freezes: a file, or git:BRANCH:PATH; it is read again at each poll
     #[arg(long, value_name = "FILE", help_heading = "Controller")]
     pub rollout_policy: Option<PathBuf>,
     /// Take over clusters that another state has managed; that state's halts no longer hold
     #[arg(long, help_heading = "Controller")]
     pub init_state: bool,
-    /// The bearer token for approve, halt, resume, rollback and override; without it they are refused
+    /// The bearer token for approve, halt, resume, rollback, override and sync; without it they are refused
     #[arg(long, value_name = "FILE", help_heading = "Controller")]
     pub api_token_file: Option<PathBuf>,
     /// The secret of GitHub's or GitLab's webhook, which sets off a poll at /api/v1/webhook

@@ -11,7 +11,7 @@ use clm_engine::controller::{Config, Filter, Parts};
 use clm_engine::ports::{ConfigSource, PolicySource, Provider, Registry, StateStore, Tokens};
 use clm_engine::update::{Options, Provisioner};
 use clm_engine::{Clock, Fence, Processes, Records, Sources, StateCell};
-use clm_external::Plugins;
+use clm_external::{Plugins, Programs};
 use clm_kube::{ConfigMapStore, KubeConnector, KubeconfigFile, Lease, Session};
 use clm_sources::{
     Checker, Directory, FileRegistry, FixedToken, Git, GitFile, GitOptions, GitRegistry, RestRegistry, StateFile,
@@ -230,6 +230,7 @@ impl Inputs {
                 processes: processes.clone(),
             }),
             connector: Arc::new(connector),
+            tools: Arc::new(Programs::new(&processes, &self.workdir())),
             options,
         };
         // An empty pattern matches everything, which nobody means by an empty --exclude. Neither is "^$" meant for a
@@ -297,6 +298,7 @@ impl Daemon {
             first_retry: self.retry_interval,
             longest_retry: self.max_retry_interval,
             stuck_after: self.stuck_after,
+            drift_interval: Some(self.drift_interval).filter(|interval| !interval.is_zero()),
         };
         Ok(Parts {
             config,

@@ -216,7 +216,17 @@ impl<Nodes: NodeRunner> Lab<Nodes> {
     pub fn clm(&self, binary: impl AsRef<Path>, arguments: &str) -> Command {
         let mut command = Command::new(binary.as_ref());
         command.current_dir(&self.folder).args(Lab::FLAGS.split(' ')).args(arguments.split_whitespace());
-        crate::aws::confine(&mut command, &self.aws.url);
+        self.confine(&mut command);
         command
+    }
+
+    /// Gives a program the lab's AWS and its `helm`, `kustomize` and `sops`, with no settings or keys of the user's.
+    pub fn confine(&self, command: &mut Command) {
+        crate::aws::confine(command, &self.aws.url);
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let folders = crate::programs::path("").into_iter().chain(std::env::split_paths(&path));
+        command.env("PATH", std::env::join_paths(folders).unwrap_or_default());
+        command.envs(["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"].map(|key| (key, self.path("helm"))));
+        command.env("SOPS_AGE_KEY_FILE", self.path("age-key")).env_remove("SOPS_AGE_KEY");
     }
 }

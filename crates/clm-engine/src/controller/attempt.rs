@@ -1,6 +1,9 @@
 //! One attempt at an update: records its start, runs it, and records how it ended.
 
+use std::sync::{Arc, Mutex};
+
 use clm_core::cluster::Lifecycle;
+use clm_core::drift::DriftReport;
 use clm_core::fleet::Action;
 use clm_core::history::{Ending, UpdateRecord};
 use clm_core::state::{ClusterState, Record, Transition};
@@ -11,13 +14,15 @@ use clm_core::waiting::Reason;
 use super::Parts;
 use crate::ports::Code;
 use crate::update::{Report, Request};
-use crate::{Task, TaskError};
+use crate::{Task, TaskError, lock};
 
 pub struct Attempt {
     pub request: Request,
     pub release: Revision,
     pub version: Version,
     pub action: Action,
+    /// What the status shows of the cluster's drift.
+    pub drift: Arc<Mutex<DriftReport>>,
 }
 
 /// `result` has the pools whose removal was put off.
@@ -69,6 +74,7 @@ impl Attempt {
         let note = |stored: &mut ClusterState| self.note_end(stored, &entry, &result);
         let recorded = task.write("record the end of the update", || records.write(id, &record, note)).await;
         let report = result?;
+        *lock(&self.drift) = DriftReport::new(report.left_behind, task.clock.now());
         recorded?;
         // These change the cluster's version. Written any earlier, they would preempt the update that found them.
         if let Some(writer) = records.registry.writer() {

@@ -55,6 +55,8 @@ pub struct Config {
     pub first_retry: Duration,
     pub longest_retry: Duration,
     pub stuck_after: Duration,
+    /// `None` turns the checks off.
+    pub drift_interval: Option<Duration>,
 }
 
 impl Default for Config {
@@ -70,6 +72,7 @@ impl Default for Config {
             first_retry,
             longest_retry,
             stuck_after: minutes(10),
+            drift_interval: Some(minutes(10)),
         }
     }
 }

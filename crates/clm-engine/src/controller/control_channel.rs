@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use clm_core::drift::DriftReport;
 use clm_core::fleet::{Command, Order, Request};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 
-use super::Trigger;
+use super::{SyncOptions, Trigger};
 use crate::status::{Snapshot, StatusWatch};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -17,16 +18,18 @@ pub enum Refusal {
     Unavailable(String),
 }
 
-pub struct CommandRequest {
-    pub(super) command: Command,
-    pub(super) request: Request,
-    pub(super) reply: oneshot::Sender<Result<Order, Refusal>>,
+pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+
+pub enum Message {
+    Order(Command, Request, Reply<Order>),
+    /// With a cluster's id or alias.
+    Sync(String, SyncOptions, Reply<DriftReport>),
 }
 
 #[derive(Clone)]
 pub struct ControlChannel {
     pub(super) status: watch::Sender<Arc<Snapshot>>,
-    pub(super) commands: Arc<Mutex<mpsc::Receiver<CommandRequest>>>,
+    pub(super) commands: Arc<Mutex<mpsc::Receiver<Message>>>,
     handle: Handle,
 }
 
@@ -35,7 +38,7 @@ pub struct ControlChannel {
 pub struct Handle {
     pub status: StatusWatch,
     pub trigger: Trigger,
-    commands: mpsc::Sender<CommandRequest>,
+    commands: mpsc::Sender<Message>,
 }
 
 impl Default for ControlChannel {
@@ -82,13 +85,22 @@ impl ControlChannel {
 impl Handle {
     /// It is stored before it is answered.
     pub async fn order(&self, command: Command, request: Request) -> Result<Order, Refusal> {
+        self.ask(|reply| Message::Order(command, request, reply)).await
+    }
+
+    /// Checks a cluster for drift, and repairs that.
+    pub async fn sync(&self, cluster: String, options: SyncOptions) -> Result<DriftReport, Refusal> {
+        self.ask(|reply| Message::Sync(cluster, options, reply)).await
+    }
+
+    async fn ask<T>(&self, message: impl FnOnce(Reply<T>) -> Message) -> Result<T, Refusal> {
         let not_leader =
             || Refusal::Unavailable("this replica is not the leader; ask the one that holds the Lease".to_owned());
         if self.status.borrow().standby {
             return Err(not_leader());
         }
         let (reply, answer) = oneshot::channel();
-        self.commands.send(CommandRequest { command, request, reply }).await.map_err(|_| not_leader())?;
+        self.commands.send(message(reply)).await.map_err(|_| not_leader())?;
         answer.await.map_err(|_| not_leader())?
     }
 }

@@ -118,6 +118,7 @@ impl Fleet {
             cluster: known.record_at(edited),
             account: self.account(&known.cluster.infrastructure_account, edited),
             revision: revision.to_owned(),
+            edited,
             may_remove_pools: known.may_remove_pools(parts),
             later_pools: known.cluster.node_pools.iter().map(|pool| pool.name.clone()).collect(),
             health: Arc::default(),

@@ -77,7 +77,7 @@ impl Controller {
     {
         let mut task = Task::new(self.parts.clock, shutdown.child_token(), self.parts.observer.clone());
         (task.span, task.fence) = (tracing::info_span!("update", cluster = %id), self.parts.fence.clone());
-        task.place_signals.controller = update.is_some().then(|| self.place_changed.clone());
+        task.place_signals.controller = update.is_some().then(|| self.wake_up.clone());
         let task = Arc::new(task);
         let work =
             AssertUnwindSafe(work(self.parts.clone(), task.clone())).catch_unwind().instrument(task.span.clone());
@@ -112,8 +112,13 @@ impl Controller {
         let last_step = self.parts.clock.now();
         let running =
             Running { version: version.clone(), last_step, wound_down: None, place: Place::Held, is_halfway: false };
-        let attempt = Attempt { request, release, version, action: decision.action };
-        self.spawn(id, Some((running, decision)), shutdown, async move |parts, task| attempt.run(&parts, &task).await);
+        let drift = &self.fleet.clusters[id].drift;
+        let attempt = Attempt { request, release, version, action: decision.action, drift: drift.report.clone() };
+        let turn = drift.exclude();
+        self.spawn(id, Some((running, decision)), shutdown, async move |parts, task| {
+            let _turn = task.abortable(turn).await?;
+            attempt.run(&parts, &task).await
+        });
     }
 
     /// Once for each update that is left unfinished, also by an earlier process.

@@ -12,6 +12,7 @@ use clm_core::waiting::{Reason, Wait};
 use clm_core::{list_briefly, time};
 use jiff::Timestamp;
 
+use super::drift::DriftWatch;
 use super::health::Rollouts;
 use super::{GRACE_POLLS, Parts};
 use crate::records::Moment;
@@ -53,6 +54,7 @@ pub struct Known {
     pub release_at: Option<Timestamp>,
     pub health: Option<(Version, Arc<HealthMemory>)>,
     pub rollouts: Arc<Mutex<Rollouts>>,
+    pub drift: Arc<DriftWatch>,
     pub outdated_since: Option<Timestamp>,
     pub last_update: Option<Live>,
     /// In a dry run, the last version that was previewed.

@@ -4,6 +4,7 @@ mod attempt;
 mod checks;
 mod config;
 mod control_channel;
+mod drift;
 mod fleet;
 mod handover;
 mod health;
@@ -35,7 +36,9 @@ use tokio_util::sync::CancellationToken;
 use crate::ports::Result;
 use crate::status::Snapshot;
 pub use config::{Config, Filter, Parts};
+use control_channel::Message;
 pub use control_channel::{ControlChannel, Handle, Refusal};
+pub use drift::SyncOptions;
 use fleet::Fleet;
 use job::{Done, Job};
 pub use polls::Trigger;
@@ -57,13 +60,14 @@ pub struct Controller {
     checks: JoinSet<GateResult>,
     gate_results: Vec<GateResult>,
     early_checks: checks::EarlyChecks,
+    drift: drift::DriftChecks,
     lookups: lookups::Lookups,
     edit_clock: releases::EditClock,
     timeline: timeline::Timeline,
     stamping: ownership::Stamping,
     handover: handover::Handover,
-    /// An update has left its place, or wants it back.
-    place_changed: Arc<Notify>,
+    /// An update has left its place or wants it back, or a check has found drift to repair.
+    wake_up: Arc<Notify>,
     /// Deletes the copies of directory revisions, after each poll of the channels.
     pruning: JoinSet<()>,
     is_pruning_due: bool,
@@ -98,12 +102,13 @@ impl Controller {
             checks,
             gate_results,
             early_checks: Default::default(),
+            drift: Default::default(),
             lookups: Default::default(),
             edit_clock: Default::default(),
             timeline: Default::default(),
             stamping: Default::default(),
             handover: Default::default(),
-            place_changed: Arc::default(),
+            wake_up: Arc::default(),
             pruning: JoinSet::new(),
             is_pruning_due: false,
             notices,
@@ -120,12 +125,15 @@ impl Controller {
         self.fleet.quiet_until = self.parts.clock.after(LANDING_TIME);
         let ((sender, mut news), mut commands) = (mpsc::channel(4), self.control.commands.clone().lock_owned().await);
         let mut polls = polls::start(&self.parts, &self.control.handle().trigger, sender);
-        let (mut wake_at, place_changed) = (self.steer(&shutdown).await, self.place_changed.clone());
+        let (mut wake_at, wake_up) = (self.steer(&shutdown).await, self.wake_up.clone());
         loop {
             tokio::select! {
                 biased;
                 () = shutdown.cancelled() => break,
-                Some(command_request) = commands.recv() => self.hear(command_request).await,
+                Some(message) = commands.recv() => match message {
+                    Message::Order(command, request, reply) => self.hear(command, request, reply).await,
+                    Message::Sync(cluster, options, reply) => self.sync(&cluster, options, reply, &shutdown),
+                },
                 Some(Ok(done)) = self.running.join_next() => {
                     let is_plan_current = news.is_empty() && wake_at.is_none_or(|at| self.parts.clock.now() < at);
                     let stage = self.finish(done).filter(|_| is_plan_current && self.parts.fence.is_open());
@@ -140,7 +148,7 @@ impl Controller {
                 Some(Ok(ids)) = self.stamping.running.join_next() => self.fleet.reread(&self.parts, &ids),
                 Some(Ok(ids)) = self.early_checks.running.join_next() => self.fleet.reread(&self.parts, &ids),
                 Some(batch) = news.recv() => batch.into_iter().for_each(|news| self.learn(news)),
-                () = place_changed.notified() => {}
+                () = wake_up.notified() => {}
                 () = self.parts.clock.sleep_until(wake_at) => {}
             }
             while let Some(Ok(done)) = self.running.try_join_next() {

@@ -10,14 +10,14 @@ use clm_core::waiting::Reason;
 use tokio::time::timeout;
 
 use super::Controller;
-use super::control_channel::{CommandRequest, Refusal};
+use super::control_channel::{Refusal, Reply};
 
 /// Git may have to wait for a permit, and nothing else is seen to meanwhile.
 const NAME_PATIENCE: Duration = Duration::from_secs(1);
 const HISTORY_PATIENCE: Duration = Duration::from_secs(20);
 
 impl Controller {
-    pub(super) async fn hear(&mut self, CommandRequest { command, request, reply }: CommandRequest) {
+    pub(super) async fn hear(&mut self, command: Command, request: Request, reply: Reply<Order>) {
         let mut resolved = Vec::new();
         for name in request.revision.iter().chain(&request.fixed_by) {
             let found = timeout(NAME_PATIENCE, self.parts.provisioner.sources.resolve(name)).await;

@@ -10,7 +10,7 @@ use clm_core::waiting::{Reason, Wait};
 use super::job::Job;
 use super::known::Known;
 use super::{Controller, Parts};
-use crate::status::{ClusterView, Ending, History, Snapshot, Standing};
+use crate::status::{ClusterView, Ending, History, SharedDrift, Snapshot, Standing};
 
 impl Controller {
     /// The decisions are about the fleet as it is now.
@@ -115,6 +115,7 @@ fn view(
         update: job.map(|job| job.task.progress.clone()),
         track: known.track.clone(),
         last_update: known.last_update.clone(),
+        drift: SharedDrift(known.drift.report.clone()),
         history: History(known.stored.clone()),
         release: release_of(known, stage_state().and_then(|stage_state| stage_state.target.as_ref())),
         desired_release: decision.revision.as_ref().map(|release| release.release_id().to_owned()),

@@ -104,7 +104,8 @@ impl<'a> Backend<'a> for Karpenter<'a> {
                 manifests::await_definition(self.0.task, api, definition, object).await?;
             }
         }
-        manifests::apply(self.0.task, api, &components).await
+        let objects = manifests::in_order(self.0.task, components.iter().flat_map(|component| &component.objects));
+        manifests::apply(self.0.task, api, &objects, &[]).await.map(drop)
     }
 
     async fn open(

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::drain::Answer;
-use clm_core::manifest::{Deletion, Manifest};
+use clm_core::drift::DriftState;
+use clm_core::inventory::LiveObject;
+use clm_core::manifest::{Deletion, Manifest, ObjectKey};
 use clm_core::node::{Node, NodePatch};
 use clm_core::secret::Secret;
 use clm_core::state::Stamp;
@@ -36,8 +38,8 @@ pub trait Connector: Send + Sync {
     async fn connect(&self, cluster: &Cluster, access: Option<Access>) -> Result<Arc<dyn ClusterApi>>;
 }
 
-pub trait ClusterApi: Nodes + Workloads + Objects {}
-impl<T: Nodes + Workloads + Objects> ClusterApi for T {}
+pub trait ClusterApi: Nodes + Workloads + Objects + ClusterRecords {}
+impl<T: Nodes + Workloads + Objects + ClusterRecords> ClusterApi for T {}
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event<T> {
@@ -115,7 +117,7 @@ pub enum Difference {
     None,
     Absent,
     Changed,
-    /// `kubectl apply` owns fields of it, and a plain apply would leave those behind.
+    /// `kubectl apply` or Helm owns fields of it, and a plain apply would leave those behind.
     Foreign,
     /// It has changed in a way that a plain apply cannot make.
     Obstructed,
@@ -146,14 +148,23 @@ pub struct DryRun {
     pub rivals: BTreeSet<String>,
 }
 
-/// What keeps a definition from being established, or a workload from having rolled out.
+/// How an object differs from its manifest.
+pub struct Drift {
+    pub state: DriftState,
+    /// The rest of a sentence that begins with the object. It has no value of any field.
+    pub detail: String,
+    /// The manifest, without the fields that other controllers have taken. `None` if applying it would not help.
+    pub repair: Option<Manifest>,
+}
+
+/// What keeps an object from being healthy.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Lack {
     pub detail: String,
     pub deadline: Deadline,
 }
 
-/// A workload's own progress deadline. Only a Deployment has one.
+/// An object's own deadline. A Deployment has one, and whatever reports that it has failed is past it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Deadline {
     None,
@@ -171,8 +182,40 @@ pub struct Object {
     pub uid: String,
 }
 
+impl From<&Manifest> for Object {
+    /// For a manifest that was read from the cluster.
+    fn from(live: &Manifest) -> Self {
+        Self {
+            api_version: live.api_version().to_owned(),
+            kind: live.kind().to_owned(),
+            namespace: live.namespace().map(str::to_owned),
+            name: live.name().to_owned(),
+            uid: live.object()["metadata"]["uid"].as_str().unwrap_or_default().to_owned(),
+        }
+    }
+}
+
+/// What `clm` keeps in a cluster for itself. Several entries of a registry can share an API server, so each has its own.
+#[async_trait]
+pub trait ClusterRecords: Send + Sync {
+    async fn read_stamp(&self, cluster: &ClusterId) -> Result<Option<Stamp>>;
+    async fn write_stamp(&self, stamp: &Stamp) -> Result<()>;
+    /// A record is guarded as a Secret is. One that was written only in part is `None`.
+    async fn read_record(&self, cluster: &ClusterId, name: &str) -> Result<Option<Vec<u8>>>;
+    /// The records of that name that the other entries have.
+    async fn read_neighbours_records(&self, cluster: &ClusterId, name: &str) -> Result<Vec<Vec<u8>>>;
+    async fn write_record(&self, cluster: &ClusterId, name: &str, bytes: &[u8]) -> Result<()>;
+    async fn delete_record(&self, cluster: &ClusterId, name: &str) -> Result<()>;
+}
+
 #[async_trait]
 pub trait Objects: Send + Sync {
+    /// Such as `v1.34.3`.
+    async fn kubernetes_version(&self) -> Result<String>;
+    /// All that it serves, as `group/version` and `group/version/Kind`.
+    async fn api_versions(&self) -> Result<BTreeSet<String>>;
+    /// A kubeconfig with the present credentials, for Helm.
+    async fn kubeconfig(&self) -> Result<Secret>;
     /// Only a yes is ever remembered.
     async fn serves(&self, api_version: &str, kind: &str) -> Result<Served>;
     /// Changes nothing.
@@ -186,11 +229,12 @@ pub trait Objects: Send + Sync {
     async fn prepare(&self, manifest: &Manifest) -> Result<()>;
     /// Gives the API server's warnings. While the object is being deleted, it fails for the time being.
     async fn apply(&self, manifest: &Manifest) -> Result<Vec<String>>;
-    /// Whether a definition is established, or a workload has rolled out. If not, what it lacks.
+    /// Whether an object is healthy, by the usual conventions for its status. If not, what it lacks.
     async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>>;
-    /// Several entries of a registry can share an API server, so each has its own.
-    async fn read_stamp(&self, cluster: &ClusterId) -> Result<Option<Stamp>>;
-    async fn write_stamp(&self, stamp: &Stamp) -> Result<()>;
+    /// Changes nothing. `None` if the object is as its manifest has it, or has opted out.
+    async fn drift(&self, manifest: &Manifest) -> Result<Option<Drift>>;
+    /// In that API version, or in another if that is gone. `None` if there is no such object, or no such kind.
+    async fn live_object(&self, api_version: &str, key: &ObjectKey) -> Result<Option<LiveObject>>;
     /// `None` if the cluster does not know the kind.
     async fn find(&self, deletion: &Deletion) -> Result<Option<Vec<Object>>>;
     /// The objects of `Kind.group` that match, in all namespaces. `None` if the cluster does not know the kind.

@@ -6,6 +6,7 @@ mod agent;
 mod cloud;
 mod cluster;
 mod plugin;
+mod tools;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ pub use agent::*;
 pub use cloud::*;
 pub use cluster::*;
 pub use plugin::*;
+pub use tools::*;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -42,8 +44,10 @@ pub enum Code {
     Unspecified,
     /// The credentials lack a right.
     Forbidden,
-    /// The object does not fit its schema, or changes what cannot be changed.
+    /// The object does not fit its schema.
     Invalid,
+    /// The object changes what cannot be changed.
+    Immutable,
     /// An admission webhook does not answer.
     WebhookDown,
     /// The pods that a roll moved did not run. Each further attempt takes a pod down again.

@@ -9,12 +9,15 @@ use clm_core::node::Node;
 use clm_core::roll::Goal;
 use clm_core::settings::{DrainSettings, RollSettings, Strategy};
 use clm_core::waiting::Reason;
-use clm_render::{Channel, Rendering};
+use clm_render::Channel;
 
+use super::contents::Contents;
 use super::infrastructure::Infrastructure;
+use super::inventory::KeptInventory;
+use super::secrets::Secrets;
 use super::{Options, Provisioner, RenderInput, Request};
-use crate::ports::{Cloud, ClusterApi, Code, Connector, Kind, Provider};
-use crate::{Task, TaskError};
+use crate::ports::{Cloud, ClusterApi, Code, Connector, Kind, Provider, Tools};
+use crate::{Sources, Task, TaskError};
 
 const API_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Those of the Deployment that runs `clm-agent replace`.
@@ -29,7 +32,10 @@ pub struct UpdateContext<'a> {
     /// The custom resource definitions among the channel's manifests.
     pub definitions: Vec<Manifest>,
     /// While the manifests wait for the pools.
-    pub(super) manifests_ahead: Mutex<Option<Arc<Rendering>>>,
+    pub(super) manifests_ahead: Mutex<Option<Arc<Contents>>>,
+    pub(super) inventory: tokio::sync::Mutex<KeptInventory>,
+    pub(super) sources: &'a Sources,
+    tools: &'a dyn Tools,
     /// The channel installs `clm-agent`.
     brings_agent: bool,
     connector: &'a dyn Connector,
@@ -53,7 +59,7 @@ impl<'a> UpdateContext<'a> {
         request: &'a Request,
         channel: Channel,
     ) -> Result<Self, TaskError> {
-        let Provisioner { provider, connector, options, .. } = provisioner;
+        let Provisioner { sources, provider, connector, tools, options } = provisioner;
         let cluster = &request.cluster;
         let cloud = match cluster.platform() {
             Some(Platform::Aws | Platform::Eks) => {
@@ -70,6 +76,9 @@ impl<'a> UpdateContext<'a> {
             input: RenderInput::new(channel, request, options),
             definitions: Vec::new(),
             manifests_ahead: Mutex::default(),
+            inventory: Default::default(),
+            sources,
+            tools: tools.as_ref(),
             brings_agent: false,
             connector: connector.as_ref(),
             cloud,
@@ -78,13 +87,16 @@ impl<'a> UpdateContext<'a> {
     }
 
     /// Notes what the pools need to know of the manifests.
-    pub(super) fn expect(&mut self, rendering: &Rendering) {
-        let objects = || rendering.components.iter().flat_map(|component| &component.objects);
-        self.definitions = objects().filter(|object| object.is_definition()).cloned().collect();
-        self.brings_agent = objects().any(|object| {
+    pub(super) fn expect(&mut self, contents: &Contents) {
+        self.definitions.clone_from(&contents.definitions);
+        self.brings_agent = contents.objects.iter().any(|object| {
             let labels = &object.object()["metadata"]["labels"];
             object.kind() == "Deployment" && AGENT_LABELS.iter().all(|(key, value)| labels[key] == *value)
         });
+    }
+
+    pub(super) fn secrets(&self) -> Secrets<'a> {
+        Secrets { task: self.task, tools: self.tools, is_masked: false }
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -109,6 +121,12 @@ impl<'a> UpdateContext<'a> {
             self.task.read("connect to the cluster", || self.connector.connect(self.cluster(), access.clone())).await
         };
         self.api.get_or_try_init(connect).await
+    }
+
+    /// `None` while the control plane is down, or yet to be made.
+    pub(super) async fn api_if_up(&self) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
+        let Ok(api) = self.api().await else { return Ok(None) };
+        Ok(self.task.abortable(self.task.await_answer(api.ping())).await?.is_ok().then_some(api))
     }
 
     pub async fn ready_api(&self) -> Result<&Arc<dyn ClusterApi>, TaskError> {

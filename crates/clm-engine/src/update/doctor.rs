@@ -1,13 +1,19 @@
 //! Checks that a cluster can be reached with the rights that an update needs. No call is tried twice.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use clm_core::cluster::{Lifecycle, Platform};
-use clm_core::{list_briefly, time};
+use clm_core::cluster::{Cluster, Lifecycle, Platform};
+use clm_core::{list_briefly, time, yaml};
+use clm_render::sops::{self, Encrypted};
+use clm_render::{Channel, Entry, addons};
 use serde::Serialize;
+use tokio_util::sync::CancellationToken;
 
-use super::{Provisioner, RenderInput, Request};
+use super::{Provisioner, Request};
 use crate::ports::{self, Access, ClusterApi, Error};
+use crate::{Clock, Task};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 const DRAIN_RIGHTS: [(&str, &str); 11] = [
@@ -23,9 +29,9 @@ const DRAIN_RIGHTS: [(&str, &str); 11] = [
     ("get", "persistentvolumes"),
     ("list", "volumeattachments.storage.k8s.io"),
 ];
-/// What nearly every channel applies. A plan tries the channel's own objects.
-const APPLY_RIGHTS: [(&str, &str); 3] =
-    [("patch", "configmaps"), ("patch", "deployments.apps"), ("create", "namespaces")];
+/// What nearly every channel applies, and the inventory needs. A plan tries the channel's own objects.
+const APPLY_RIGHTS: [(&str, &str); 4] =
+    [("patch", "configmaps"), ("patch", "secrets"), ("patch", "deployments.apps"), ("create", "namespaces")];
 const IAM_ADVICE: &str = "attach deploy/iam/cluster-account.json to the role that clm has in this account";
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -79,7 +85,33 @@ async fn rights(api: &dyn ClusterApi, wanted: &[(&str, &str)]) -> ports::Result<
     }
 }
 
+/// The programs that a channel may need for a cluster. They are told from the text, since nothing can be rendered
+/// without them.
+fn needed_programs(channel: &Channel, cluster: &Cluster) -> BTreeSet<&'static str> {
+    let mut needed = BTreeSet::new();
+    for (path, entry) in channel.0.iter().flat_map(|(_, tree)| &tree.0) {
+        let Entry::File(bytes) = entry else { continue };
+        needed.extend(Encrypted::recognise(path, bytes).map(|_| ports::SOPS));
+        let text = yaml::decode(bytes).ok().filter(|_| path.starts_with(addons::DIRECTORY)).unwrap_or_default();
+        for program in [ports::HELM, ports::KUSTOMIZE] {
+            let has_key = |line: &str| line.contains(&format!("{program}:")) || line.contains(&format!("{program}\":"));
+            needed.extend(text.lines().any(|line| !line.starts_with('#') && has_key(line)).then_some(program));
+        }
+    }
+    let has_items = cluster.config_items.values().any(|value| value.starts_with(sops::ITEM_PREFIX));
+    needed.extend(has_items.then_some(ports::SOPS));
+    needed
+}
+
 impl Provisioner {
+    async fn examine_programs(&self, exam: &mut Examination, request: &Request) {
+        let channel = self.sources.load(&request.revision).await.unwrap_or_default();
+        for program in needed_programs(&channel, &request.cluster) {
+            let version = async { self.tools.version(program).await.map(|version| ((), version)) };
+            exam.check(program, &format!("install {program}, or use clm's image, which has it"), version).await;
+        }
+    }
+
     /// Gives the way in that the cloud tells of, or `None` if there is no API server to try.
     async fn examine_account(&self, exam: &mut Examination, request: &Request) -> Option<Option<Access>> {
         let cluster = &request.cluster;
@@ -118,8 +150,8 @@ impl Provisioner {
 
     async fn examine_plugin(&self, exam: &mut Examination, request: &Request) {
         let list = async {
-            let mut input = RenderInput::new(self.sources.load(&request.revision).await?, request, &self.options);
-            input.settle_items();
+            let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
+            let input = self.without_rendering(&task, request).await.map_err(Error::permanent)?.input;
             let name = input.cluster.item("plugin").ok_or(Error::permanent("the config item plugin is missing"))?;
             Ok((
                 (),
@@ -134,6 +166,7 @@ impl Provisioner {
 
     pub async fn examine(&self, request: &Request, exam: &mut Examination) {
         let cluster = &request.cluster;
+        self.examine_programs(exam, request).await;
         if cluster.needs_plugin() {
             self.examine_plugin(exam, request).await;
         }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use clm_core::node::Node;
 use clm_core::state::{Applied, WorkloadRef};
 use clm_core::time;
-use clm_render::Rendering;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{UpdateContext, manifests};
+use super::UpdateContext;
+use super::contents::Contents;
 use crate::TaskError;
 use crate::ports::{Deadline, Lack};
 
@@ -36,10 +36,10 @@ impl Health {
 
 impl UpdateContext<'_> {
     /// All that a health check needs to know of the channel.
-    pub(super) fn applied(&self, rendering: &Rendering) -> Applied {
-        let objects = manifests::in_order(self.task, &rendering.components);
+    pub(super) fn applied(&self, contents: &Contents) -> Applied {
+        let of_addons = contents.addons.iter().filter(|addon| addon.waits).flat_map(|addon| &addon.objects);
         Applied {
-            workloads: objects.into_iter().filter_map(WorkloadRef::of).collect(),
+            workloads: contents.components.iter().chain(of_addons).filter_map(WorkloadRef::of).collect(),
             context: self.cluster().item("kubeconfig_context").map(str::to_owned),
             health_timeout_seconds: self.input.settings(None).unwrap_or_default().0.health_timeout.as_secs(),
         }

@@ -1,14 +1,21 @@
 //! Brings one cluster to one revision. Every step can be repeated, and changes nothing if it has been done.
 
+pub mod addons;
+mod contents;
 pub(crate) mod context;
 pub mod doctor;
+mod drift;
 mod health;
 pub(crate) mod infrastructure;
+mod inventory;
 pub(crate) mod manifests;
 mod pipeline;
 pub mod plan;
+mod prune;
+mod records;
 mod render_input;
 mod rendering;
+mod secrets;
 mod stamp;
 
 use std::sync::Arc;
@@ -16,20 +23,24 @@ use std::time::Duration;
 
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
+use clm_core::drift::DriftedObject;
 use clm_core::settings::{DrainSettings, RollSettings};
 use clm_core::state::Applied;
 use clm_core::state::Stamp;
 use clm_render::{Channel, Rendering};
 use futures::FutureExt;
+use jiff::Timestamp;
 
 pub(crate) use context::UpdateContext;
+pub use drift::DriftCheck;
 pub use health::Health;
 pub use plan::Preview;
 pub use render_input::RenderInput;
+pub use secrets::Secrets;
 pub use stamp::Owner;
 
 use crate::pools::BackendPools;
-use crate::ports::{Connector, Provider};
+use crate::ports::{Connector, Provider, Tools};
 pub use crate::roll::HealthMemory;
 use crate::status::Phase;
 use crate::{Sources, Task, TaskError};
@@ -57,6 +68,7 @@ pub struct Provisioner {
     pub sources: Sources,
     pub provider: Arc<dyn Provider>,
     pub connector: Arc<dyn Connector>,
+    pub tools: Arc<dyn Tools>,
     pub options: Options,
 }
 
@@ -66,6 +78,8 @@ pub struct Request {
     /// The listed clusters of its account, itself included.
     pub account: Arc<[Arc<Cluster>]>,
     pub revision: String,
+    /// The cluster's record has the registry edits up to then.
+    pub edited: Option<Timestamp>,
     /// Its list of pools has been the same for long enough to believe that a missing one is meant to go.
     pub may_remove_pools: bool,
     /// Pools that are left as they are if the record lacks them, since a later release has them.
@@ -84,11 +98,18 @@ pub struct Report {
     /// Config items that describe a managed control plane, and that the registry lacks.
     pub items: Strings,
     pub applied: Option<Applied>,
+    /// The objects that have left the channel, and stay in the cluster.
+    pub left_behind: Vec<DriftedObject>,
 }
 
 impl Provisioner {
+    pub fn secrets<'a>(&'a self, task: &'a Task) -> Secrets<'a> {
+        Secrets { task, tools: self.tools.as_ref(), is_masked: false }
+    }
+
     async fn load(&self, task: &Task, request: &Request) -> Result<Channel, TaskError> {
-        task.read("load the channel", || self.sources.load(&request.revision)).await
+        let channel = task.read("load the channel", || self.sources.load(&request.revision)).await?;
+        self.secrets(task).decrypt_templates(channel).await
     }
 
     /// Learns all that the templates need, and renders all that can be rendered. It changes nothing.
@@ -100,7 +121,6 @@ impl Provisioner {
         let mut update = UpdateContext::new(self, task, request, self.load(task, request).await?).await?;
         update.gather_facts().await?;
         let rendering = update.render(true).await?;
-        update.expect(&rendering);
         Ok((update, rendering))
     }
 
@@ -118,17 +138,29 @@ impl Provisioner {
 
     /// What an update would report for the health check.
     pub async fn applied(&self, task: &Task, request: &Request) -> Result<Applied, TaskError> {
-        let (update, rendering) = self.prepare(task, request).await.map_err(|error| task.masked(error))?;
-        Ok(update.applied(&rendering))
+        let work = async {
+            let (update, rendering) = self.prepare(task, request).await?;
+            Ok(update.applied(&update.contents(&rendering, Some(update.api().await?.as_ref())).await?))
+        };
+        work.await.map_err(|error| task.masked(error))
     }
 
-    /// It reads nothing of the channel.
-    pub async fn health(&self, task: &Task, request: &Request, applied: &Applied) -> Result<Health, TaskError> {
+    /// It reads nothing of the channel. `context` is the item `kubeconfig_context`, which may be one of its defaults.
+    async fn without_channel<'a>(
+        &'a self,
+        task: &'a Task,
+        request: &'a Request,
+        context: Option<&str>,
+    ) -> Result<UpdateContext<'a>, TaskError> {
         let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
-        if let Some(context) = &applied.context {
-            update.input.cluster.config_items.entry("kubeconfig_context".to_owned()).or_insert(context.clone());
+        if let Some(context) = context {
+            update.input.cluster.config_items.entry("kubeconfig_context".to_owned()).or_insert(context.to_owned());
         }
-        update.health(applied).await
+        Ok(update)
+    }
+
+    pub async fn health(&self, task: &Task, request: &Request, applied: &Applied) -> Result<Health, TaskError> {
+        self.without_channel(task, request, applied.context.as_deref()).await?.health(applied).await
     }
 
     /// Leaves the owner's stamp in a cluster that needs no update.
@@ -152,15 +184,22 @@ impl Provisioner {
         request: &'a Request,
     ) -> Result<UpdateContext<'a>, TaskError> {
         let channel = task.abortable(self.sources.load(&request.revision)).await?.unwrap_or_default();
-        let mut update = UpdateContext::new(self, task, request, channel).await?;
+        let decrypted = self.secrets(task).decrypt_templates(channel.clone()).await;
+        let mut update = UpdateContext::new(self, task, request, decrypted.unwrap_or(channel)).await?;
         update.input.settle_items();
+        if let Err(TaskError::Failed(error)) = update.secrets().decrypt_items(&mut update.input.cluster).await {
+            task.warn(error);
+        }
         Ok(update)
     }
 
     pub async fn plan(&self, task: &Task, request: &Request, depth: plan::Depth) -> Result<plan::Plan, TaskError> {
         let work = async {
-            let (update, rendering) = self.prepare(task, request).await?;
-            plan::make(&update, &rendering, depth).await
+            let (mut update, rendering) = self.prepare(task, request).await?;
+            let api = if rendering.addons.is_empty() { None } else { update.api_if_up().await?.cloned() };
+            let contents = update.contents(&rendering, api.as_deref()).await?;
+            update.expect(&contents);
+            plan::make(&update, &rendering, &contents, depth).await
         };
         work.await.map_err(|error| task.masked(error))
     }
@@ -191,6 +230,7 @@ impl Provisioner {
         if request.cluster.needs_channel_to_leave() {
             update.input.channel = self.load(task, request).await?;
             update.input.settle_items();
+            update.secrets().decrypt_items(&mut update.input.cluster).await?;
         }
         Ok(update)
     }

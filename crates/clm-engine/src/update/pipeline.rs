@@ -1,5 +1,6 @@
 //! The steps of an update in their order: infrastructure, pools, manifests, removal.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::marks::{self, Role};
@@ -7,6 +8,7 @@ use clm_core::node::Node;
 use clm_core::roll::Goal;
 use clm_render::{PoolSpec, Rendering};
 
+use super::contents::Contents;
 use super::{Report, UpdateContext};
 use crate::pools::{BackendPools, OpenPool};
 use crate::ports::Pods;
@@ -31,40 +33,83 @@ struct Pipeline<'a> {
     backends: Vec<BackendPools<'a>>,
 }
 
+/// The objects of a rendering, and whether they may be applied. Until the API server answers, charts can only be tried.
+async fn first_contents(update: &UpdateContext<'_>, rendering: &Rendering) -> Result<(Contents, bool), TaskError> {
+    if rendering.addons.is_empty() || rendering.has_placeholders {
+        return Ok((update.contents_with(rendering, Vec::new()), rendering.addons.is_empty()));
+    }
+    Ok(match update.api_if_up().await? {
+        Some(api) => (update.contents(rendering, Some(api.as_ref())).await?, true),
+        None if update.is_new() => (update.contents(rendering, None).await?, false),
+        // This update may be what repairs the control plane, and a chart may not render without that.
+        None => (update.contents_with(rendering, Vec::new()), false),
+    })
+}
+
 pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<Report, TaskError> {
-    update.check_api_versions(&rendering).await?;
-    let rendering = std::sync::Arc::new(update.apply_infrastructure(rendering).await?);
-    *lock(&update.manifests_ahead) = Some(rendering.clone());
-    let pipeline = Pipeline { update: &update, specs: &rendering.pools, backends: BackendPools::all(&update) };
-    let replaces = !update.options.apply_only;
+    let (mut contents, mut is_final) = first_contents(&update, &rendering).await?;
+    update.check_api_versions(&contents).await?;
+    let rendering = update.apply_infrastructure(rendering).await?;
+    if update.infrastructure().is_some() {
+        (contents, is_final) = first_contents(&update, &rendering).await?;
+    }
+    update.expect(&contents);
+    let mut contents = Arc::new(contents);
+    *lock(&update.manifests_ahead) = is_final.then(|| contents.clone());
+    Pipeline::new(&update, &rendering.pools).apply(PoolTier::ControlPlane).await?;
+    let api = update.ready_api().await?.clone();
+    if !is_final {
+        contents = Arc::new(update.contents(&rendering, Some(api.as_ref())).await?);
+        update.expect(&contents);
+        *lock(&update.manifests_ahead) = Some(contents.clone());
+    }
+    finish(&update, &rendering, &contents).await
+}
+
+/// From the point at which the API server answers.
+async fn finish(update: &UpdateContext<'_>, rendering: &Rendering, contents: &Contents) -> Result<Report, TaskError> {
+    let pipeline = Pipeline::new(update, &rendering.pools);
+    let (replaces, is_rollback) = (!update.options.apply_only, update.request.is_rollback);
     let rolls_at_once = replaces && !update.is_new();
     let replace = async |tier| if rolls_at_once { pipeline.roll(tier, Goal::Replace).await } else { Ok(()) };
+    // A new cluster's nodes become Ready only once the network add-on is in.
+    let boot = async || {
+        pipeline.roll(PoolTier::ControlPlane, Goal::Boot).await?;
+        pipeline.roll(PoolTier::Workers, Goal::Boot).await
+    };
 
-    pipeline.apply(PoolTier::ControlPlane).await?;
-    update.ready_api().await?;
+    if is_rollback {
+        update.begin_undoing(contents).await?;
+    }
+    if !update.is_new() {
+        update.apply_before_nodes(contents, pipeline.is_empty(PoolTier::ControlPlane) && !is_rollback).await?;
+    }
     replace(PoolTier::ControlPlane).await?;
     // Only the new control plane can judge the manifests. A rollback restores the nodes whatever it says of them.
     let mut checked = None;
-    if !update.request.is_rollback && !pipeline.is_empty(PoolTier::Workers) {
-        checked = Some((update.check_manifests(&rendering).await?, update.task.clock.after(CHECK_VALIDITY)));
+    if !is_rollback && !pipeline.is_empty(PoolTier::Workers) {
+        checked = Some((update.check_manifests(contents).await?, update.task.clock.after(CHECK_VALIDITY)));
     }
     pipeline.apply(PoolTier::Workers).await?;
     replace(PoolTier::Workers).await?;
     lock(&update.manifests_ahead).take();
     let has_changed = update.task.progress.with(|progress| progress.has_changed);
     let checked = checked.filter(|(_, until)| !has_changed && update.task.clock.now() < *until);
-    update.apply_manifests(&rendering, checked.map(|(compared, _)| compared)).await?;
+    let compared = update.apply_components(contents, checked.map(|(compared, _)| compared)).await?;
+    let boots = replaces && update.is_new();
+    // Add-ons need nodes to become healthy, and the nodes may need one of the add-ons.
+    let boots_with_addons = boots && !contents.addons.is_empty();
+    let early_boot = async { if boots_with_addons { boot().await } else { Ok(()) } };
+    let (left_behind, ()) = tokio::try_join!(Box::pin(update.apply_addons(contents, &compared)), Box::pin(early_boot))?;
     pipeline.apply(PoolTier::AfterManifests).await?;
     replace(PoolTier::AfterManifests).await?;
-    // A new cluster's nodes become Ready only once the network add-on is in.
-    if replaces && update.is_new() {
+    if boots && !boots_with_addons {
         update.task.enter(Phase::Workers);
-        pipeline.roll(PoolTier::ControlPlane, Goal::Boot).await?;
-        pipeline.roll(PoolTier::Workers, Goal::Boot).await?;
+        boot().await?;
     }
     let kept_pools = pipeline.remove_unlisted().await?;
     if replaces {
-        roll::await_moved_workloads(&update).await?;
+        roll::await_moved_workloads(update).await?;
         pipeline.sweep(kept_pools.is_empty()).await?;
     }
     let mut items = update.input.control_plane_items.clone();
@@ -72,7 +117,7 @@ pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<
     if let Some(owner) = &update.request.owner {
         update.renew_stamp(owner).await?;
     }
-    Ok(Report { kept_pools, items, applied: Some(update.applied(&rendering)) })
+    Ok(Report { kept_pools, items, applied: Some(update.applied(contents)), left_behind })
 }
 
 /// Undoes what an unfinished update has left, as far as that takes no eviction.
@@ -83,7 +128,7 @@ pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
     {
         return Ok(());
     }
-    let pipeline = Pipeline { update, specs: &[], backends: BackendPools::all(update) };
+    let pipeline = Pipeline::new(update, &[]);
     for BackendPools { backend, .. } in &pipeline.backends {
         let mut open = Vec::new();
         for name in backend.deployed().await? {
@@ -95,6 +140,10 @@ pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
 }
 
 impl<'a> Pipeline<'a> {
+    fn new(update: &'a UpdateContext<'a>, specs: &'a [PoolSpec]) -> Self {
+        Self { update, specs, backends: BackendPools::all(update) }
+    }
+
     fn specs_in(&self, tier: PoolTier, pools: &BackendPools) -> Vec<&'a PoolSpec> {
         let mut specs = pools.specs(self.specs);
         specs.retain(|spec| match tier {

@@ -77,6 +77,7 @@ impl UpdateContext<'_> {
     }
 
     pub(super) async fn decrypt_items(&mut self) -> Result<(), TaskError> {
+        self.secrets().decrypt_items(&mut self.input.cluster).await?;
         for (key, value) in self.cluster().config_items.clone() {
             let Some(encoded) = value.strip_prefix(KMS_PREFIX) else { continue };
             let packed: String = encoded.split_whitespace().collect();

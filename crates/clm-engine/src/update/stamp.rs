@@ -31,11 +31,6 @@ impl UpdateContext<'_> {
         }
     }
 
-    async fn api_if_up(&self) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
-        let Ok(api) = self.api().await else { return Ok(None) };
-        Ok(self.task.abortable(self.task.await_answer(api.ping())).await?.is_ok().then_some(api))
-    }
-
     async fn read_stamp(&self, api: &dyn ClusterApi) -> Result<Option<Stamp>, TaskError> {
         match self.task.ask("read the cluster's stamp", || api.read_stamp(&self.cluster().id)).await? {
             Err(error) if error.code != Code::Forbidden => Err(error.during("cannot read the cluster's stamp").into()),

@@ -2,30 +2,21 @@
 
 use clm_core::manifest::Manifest;
 use clm_core::{list_briefly, yaml};
-use serde_json::Value;
 
 use super::{Component, DELETIONS, Renderer};
 use crate::files::{Output, SourcePath};
+use crate::objects::expand;
 
-const TOP_ENTRIES: [&str; 6] =
-    ["cf-manifests", "channel.yaml", "cluster.yaml", "config-defaults.yaml", "manifests", "node-pools"];
-
-/// The objects that a document stands for, each with its line. The items of a list such as `RoleList` need no kind.
-fn expand(node: &yaml::Node, found: &mut Vec<(usize, Value)>) {
-    let text = |key: &str| node.get(key).and_then(yaml::Node::text).unwrap_or_default();
-    // A custom kind may end in the same word.
-    let is_list =
-        |kind: &&str| node.get("items").is_some() && (kind.is_empty() || node.at(&["metadata", "name"]).is_none());
-    let Some(kind) = text("kind").strip_suffix("List").filter(is_list) else {
-        return found.push((node.line, node.to_json()));
-    };
-    let first = found.len();
-    node.get("items").into_iter().flat_map(yaml::Node::items).for_each(|item| expand(item, found));
-    for item in found[first..].iter_mut().filter_map(|(_, item)| item.as_object_mut()).filter(|_| !kind.is_empty()) {
-        item.entry("kind").or_insert(kind.into());
-        item.entry("apiVersion").or_insert(text("apiVersion").into());
-    }
-}
+const TOP_ENTRIES: [&str; 8] = [
+    "addons",
+    "cf-manifests",
+    "channel.yaml",
+    "cluster.yaml",
+    "config-defaults.yaml",
+    "config-secrets.yaml",
+    "manifests",
+    "node-pools",
+];
 
 impl Renderer<'_> {
     pub(super) fn objects(&self, output: &Output) -> Vec<Manifest> {

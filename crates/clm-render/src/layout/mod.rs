@@ -1,5 +1,6 @@
 //! Renders a whole channel for one cluster. `docs/channels.md` describes the layout.
 
+mod addons;
 mod components;
 mod pools;
 
@@ -14,6 +15,7 @@ use gotemplate::Value;
 use serde::Deserialize;
 use serde_saphyr::Spanned;
 
+use crate::addons::AddonSpec;
 use crate::boot::BootSpec;
 use crate::channel::Channel;
 use crate::facts::{Fact, Facts};
@@ -45,6 +47,8 @@ pub struct Rendering {
     pub cluster_stack: Option<StackSpec>,
     pub extra_stacks: Vec<StackSpec>,
     pub components: Vec<Component>,
+    /// Each stands behind those that it comes after.
+    pub addons: Vec<AddonSpec>,
     pub pools: Vec<PoolSpec>,
     /// Each template's output as it is, by the path that `clm render` writes it to.
     pub outputs: Vec<(String, Vec<u8>)>,
@@ -74,6 +78,16 @@ pub struct PoolSpec {
     pub pool: NodePool,
     pub files: Option<NodeFiles>,
     pub machines: MachineSpec,
+}
+
+impl PoolSpec {
+    /// The Kubernetes objects that describe the pool, if any do.
+    pub fn objects(&self) -> &[Manifest] {
+        match &self.machines {
+            MachineSpec::Karpenter(objects) => objects,
+            _ => &[],
+        }
+    }
 }
 
 pub enum MachineSpec {
@@ -150,6 +164,7 @@ impl Renderer<'_> {
             self.extra_stacks();
         }
         self.components();
+        self.addons();
         for pool in
             cluster.node_pools.iter().filter(|pool| !pool.is_master() || cluster.platform() != Some(Platform::Eks))
         {

@@ -91,6 +91,8 @@ pub struct Cluster {
     /// By kind, namespace and name.
     pub objects: BTreeMap<(String, String, String), Value>,
     pub stamp: Option<clm_core::state::Stamp>,
+    /// What `clm` keeps in Secrets, by name.
+    pub records: BTreeMap<String, Vec<u8>>,
     pub events: Vec<String>,
     /// Every eviction request: the pod's name, and whether it was granted.
     pub evictions: Vec<(String, bool)>,

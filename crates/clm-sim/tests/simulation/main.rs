@@ -1,11 +1,13 @@
 //! The real engine against the simulated fleet, on virtual time.
 #![allow(clippy::unwrap_used)]
 
+mod addons;
 mod agent;
 mod creating;
 mod daemon;
 mod decommissioning;
 mod draining;
+mod drift;
 mod edits;
 mod faults;
 mod halting;

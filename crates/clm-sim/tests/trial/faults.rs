@@ -128,6 +128,10 @@ metadata:
   name: edition-{{ . }}
 {{ end }}"#;
     files.insert("cluster/manifests/web/edition.yaml".to_owned(), manifest.to_owned());
+    // Each release brings an object, and has the one before it pruned.
+    let marker = "{apiVersion: v1, kind: ConfigMap, metadata: {name: marker-{{ .Cluster.ConfigItems.release }} }}";
+    files.insert("cluster/manifests/web/marker.yaml".to_owned(), marker.to_owned());
+    files.insert("cluster/channel.yaml".to_owned(), "prune: true".to_owned());
 }
 
 fn cordon_by_hand(node: &mut Node) {

@@ -402,7 +402,7 @@ impl Trial {
         }
     }
 
-    /// Promise 6, and that the cluster has what its status says.
+    /// Promises 6 and 15, and that the cluster has what its status says.
     fn review_end(&mut self, cluster: &Cluster, state: &State) {
         let (id, head) = (cluster.id.as_str(), self.commits.iter().find(|commit| commit.id == self.head).unwrap());
         state.leftovers().iter().for_each(|left| self.referee.require(6, false, || format!("{id} has {left}")));
@@ -428,6 +428,8 @@ impl Trial {
             && state.aws.instances().all(|(_, it)| it.image == head.image)
             && versions.len() < 2;
         self.referee.require(6, is_there, || format!("{id} is said to be at {}, and is not", head.id));
+        let markers: Vec<_> = state.kube.objects.keys().filter_map(|(.., name)| name.strip_prefix("marker-")).collect();
+        self.referee.require(15, markers == [&head.release], || format!("{id} has the objects of {markers:?}"));
     }
 
     pub fn review(&mut self, has_converged: bool, log: &str) {
@@ -473,6 +475,7 @@ impl Trial {
                 may_remove_pools: true,
                 health: Arc::default(),
                 later_pools: Vec::new(),
+                edited: None,
                 is_rollback: false,
                 owner: None,
             };

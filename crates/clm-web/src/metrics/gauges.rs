@@ -78,6 +78,24 @@ impl Gauges {
         Ok(())
     }
 
+    pub fn drift(&self, clusters: &[ClusterView]) -> Result<()> {
+        let help = "Objects that differ from the release that their cluster has, by how.";
+        let objects = self.gauge("clm_drift_objects", help, &["cluster", "state"])?;
+        let failing =
+            self.gauge("clm_drift_check_failing", "Whether the last check for drift has failed.", &["cluster"])?;
+        for cluster in clusters {
+            cluster.drift.with(|report| {
+                for (state, count) in &report.counts {
+                    objects.with_label_values(&[cluster.id.as_str(), &label(state)]).set(*count as f64);
+                }
+                if report.error.is_some() {
+                    failing.with_label_values(&[cluster.id.as_str()]).set(1.0);
+                }
+            });
+        }
+        Ok(())
+    }
+
     pub fn updates(&self, clusters: &[ClusterView]) -> Result<()> {
         let nodes = self.gauge("clm_pool_nodes", "A rolling pool's nodes.", &["cluster", "pool", "state"])?;
         let left = self.gauge(

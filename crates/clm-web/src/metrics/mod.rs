@@ -143,6 +143,7 @@ impl Web {
         gauges.fleet(&snapshot)?;
         gauges.stages(&snapshot.stages)?;
         gauges.updates(&snapshot.clusters)?;
+        gauges.drift(&snapshot.clusters)?;
         if let Some(processes) = &self.processes {
             gauges.single("clm_process_permits", "Child processes that may run at once.", processes.limit())?;
             gauges.single("clm_process_permits_in_use", "Child processes that are running.", processes.running())?;

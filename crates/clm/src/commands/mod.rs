@@ -14,6 +14,7 @@ pub mod provision;
 pub mod remote;
 pub mod schedule;
 pub mod status;
+pub mod sync;
 
 use std::sync::Arc;
 

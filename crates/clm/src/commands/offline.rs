@@ -6,9 +6,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use clm_core::calendar;
 use clm_core::registry::Entry;
-use clm_engine::update::RenderInput;
+use clm_engine::update::addons::AddonRenderer;
+use clm_engine::update::{RenderInput, Secrets};
 use clm_engine::{Clock, Task};
-use clm_render::{FactsFile, FaultCode, Findings, KMS_PREFIX, Rendering};
+use clm_render::{FactsFile, Fault, FaultCode, Findings, KMS_PREFIX, Rendering, sops};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -17,9 +18,6 @@ use crate::output;
 use crate::output::Format;
 use crate::survey::Survey;
 use crate::wiring::Archive;
-
-/// `<secret>` in base64, so that a template can decode it as it would the real value.
-const MASKED: &str = "PHNlY3JldD4=";
 
 #[derive(clap::Args)]
 pub struct Offline {
@@ -40,7 +38,7 @@ pub struct RenderArgs {
     /// Where to write
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// Decrypt config items with KMS, and write them out unmasked
+    /// Decrypt secrets with KMS and SOPS, and write them out unmasked
     #[arg(long)]
     show_secrets: bool,
     #[command(flatten)]
@@ -72,26 +70,49 @@ impl Offline {
     }
 }
 
-async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: bool) -> Result<Rendering> {
+/// Adds each add-on's objects and hooks to the outputs, as `addons/NAME.yaml`.
+async fn render_addons(secrets: Secrets<'_>, input: &RenderInput, rendering: &mut Rendering) -> Result<()> {
+    let renderer = AddonRenderer { secrets, cluster: &input.cluster, api: None, inventory: &Default::default() };
+    match renderer.render_all(rendering).await {
+        Ok(addons) => {
+            for addon in addons {
+                let objects = addon.bundle.objects.iter().chain(&addon.bundle.hooks);
+                let text = serde_saphyr::to_string_multiple(&Vec::from_iter(objects.map(|it| it.object())))?;
+                rendering.outputs.push((format!("addons/{}.yaml", addon.name), text.into_bytes()));
+            }
+        }
+        Err(error) => rendering.findings.faults.push(Fault::new("add-on", None, secrets.task.mask(&error.to_string()))),
+    }
+    rendering.findings.warnings.extend(secrets.task.progress.get().warnings);
+    Ok(())
+}
+
+async fn render_cluster(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: bool) -> Result<Rendering> {
     let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
-    let mut input =
-        RenderInput::new(provisioner.sources.load(&request.revision).await?, &request, &provisioner.options);
+    let mut task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
+    task.is_quiet = true;
+    let secrets = Secrets { is_masked: !show_secrets, ..provisioner.secrets(&task) };
+    let channel = provisioner.sources.load(&request.revision).await?;
+    let mut input = RenderInput::new(secrets.decrypt_templates(channel.clone()).await?, &request, &provisioner.options);
     input.facts = facts.for_cluster(entry.cluster.id.as_str());
     let early = input.settle_items();
     if !early.findings.faults.is_empty() {
         return Ok(early);
     }
-    let mut secrets = input.cluster.config_items.values_mut().filter(|value| value.starts_with(KMS_PREFIX)).peekable();
-    let is_masked = secrets.peek().is_some() && !show_secrets;
-    if is_masked {
-        secrets.for_each(|value| MASKED.clone_into(value));
-    } else if secrets.peek().is_some() {
-        provisioner
-            .decrypt(&Task::new(Clock::System, CancellationToken::new(), Arc::new(())), &request, &mut input)
-            .await?;
+    let listed = input.cluster.clone();
+    if !show_secrets {
+        secrets.decrypt_items(&mut input.cluster).await?;
+        let encrypted = input.cluster.config_items.values_mut().filter(|value| value.starts_with(KMS_PREFIX));
+        encrypted.for_each(|value| sops::STAND_IN.clone_into(value));
+    } else if listed.config_items.values().any(|value| value.starts_with(KMS_PREFIX)) {
+        provisioner.decrypt(&task, &request, &mut input).await?;
+    } else {
+        secrets.decrypt_items(&mut input.cluster).await?;
     }
+    let is_masked = !show_secrets && (input.cluster != listed || input.channel.0 != channel.0);
     input.assume_control_plane();
     let mut rendering = input.render(input.facts.cluster.cluster_stack_outputs.is_empty());
+    render_addons(secrets, &input, &mut rendering).await?;
     let Findings { faults, warnings, .. } = &mut rendering.findings;
     let unchecked = faults.extract_if(.., |fault| is_masked && fault.code == FaultCode::BadKey);
     warnings.extend(
@@ -111,7 +132,7 @@ async fn draw(survey: &Survey, entry: &Entry, facts: &FactsFile, show_secrets: b
 pub async fn render(args: RenderArgs) -> Result<()> {
     let (survey, facts) = args.offline.open().await?;
     let entry = survey.select(std::slice::from_ref(&args.cluster))?[0];
-    let Rendering { outputs, findings, .. } = draw(&survey, entry, &facts, args.show_secrets).await?;
+    let Rendering { outputs, findings, .. } = render_cluster(&survey, entry, &facts, args.show_secrets).await?;
     // The output has the channel's own layout, and would overwrite its templates.
     let directories = args
         .offline
@@ -185,7 +206,7 @@ pub async fn validate(args: ValidateArgs) -> Result<()> {
             }));
         let window = entry.cluster.item("maintenance_window").and_then(|item| calendar::windows(item).err());
         found.extend(window.map(|fault| ("error", id, fault)));
-        match draw(&survey, entry, &facts, false).await {
+        match render_cluster(&survey, entry, &facts, false).await {
             Ok(Rendering { findings, .. }) => {
                 found.extend(findings.warnings.into_iter().map(|warning| ("warning", id, warning)));
                 found.extend(findings.faults.iter().map(|fault| ("error", id, fault.to_string())));

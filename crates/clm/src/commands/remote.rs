@@ -1,6 +1,6 @@
 //! The commands that talk to a running controller.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -78,6 +78,17 @@ impl Server {
         self.call(path, |client, url| client.get(url).query(query)).await
     }
 
+    pub async fn post(&self, path: &[&str], token_file: &Path, body: &impl serde::Serialize) -> Result<Value> {
+        let token =
+            std::fs::read_to_string(token_file).with_context(|| format!("cannot read {}", token_file.display()))?;
+        anyhow::ensure!(
+            !token.trim().is_empty() && !token.trim().contains(char::is_control),
+            "{} must hold the token, on one line",
+            token_file.display()
+        );
+        self.call(path, |client, url| client.post(url).bearer_auth(token.trim()).json(body)).await
+    }
+
     async fn call(
         &self,
         path: &[&str],
@@ -129,17 +140,8 @@ async fn send(
     Args { revision, stage, reason, by, api_token_file, server }: Args,
     rest: Request,
 ) -> Result<()> {
-    let token = std::fs::read_to_string(&api_token_file)
-        .with_context(|| format!("cannot read {}", api_token_file.display()))?;
-    anyhow::ensure!(
-        !token.trim().is_empty() && !token.trim().contains(char::is_control),
-        "{} must hold the token, on one line",
-        api_token_file.display()
-    );
     let request = Request { revision, stage, by, reason, ..rest };
-    let order = server
-        .call(&["orders", &label(command)], |client, url| client.post(url).bearer_auth(token.trim()).json(&request))
-        .await?;
+    let order = server.post(&["orders", &label(command)], &api_token_file, &request).await?;
     match server.output {
         Format::Json => return output::print_json(&order),
         Format::Text => output::print(serde_json::from_value::<Order>(order)?),

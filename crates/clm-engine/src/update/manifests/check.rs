@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use clm_core::inventory::Step;
 use clm_core::list_briefly;
 use clm_core::manifest::{Deletion, Manifest};
-use clm_render::Rendering;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Compared, READS_AT_ONCE, compare, in_order};
+use super::{Compared, READS_AT_ONCE, compare, missing_namespace};
 use crate::ports::{ClusterApi, Code, Kind, Served};
 use crate::update::UpdateContext;
+use crate::update::contents::Contents;
 use crate::{Task, TaskError};
 
 /// No change to one of these makes the server accept another object.
@@ -27,7 +28,7 @@ fn maturity(version: &str) -> (u32, u32, u32) {
 /// Whether another change of the same update may make the server accept what it has rejected.
 fn may_be_cured(rejected: &Compared, code: Code, all: &[Compared]) -> bool {
     let mut accepted = all.iter().filter(|other| other.is_change() && other.rejection().is_none());
-    if code == Code::Invalid {
+    if matches!(code, Code::Invalid | Code::Immutable) {
         accepted.any(|other| other.object.defines(rejected.object))
     } else {
         accepted.any(|other| !INERT_KINDS.contains(&other.object.kind()))
@@ -55,17 +56,19 @@ async fn is_deleted(
 }
 
 /// Fails for the rejections that nothing in the update can cure. `deletions` run before the objects are applied.
-pub(super) async fn refuse_rejected(
+async fn refuse_rejected(
     task: &Task,
     api: &dyn ClusterApi,
     all: &[Compared<'_>],
     deletions: &[Deletion],
+    excused: &[&Manifest],
 ) -> Result<(), TaskError> {
     let mut faults = Vec::new();
     for compared in all {
         let Some(error) = compared.rejection().filter(|error| error.kind == Kind::Permanent) else { continue };
         let object = compared.object;
-        if !may_be_cured(compared, error.code, all) && !is_deleted(task, api, object, deletions).await? {
+        let is_excused = excused.contains(&object) || may_be_cured(compared, error.code, all);
+        if !is_excused && !is_deleted(task, api, object, deletions).await? {
             faults.push(format!("cannot apply {object} from {}: {error}", object.origin));
         }
     }
@@ -91,17 +94,38 @@ pub(super) async fn refuse_vanishing_namespaces(
 
 impl UpdateContext<'_> {
     /// Has the server try each object out.
-    pub(in crate::update) async fn check_manifests<'r>(
+    pub(in crate::update) async fn check_manifests<'c>(
         &self,
-        rendering: &'r Rendering,
-    ) -> Result<Vec<Compared<'r>>, TaskError> {
+        contents: &'c Contents,
+    ) -> Result<Vec<Compared<'c>>, TaskError> {
+        self.check_objects(contents, &Vec::from_iter(&contents.objects)).await
+    }
+
+    pub(super) async fn check_objects<'c>(
+        &self,
+        contents: &Contents,
+        objects: &[&'c Manifest],
+    ) -> Result<Vec<Compared<'c>>, TaskError> {
         let (task, api) = (self.task, self.ready_api().await?.as_ref());
-        let compared = compare(task, api, &in_order(task, &rendering.components)).await?;
-        refuse_rejected(task, api, &compared, &rendering.deletions.pre_apply).await.map(|()| compared)
+        let compared = compare(task, api, objects).await?;
+        // A chart's namespace is yet to be made, and its hooks may make or delete what an object needs.
+        let mut excused = Vec::new();
+        let is_valid = |it: &&Compared| it.rejection().is_some_and(|error| error.code != Code::Invalid);
+        let rejected: Vec<&Manifest> = compared.iter().filter(is_valid).map(|it| it.object).collect();
+        for addon in contents.addons.iter().filter(|_| !rejected.is_empty()) {
+            let namespace = missing_namespace(task, api, addon.bundle.namespace.as_deref(), &[]).await?;
+            let has_hooks = self.step_of(addon).await == Step::Begun && !addon.hooks("pre").is_empty();
+            let is_in_it =
+                |object: &Manifest| namespace.as_ref().is_some_and(|it| object.namespace() == Some(it.name()));
+            excused.extend(
+                rejected.iter().filter(|object| is_in_it(object) || has_hooks && addon.objects.contains(object)),
+            );
+        }
+        refuse_rejected(task, api, &compared, &contents.deletions.pre_apply, &excused).await.map(|()| compared)
     }
 
     /// Finds API versions that are gone before anything changes. One that is merely too new may come with this update.
-    pub(in crate::update) async fn check_api_versions(&self, rendering: &Rendering) -> Result<(), TaskError> {
+    pub(in crate::update) async fn check_api_versions(&self, contents: &Contents) -> Result<(), TaskError> {
         let task = self.task;
         if self.is_new() && self.cluster().is_on_aws() {
             return Ok(());
@@ -117,13 +141,14 @@ impl UpdateContext<'_> {
             ));
             return Ok(());
         }
-        let deletions = rendering.deletions.pre_apply.iter().chain(&rendering.deletions.post_apply);
+        let deletions = contents.deletions.pre_apply.iter().chain(&contents.deletions.post_apply);
         for deletion in deletions.filter(|deletion| deletion.name.is_empty() || deletion.namespace.is_empty()) {
             task.read(format!("find what {} deletes", deletion.origin), || api.find(deletion)).await?;
         }
-        let (objects, mut seen) = (in_order(task, &rendering.components), BTreeSet::new());
+        let (objects, mut seen) = (&contents.objects, BTreeSet::new());
         let kinds = objects.iter().filter(|object| seen.insert((object.api_version(), object.kind())));
-        let kinds: Vec<_> = kinds.filter(|object| !objects.iter().any(|other| other.defines(object))).collect();
+        let kinds: Vec<_> =
+            kinds.filter(|object| !contents.definitions.iter().any(|other| other.defines(object))).collect();
         let looks: Vec<_> = kinds
             .iter()
             .map(|object| task.read("discover the API", || api.serves(object.api_version(), object.kind())))

@@ -2,32 +2,28 @@
 
 mod check;
 mod deletions;
+mod phase;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use clm_core::manifest::Manifest;
 use clm_core::waiting::Reason;
-use clm_render::{Component, Rendering, StackDeletion};
 use futures::{StreamExt, stream};
 
 pub use deletions::delete;
 
-use super::UpdateContext;
 use crate::ports::{ClusterApi, Code, Comparison, Difference, Error, Served};
-use crate::status::Phase;
 use crate::{Task, TaskError};
 
 const READS_AT_ONCE: usize = 16;
 const DEFINITION_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
 /// By [`Manifest::rank`], and then as the channel has them. Of an object that stands twice, the last counts.
-pub fn in_order<'a>(task: &Task, components: &'a [Component]) -> Vec<&'a Manifest> {
+pub fn in_order<'a>(task: &Task, all: impl IntoIterator<Item = &'a Manifest>) -> Vec<&'a Manifest> {
     let (mut seen, mut objects) = (BTreeMap::new(), Vec::<&Manifest>::new());
-    for object in components.iter().flat_map(|component| &component.objects) {
-        let at = *seen
-            .entry((object.group(), object.kind(), object.namespace().unwrap_or("default"), object.name()))
-            .or_insert(objects.len());
+    for object in all {
+        let at = *seen.entry(object.key()).or_insert(objects.len());
         match objects.get_mut(at) {
             Some(earlier) if earlier.object() == object.object() => {}
             Some(earlier) => task.warn(format_args!(
@@ -43,6 +39,7 @@ pub fn in_order<'a>(task: &Task, components: &'a [Component]) -> Vec<&'a Manifes
 }
 
 /// An object of the channel, and what an apply would do to it.
+#[derive(Clone)]
 pub struct Compared<'a> {
     pub object: &'a Manifest,
     /// `None` if that could not be found out. It then counts as changed, and its turn will tell why.
@@ -54,7 +51,7 @@ impl Compared<'_> {
         self.comparison.as_ref().map(|comparison| comparison.difference)
     }
 
-    fn is_change(&self) -> bool {
+    pub fn is_change(&self) -> bool {
         self.difference() != Some(Difference::None)
     }
 
@@ -79,21 +76,78 @@ pub async fn compare<'a>(
     Ok(objects.iter().zip(found).map(|(object, found)| Compared { object, comparison: found.ok() }).collect())
 }
 
-pub async fn apply(task: &Task, api: &dyn ClusterApi, components: &[Component]) -> Result<(), TaskError> {
-    apply_compared(task, api, compare(task, api, &in_order(task, components)).await?).await
+/// Compares only those that `known` lacks.
+pub async fn compare_anew<'a>(
+    task: &Task,
+    api: &dyn ClusterApi,
+    objects: &[&'a Manifest],
+    known: &[Compared<'_>],
+) -> Result<Vec<Compared<'a>>, TaskError> {
+    let known: BTreeMap<_, _> = known.iter().map(|it| (it.object.key(), &it.comparison)).collect();
+    let unknown: Vec<&Manifest> = objects.iter().copied().filter(|it| !known.contains_key(&it.key())).collect();
+    let mut fresh = compare(task, api, &unknown).await?.into_iter();
+    let pick = |object: &&'a Manifest| match known.get(&object.key()) {
+        Some(comparison) => Some(Compared { object, comparison: Option::clone(comparison) }),
+        None => fresh.next(),
+    };
+    Ok(objects.iter().filter_map(pick).collect())
 }
 
-async fn apply_compared(task: &Task, api: &dyn ClusterApi, mut early: Vec<Compared<'_>>) -> Result<(), TaskError> {
+/// `objects` are [in order](in_order), and `definitions` are those to wait for. True if it has changed any.
+pub async fn apply(
+    task: &Task,
+    api: &dyn ClusterApi,
+    objects: &[&Manifest],
+    definitions: &[Manifest],
+) -> Result<bool, TaskError> {
+    apply_compared(task, api, compare(task, api, objects).await?, definitions).await
+}
+
+pub async fn apply_compared(
+    task: &Task,
+    api: &dyn ClusterApi,
+    mut early: Vec<Compared<'_>>,
+    definitions: &[Manifest],
+) -> Result<bool, TaskError> {
     let objects: Vec<&Manifest> = early.iter().map(|compared| compared.object).collect();
+    let has_changes = early.iter().any(Compared::is_change);
     check::refuse_vanishing_namespaces(task, api, &objects).await?;
     let mut rest = early.split_off(objects.partition_point(|object| object.is_namespace() || object.is_definition()));
-    let (definitions, others) = objects.split_at(early.len());
     apply_changes(task, api, &early, &[]).await?;
     // A definition's defaults change what its objects come to, and a namespace that was made anew is empty.
     if early.iter().any(Compared::is_change) {
-        rest = compare(task, api, others).await?;
+        rest = compare(task, api, &objects[early.len()..]).await?;
     }
-    apply_changes(task, api, &rest, definitions).await
+    apply_changes(task, api, &rest, definitions).await.map(|()| has_changes)
+}
+
+/// A chart's namespace, if the cluster lacks it and it is not among the `objects`.
+pub async fn missing_namespace(
+    task: &Task,
+    api: &dyn ClusterApi,
+    name: Option<&str>,
+    objects: &[&Manifest],
+) -> Result<Option<Manifest>, TaskError> {
+    let is_own = |name: &str| objects.iter().any(|object| object.is_namespace() && object.name() == name);
+    let Some(name) = name.filter(|name| !is_own(name)) else { return Ok(None) };
+    let object = serde_json::json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+    let namespace = Manifest::new("its add-on".to_owned(), object)?;
+    let key = namespace.key();
+    let live = task.read(format!("read {namespace}"), || api.live_object("v1", &key)).await?;
+    Ok(live.is_none().then_some(namespace))
+}
+
+/// True if it had to be made.
+pub async fn ensure_namespace(
+    task: &Task,
+    api: &dyn ClusterApi,
+    name: Option<&str>,
+    objects: &[&Manifest],
+) -> Result<bool, TaskError> {
+    match missing_namespace(task, api, name, objects).await? {
+        Some(namespace) => apply(task, api, &[&namespace], &[]).await,
+        None => Ok(false),
+    }
 }
 
 /// An object whose webhook does not answer is put off, since one of the others may be what brings that up.
@@ -101,7 +155,7 @@ async fn apply_changes(
     task: &Task,
     api: &dyn ClusterApi,
     batch: &[Compared<'_>],
-    definitions: &[&Manifest],
+    definitions: &[Manifest],
 ) -> Result<(), TaskError> {
     let mut changes: Vec<&Compared> = batch.iter().filter(|compared| compared.is_change()).collect();
     changes
@@ -148,50 +202,4 @@ pub async fn await_definition(
         Ok(Err(format!("{definition} {}", lack.as_ref().map_or("is not served yet", |lack| &lack.detail))))
     };
     task.until(Reason::Definition, DEFINITION_TIMEOUT, look).await
-}
-
-impl UpdateContext<'_> {
-    /// `checked` is what [`Self::check_manifests`] has given, if nothing has happened since.
-    pub(super) async fn apply_manifests(
-        &self,
-        rendering: &Rendering,
-        checked: Option<Vec<Compared<'_>>>,
-    ) -> Result<(), TaskError> {
-        let (task, api) = (self.task, self.ready_api().await?.as_ref());
-        task.checkpoint().await?;
-        task.enter(Phase::Manifests);
-        let mut compared = match checked {
-            Some(compared) => compared,
-            None => self.check_manifests(rendering).await?,
-        };
-        if delete(task, api, &rendering.deletions.pre_apply).await? > 0 {
-            compared = compare(task, api, &in_order(task, &rendering.components)).await?;
-        }
-        self.delete_listed_stacks(&rendering.stack_deletions.pre_apply).await?;
-        apply_compared(task, api, compared).await?;
-        delete(task, api, &rendering.deletions.post_apply).await?;
-        self.delete_listed_stacks(&rendering.stack_deletions.post_apply).await
-    }
-
-    /// For a roll that is blocked. It is done once, and true then. If it fails, their own turn will tell.
-    pub(crate) async fn apply_manifests_ahead(&self) -> Result<bool, TaskError> {
-        let Some(rendering) = crate::lock(&self.manifests_ahead).take() else { return Ok(false) };
-        let (task, phase) = (self.task, self.task.progress.with(|progress| progress.phase));
-        if task.wind_down.is_cancelled() {
-            return Ok(false);
-        }
-        tracing::info!("the manifests go ahead of the blocked roll");
-        if let Err(TaskError::Failed(error)) = self.apply_manifests(&rendering, None).await {
-            task.warn(format_args!("the manifests cannot go ahead of the blocked roll: {error}"));
-        }
-        task.enter(phase);
-        task.check().map(|()| true)
-    }
-
-    async fn delete_listed_stacks(&self, deletions: &[StackDeletion]) -> Result<(), TaskError> {
-        match self.infrastructure() {
-            Some(infrastructure) => infrastructure.delete_listed_stacks(deletions).await,
-            None => Ok(()),
-        }
-    }
 }

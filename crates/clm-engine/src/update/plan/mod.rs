@@ -13,6 +13,7 @@ pub use report::{Blockage, Loss, ObjectPlan, Plan, PoolPlan, Preview, StackPlan,
 pub(crate) use stacks::StackPreview;
 
 use super::UpdateContext;
+use super::contents::Contents;
 use crate::TaskError;
 use crate::pools::BackendPools;
 
@@ -31,16 +32,23 @@ pub enum Depth {
 pub(crate) struct PlanBuilder<'a> {
     update: &'a UpdateContext<'a>,
     rendering: &'a Rendering,
+    contents: &'a Contents,
     depth: Depth,
     plan: Plan,
     /// The machines whose nodes would be drained, each with the name of its pool.
     to_remove: Strings,
 }
 
-pub(super) async fn make(update: &UpdateContext<'_>, rendering: &Rendering, depth: Depth) -> Result<Plan, TaskError> {
+pub(super) async fn make(
+    update: &UpdateContext<'_>,
+    rendering: &Rendering,
+    contents: &Contents,
+    depth: Depth,
+) -> Result<Plan, TaskError> {
     let task = update.task;
-    update.check_api_versions(rendering).await?;
-    let mut builder = PlanBuilder { update, rendering, depth, plan: Plan::default(), to_remove: Strings::new() };
+    update.check_api_versions(contents).await?;
+    let mut builder =
+        PlanBuilder { update, rendering, contents, depth, plan: Plan::default(), to_remove: Strings::new() };
     if let Some(infrastructure) = update.infrastructure() {
         builder.main_stacks(infrastructure).await?;
         // With a registry file, a cluster can be `requested` there long after it was created.
@@ -56,6 +64,7 @@ pub(super) async fn make(update: &UpdateContext<'_>, rendering: &Rendering, dept
         let api = update.api().await?;
         task.read("reach the API server", || api.ping()).await?;
         builder.objects().await?;
+        builder.pruning().await?;
     } else {
         builder.objects_of_new_cluster();
     }

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use clm_core::difference;
+use clm_core::inventory::{Fate, Step};
 use clm_core::manifest::{Deletion, Manifest};
-use clm_render::Component;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Depth, ObjectPlan, PlanBuilder, Verb};
 use crate::TaskError;
 use crate::pools::BackendPools;
 use crate::ports::{self, Difference, DryRun, Object};
-use crate::update::manifests;
+use crate::update::{manifests, prune};
 
 const READS_AT_ONCE: usize = 8;
 
@@ -22,19 +22,59 @@ fn entry(object: &Manifest, action: Verb) -> ObjectPlan {
 }
 
 impl PlanBuilder<'_> {
-    fn components(&self) -> Vec<Component> {
-        let mut components = self.rendering.components.clone();
+    /// With those that the pools' backends apply.
+    fn all_objects(&self) -> Vec<Manifest> {
+        let mut objects = self.contents.objects.clone();
         for pools in BackendPools::all(self.update) {
             let specs = pools.specs(&self.rendering.pools);
-            components.extend(specs.into_iter().filter_map(|spec| pools.backend.objects(spec)));
+            objects.extend(specs.into_iter().filter_map(|spec| pools.backend.objects(spec)).flat_map(|it| it.objects));
         }
-        components
+        objects
+    }
+
+    fn content_of(&self, object: &Manifest) -> Vec<difference::Field> {
+        match self.depth {
+            Depth::Reading => Vec::new(),
+            _ => difference::of_new(object, |text| self.update.task.mask(text)),
+        }
     }
 
     pub fn objects_of_new_cluster(&mut self) {
-        let components = self.components();
-        self.plan.objects =
-            manifests::in_order(self.update.task, &components).iter().map(|it| entry(it, Verb::Create)).collect();
+        let objects = self.all_objects();
+        let create = |object: &Manifest| ObjectPlan { fields: self.content_of(object), ..entry(object, Verb::Create) };
+        self.plan.objects = manifests::in_order(self.update.task, &objects).into_iter().map(create).collect();
+    }
+
+    /// Adds the charts' missing namespaces, and takes out the Jobs that have had their turn. Notes the hooks that are due.
+    async fn adjust_for_addons(&mut self, objects: &mut Vec<Manifest>) -> Result<(), TaskError> {
+        let (task, api) = (self.update.task, self.update.api().await?.as_ref());
+        for addon in &self.contents.addons {
+            let name = addon.bundle.namespace.as_deref();
+            let missing = manifests::missing_namespace(task, api, name, &Vec::from_iter(objects.iter())).await?;
+            objects.extend(missing);
+            let step = self.update.step_of(addon).await;
+            if step == Step::Done {
+                objects.retain(|object| !object.deletes_itself() || !addon.objects.contains(object));
+                continue;
+            }
+            let before = if step == Step::Begun { addon.hooks("pre") } else { Vec::new() };
+            let hooks = [before, addon.hooks("post")].concat();
+            self.plan.objects.extend(hooks.into_iter().map(|hook| entry(hook, Verb::Run)));
+        }
+        Ok(())
+    }
+
+    pub async fn pruning(&mut self) -> Result<(), TaskError> {
+        let departures = self.update.departures(self.contents).await?;
+        for departure in departures.iter().filter(|departure| departure.fate == Fate::Delete) {
+            let deletion = departure.live.iter().map(|live| entry(live, Verb::Delete));
+            let unlisted: Vec<_> = deletion.filter(|it| !self.plan.objects.contains(it)).collect();
+            self.plan.objects.extend(unlisted);
+        }
+        self.plan.notes.extend(prune::describe_kept(&departures));
+        let kept = departures.iter().filter(|departure| matches!(departure.fate, Fate::Keep(_)));
+        self.plan.left_behind = kept.map(|departure| departure.entry.key.to_string()).collect();
+        Ok(())
     }
 
     async fn deletions(&mut self, deletions: &[Deletion]) -> Result<(), TaskError> {
@@ -96,14 +136,16 @@ impl PlanBuilder<'_> {
     }
 
     pub async fn objects(&mut self) -> Result<(), TaskError> {
-        let (task, api, components) = (self.update.task, self.update.api().await?.as_ref(), self.components());
+        let (task, api, mut objects) = (self.update.task, self.update.api().await?.as_ref(), self.all_objects());
+        self.adjust_for_addons(&mut objects).await?;
         self.deletions(&self.rendering.deletions.pre_apply).await?;
-        let all = manifests::in_order(task, &components);
+        let all = manifests::in_order(task, &objects);
         let is_deleted = |object: &Manifest| {
             let is_there = |it: &ObjectPlan| {
                 it.namespace.as_deref().is_none_or(|ours| ours == object.namespace().unwrap_or("default"))
             };
-            self.plan.objects.iter().any(|it| it.kind == object.kind() && it.name == object.name() && is_there(it))
+            let mut deleted = self.plan.objects.iter().filter(|it| it.action == Verb::Delete);
+            deleted.any(|it| it.kind == object.kind() && it.name == object.name() && is_there(it))
         };
         let action = |compared: &manifests::Compared| match compared.difference() {
             _ if is_deleted(compared.object) => Some((Verb::Create, false)),
@@ -134,7 +176,10 @@ impl PlanBuilder<'_> {
                 }
                 Err(_) => {
                     let definition = all.iter().find(|it| it.defines(object));
-                    if definition.is_some_and(|it| self.plan.objects.contains(&entry(it, Verb::Create))) {
+                    let is_new = |it: &Manifest| {
+                        self.plan.objects.iter().any(|new| new.action == Verb::Create && new.name == it.name())
+                    };
+                    if definition.is_some_and(|it| is_new(it)) {
                         plan.action = Verb::Create;
                     }
                     if let Some(definition) = definition {
@@ -143,6 +188,9 @@ impl PlanBuilder<'_> {
                     unchecked.push(object);
                 }
                 _ => {}
+            }
+            if plan.action == Verb::Create {
+                plan.fields = self.content_of(object);
             }
             self.plan.objects.push(plan);
         }

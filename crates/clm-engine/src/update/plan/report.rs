@@ -12,9 +12,11 @@ use serde::Serialize;
 pub enum Verb {
     Create,
     Update,
-    /// The fields of `kubectl apply` become `clm`'s.
+    /// The fields of `kubectl apply` or Helm become `clm`'s.
     TakeOver,
     Delete,
+    /// A chart's hook.
+    Run,
     Roll,
     Shrink,
 }
@@ -28,6 +30,8 @@ pub struct Plan {
     pub losses: Vec<Loss>,
     /// What a decommissioning would delete.
     pub deletions: Vec<String>,
+    /// The objects that have left the channel, and would stay in the cluster.
+    pub left_behind: Vec<String>,
     /// Why the update would fail.
     pub refusals: Vec<String>,
     pub notes: Vec<String>,
@@ -115,6 +119,7 @@ impl From<Plan> for Preview {
         let objects = plan.objects.iter().filter(|_| !plan.has_no_api).map(|object| match object.action {
             Verb::Create => format!("create {object}"),
             Verb::Delete => format!("delete {} {}", object.kind, object.name),
+            Verb::Run => format!("run {object}"),
             Verb::TakeOver => format!("take over {object}"),
             _ => format!("apply {object}"),
         });

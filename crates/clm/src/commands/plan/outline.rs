@@ -20,7 +20,7 @@ fn sign(action: Verb) -> char {
     match action {
         Verb::Create => '+',
         Verb::Delete | Verb::Shrink => '-',
-        Verb::Roll => '!',
+        Verb::Roll | Verb::Run => '!',
         Verb::Update | Verb::TakeOver => '~',
     }
 }

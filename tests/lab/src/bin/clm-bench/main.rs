@@ -1,6 +1,7 @@
 //! Times `clm` beside kubectl, in the lab. `docs/benchmarks.md` has the method and the figures.
 
 mod apply;
+mod charts;
 mod drain;
 mod fleet;
 mod oversized;
@@ -29,6 +30,7 @@ enum Case {
     Pool,
     Scale,
     Apply,
+    Charts,
     Render,
     Schedule,
     Idle,
@@ -143,6 +145,7 @@ async fn main() -> Result<()> {
             Case::Pool => roll::compare(&bench).await?,
             Case::Scale => drain::scale(&bench).await?,
             Case::Apply => apply::compare(&bench).await?,
+            Case::Charts => charts::compare(&bench).await?,
             Case::Render => render::time(&bench).await?,
             Case::Schedule => fleet::schedule(&bench).await?,
             Case::Idle => fleet::idle(&bench).await?,

@@ -1,0 +1,140 @@
+//! Keeps the passwords that a chart makes up. Two renderings of the same input differ in just those values.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clm_core::manifest::Manifest;
+use serde_json::Value;
+
+/// Two values that have this much in common, at their start and their end, are not random throughout.
+const FIXED_TEXT: usize = 4;
+/// A shorter password could stand in other text by chance.
+const SHORTEST_EMBEDDED: usize = 8;
+
+/// The entries of a Secret or a ConfigMap that are text.
+fn entries(object: &Manifest) -> Vec<(String, String)> {
+    let mut entries = Vec::new();
+    for map in ["data", "stringData"].into_iter().filter(|_| object.is_secret() || object.kind() == "ConfigMap") {
+        for (key, value) in object.object()[map].as_object().into_iter().flatten() {
+            let text = value.as_str().unwrap_or_default();
+            let text = if object.is_secret() && map == "data" { decode(text) } else { Some(text.to_owned()) };
+            entries.extend(text.map(|text| (key.clone(), text)));
+        }
+    }
+    entries
+}
+
+fn decode(text: &str) -> Option<String> {
+    String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok()
+}
+
+fn is_random_throughout(one: &str, other: &str) -> bool {
+    let start = one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
+    let end = one.bytes().rev().zip(other.bytes().rev()).take_while(|(a, b)| a == b).count();
+    one != other && start + end < FIXED_TEXT
+}
+
+/// The entries that differ between two renderings of one object, with both their values.
+fn differing(first: &Manifest, second: &Manifest) -> impl Iterator<Item = (String, String, String)> {
+    let pairs = entries(first).into_iter().zip(entries(second));
+    pairs.filter(|(one, other)| one != other).map(|((key, one), (_, other))| (key, one, other))
+}
+
+fn replace_in(value: &mut Value, is_encoded: bool, fresh: &str, kept: &str) {
+    match value {
+        Value::String(text) if is_encoded => {
+            if let Some(plain) = decode(text).filter(|plain| plain.contains(fresh)) {
+                *text = BASE64_STANDARD.encode(plain.replace(fresh, kept));
+            }
+        }
+        Value::String(text) if text.contains(fresh) => *text = text.replace(fresh, kept),
+        Value::Array(items) => items.iter_mut().for_each(|item| replace_in(item, is_encoded, fresh, kept)),
+        Value::Object(map) => map.values_mut().for_each(|item| replace_in(item, is_encoded, fresh, kept)),
+        _ => {}
+    }
+}
+
+/// Puts `kept` in place of the password `fresh`, which is under `key` in the Secret at `owner`.
+fn substitute(objects: &mut [Manifest], owner: usize, key: &str, fresh: &str, kept: &str) {
+    for (at, object) in objects.iter_mut().enumerate() {
+        let is_secret = object.is_secret();
+        for (field, value) in object.object_mut().as_object_mut().into_iter().flatten() {
+            let is_encoded = is_secret && field == "data";
+            if fresh.len() >= SHORTEST_EMBEDDED {
+                replace_in(value, is_encoded, fresh, kept);
+            } else if let Some(entry) = value.get_mut(key).filter(|_| at == owner && !fresh.is_empty()) {
+                replace_in(entry, is_encoded, fresh, kept);
+            }
+        }
+    }
+}
+
+/// The Secrets that have generated values.
+pub fn secrets<'a>(first: &'a [Manifest], second: &[Manifest]) -> Vec<&'a Manifest> {
+    first.iter().zip(second).filter(|(one, other)| one.is_secret() && one != other).map(|(one, _)| one).collect()
+}
+
+/// For a chart or values that have changed: gives `first` with the passwords that the `live` Secrets have. Certificates
+/// are made anew, since their names may have changed.
+///
+/// The error names an entry that may have been computed from a password, such as its hash. Keeping the password would
+/// leave the two at odds.
+pub fn keep_passwords(first: &[Manifest], second: &[Manifest], live: &[Manifest]) -> Result<Vec<Manifest>, String> {
+    let (mut kept_first, mut kept_second) = (first.to_vec(), second.to_vec());
+    for (at, (one, other)) in first.iter().zip(second).enumerate().filter(|(_, (one, _))| one.is_secret()) {
+        let present = live.iter().find(|live| live.key() == one.key()).map(entries).unwrap_or_default();
+        for (key, one, other) in differing(one, other).filter(|(_, one, other)| is_random_throughout(one, other)) {
+            let Some((_, kept)) = present.iter().find(|(name, _)| *name == key) else { continue };
+            substitute(&mut kept_first, at, &key, &one, kept);
+            substitute(&mut kept_second, at, &key, &other, kept);
+        }
+    }
+    for (one, other) in kept_first.iter().zip(&kept_second).filter(|_| kept_first != first) {
+        let is_unexplained = |(_, one, other): &(String, String, String)| {
+            !is_random_throughout(one, other) && !one.trim_start().starts_with("-----BEGIN")
+        };
+        if let Some((key, ..)) = differing(one, other).find(is_unexplained) {
+            return Err(format!("{key} in {one}"));
+        }
+    }
+    Ok(kept_first)
+}
+
+/// For the same chart and values in a cluster that has changed: an object with generated values stays as it was.
+pub fn keep_objects(first: &[Manifest], second: &[Manifest], before: &[Manifest]) -> Vec<Manifest> {
+    let keep = |(at, one): (usize, &Manifest)| {
+        let earlier = before.iter().find(|it| it.key() == one.key() && it.api_version() == one.api_version());
+        earlier.filter(|_| second.get(at) != Some(one)).unwrap_or(one).clone()
+    };
+    first.iter().enumerate().map(keep).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn secret(entries: &[(&str, &str)]) -> Vec<Manifest> {
+        let data: Value = entries.iter().map(|(key, text)| (*key, BASE64_STANDARD.encode(text))).collect();
+        let object = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}, "data": data});
+        vec![Manifest::new(String::new(), object).unwrap()]
+    }
+
+    fn with_url(password: &str, host: &str) -> Vec<Manifest> {
+        secret(&[("password", password), ("url", &format!("db://app:{password}@{host}"))])
+    }
+
+    #[test]
+    fn a_password_is_kept_wherever_it_stands_and_what_is_around_it_changes() {
+        let kept = keep_passwords(&with_url("aaaaaaaa", "new"), &with_url("bbbbbbbb", "new"), &with_url("live", "old"));
+        assert!(kept == Ok(with_url("live", "new")));
+    }
+
+    #[test]
+    fn a_password_is_not_kept_beside_a_hash_of_a_new_one() {
+        let with_hash = |password: &str, hash: &str| secret(&[("password", password), ("htpasswd", hash)]);
+        let (first, second) = (with_hash("aaaaaaaa", "$2a$10$x"), with_hash("bbbbbbbb", "$2a$10$y"));
+        let kept = keep_passwords(&first, &second, &with_hash("live", "$2a$10$z"));
+        assert_eq!(kept.err().as_deref(), Some("htpasswd in Secret db"));
+        assert!(keep_passwords(&first, &second, &[]) == Ok(first));
+    }
+}
