@@ -103,3 +103,18 @@ groups:
         annotations:
           summary: Pods were deleted in spite of their disruption budgets.
           runbook: docs/runbook.md#clmpodsforced
+      # A repair comes right after a check, so drift that lasts is not being repaired.
+      - alert: ClmDrift
+        expr: sum by (namespace, job, cluster) (clm_drift_objects{state=~"missing|changed"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Objects in {{ $labels.cluster }} differ from the release that it has.
+          runbook: docs/runbook.md#clmdrift
+      - alert: ClmDriftCheckFailing
+        expr: max by (namespace, job, cluster) (clm_drift_check_failing) > 0
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: Cluster {{ $labels.cluster }} cannot be checked for drift.
+          runbook: docs/runbook.md#clmdriftcheckfailing

@@ -61,6 +61,11 @@ secrets:
   webhookSecret: {name: "", key: webhook-secret}
   # The address that notices are posted to.
   notifyUrl: {name: "", key: notify-url}
+  # The age keys that decrypt SOPS files. For KMS, the service account's role is used.
+  sopsAgeKey: {name: "", key: age-key}
+  # The logins for private charts: Helm's repositories.yaml, and its registry/config.json for OCI.
+  helmRepositories: {name: "", key: repositories.yaml}
+  helmRegistries: {name: "", key: .dockerconfigjson}
 
 # The name of the objects, the Lease and the state's main ConfigMap. By default the release's, with -clm unless it has
 # clm in it. A new name starts with no state, which the controller takes for a loss.
@@ -98,7 +103,7 @@ prometheusRule:
 resources:
   requests: {cpu: 100m, memory: 256Mi}
   limits: {memory: 1Gi}
-# The room for the git mirrors.
+# The room for the git mirrors and the fetched charts.
 workdirSizeLimit: 2Gi
 
 podSecurityContext:

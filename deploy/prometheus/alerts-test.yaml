@@ -322,3 +322,46 @@ tests:
         values: 1+0x5
     alert_rule_test:
       - {alertname: ClmPodsForced, eval_time: 5m, exp_alerts: []}
+
+  - name: ClmDrift fires
+    interval: 1m
+    input_series:
+      - series: clm_drift_objects{job="clm", cluster="shop", state="missing"}
+        values: 1+0x40
+    alert_rule_test:
+      - {alertname: ClmDrift, eval_time: 29m, exp_alerts: []}
+      - alertname: ClmDrift
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: clm, cluster: shop}
+            exp_annotations:
+              summary: Objects in shop differ from the release that it has.
+              runbook: docs/runbook.md#clmdrift
+  - name: ClmDrift is quiet
+    interval: 1m
+    input_series:
+      - series: clm_drift_objects{job="clm", cluster="shop", state="left_behind"}
+        values: 3+0x40
+    alert_rule_test:
+      - {alertname: ClmDrift, eval_time: 35m, exp_alerts: []}
+
+  - name: ClmDriftCheckFailing fires
+    interval: 1m
+    input_series:
+      - series: clm_drift_check_failing{job="clm", cluster="shop"}
+        values: 1+0x130
+    alert_rule_test:
+      - alertname: ClmDriftCheckFailing
+        eval_time: 130m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: clm, cluster: shop}
+            exp_annotations:
+              summary: Cluster shop cannot be checked for drift.
+              runbook: docs/runbook.md#clmdriftcheckfailing
+  - name: ClmDriftCheckFailing is quiet
+    interval: 1m
+    input_series:
+      - series: clm_drift_check_failing{job="clm", cluster="shop"}
+        values: 1+0x60 0+0x70
+    alert_rule_test:
+      - {alertname: ClmDriftCheckFailing, eval_time: 130m, exp_alerts: []}

@@ -79,6 +79,7 @@ export async function startController({ clusters, policy, admit = () => {} }) {
   return {
     clm,
     api,
+    kubernetes,
     first,
     read,
     push,
@@ -99,6 +100,12 @@ export async function startController({ clusters, policy, admit = () => {} }) {
       const answer = await post(`orders/${command}`, { authorization: `Bearer ${SECRET}` }, { by: "on-call", ...body });
       assert.equal(answer.status, 200, JSON.stringify(answer.body));
       return answer.body;
+    },
+
+    async sync(id, options) {
+      const answer = await post(`clusters/${id}/sync`, { authorization: `Bearer ${SECRET}` }, options);
+      assert.equal(answer.status, 200, JSON.stringify(answer.body));
+      return answer.body.drift;
     },
 
     /** Waits until the stage's report passes the check. */

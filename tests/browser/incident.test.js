@@ -263,6 +263,20 @@ describe("an incident", () => {
     await assertText(card().getByRole("region", { name: "Orders" }), new RegExp(`Approved\\s+${short(edit)}`));
   });
 
+  test("a cluster that has lost an object is not up to date, until a sync has put that back", async () => {
+    controller.kubernetes.deleteConfigMap("prod-1", "settings");
+    assert.deepEqual((await controller.sync("prod-1", { dry_run: true })).counts, { missing: 1 });
+    await show({ cluster: "prod-1" });
+    await assertText(rows(page).first(), /prod-1.*Drifted.*ConfigMap default\/settings is missing/s);
+    const drift = page.getByRole("region", { name: "Drift" });
+    await assertText(drift, /ConfigMap default\/settings is missing/);
+
+    await controller.sync("prod-1", {});
+    await assertText(drift, /Repaired: ConfigMap default\/settings/);
+    await assertText(page.locator("#cluster header"), /Up to date/);
+    await show({});
+  });
+
   test("the answers about releases are as described", async () => {
     const { revisions } = await controller.read("revisions");
     for (const { id } of revisions) assert.equal((await controller.read(`revisions/${id}`)).id, id);

@@ -56,6 +56,7 @@ export async function startKubernetes(admit) {
       clusters: ids.map((name) => ({ name, cluster: { server: `http://127.0.0.1:${server.address().port}/${name}` } })),
       contexts: ids.map((name) => ({ name, context: { cluster: name } })),
     }),
+    deleteConfigMap: (cluster, name) => objects.delete(`/${cluster}/api/v1/namespaces/default/configmaps/${name}`),
     close: () => server.close().closeAllConnections(),
   };
 }

@@ -109,6 +109,10 @@ async fn the_chart_lints_and_says_what_its_values_lack() -> Result<()> {
     let rendered = run(&mut helm(&format!("template clm CHART {LEAST} {in_git}"))?, "").await?;
     assert!(rendered.contains("--registry=git:main:clusters.yaml") && rendered.contains("policy=git:main:policy.yaml"));
 
+    let rendered =
+        run(&mut helm(&format!("template clm CHART {LEAST} --set secrets.sopsAgeKey.name=keys"))?, "").await?;
+    assert!(rendered.contains("name: SOPS_AGE_KEY_FILE\n              value: /etc/clm/secrets/age-key"), "{rendered}");
+
     let complaint = fail(&mut helm("template clm CHART")?).await?;
     assert!(["image.repository", "registry.file", "configSources"].iter().all(|it| complaint.contains(it)));
     for (slip, hint) in [

@@ -113,8 +113,11 @@ async fn every_alert_is_tested_and_has_a_runbook_entry() -> Result<()> {
 #[tokio::test]
 async fn every_panel_has_data_from_a_blocked_roll_and_no_drain_series_outlives_it() -> Result<()> {
     let mut lab = Lab::start(&["test"], &[("workers", 2, 2)]).await?;
+    lab.repository
+        .write("cluster/manifests/watched/map.yaml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: watched} }");
     let first = lab.repository.commit(&[("drain_poll_interval", "200ms")]).await?;
-    let controller = Controller::start(&mut lab.clm(CLM, "controller --interval 300ms --state-dir state")).await?;
+    let arguments = "controller --interval 300ms --drift-interval 1s --state-dir state";
+    let controller = Controller::start(&mut lab.clm(CLM, arguments)).await?;
     let (start, prometheus) = (Timestamp::now(), Prometheus::start(lab.folder.path(), &controller)?);
     controller.until_at("test", &first).await?;
     let cluster = &lab.sites[0].cluster;
@@ -122,6 +125,8 @@ async fn every_panel_has_data_from_a_blocked_roll_and_no_drain_series_outlives_i
     cluster.watchdog.await_ready("web", 2).await?;
     // An increase shows only from a sample before it.
     prometheus.until(UP_TO_DATE).await?;
+    cluster.plane.kubectl("delete configmap watched").await?;
+    prometheus.until(r#"clm_drift_objects{cluster="test", state="missing"} == 1"#).await?;
 
     let second = lab.repository.commit(&[("node_image", "ami-v2")]).await?;
     prometheus.until(r#"clm_pod_blocked_seconds{cluster="test", budget=~".*web"} > 2"#).await?;
@@ -136,7 +141,7 @@ async fn every_panel_has_data_from_a_blocked_roll_and_no_drain_series_outlives_i
     cluster.plane.apply(&[workloads::budget("web", "web", 1)]).await?;
     controller.until_at("test", &second).await?;
     prometheus.until(UP_TO_DATE).await?;
-    for name in DRAIN_SERIES {
+    for name in DRAIN_SERIES.into_iter().chain(["clm_drift_objects"]) {
         prometheus.until(&format!("absent({name})")).await?;
     }
     let finished = checked_scrape(&controller).await?;

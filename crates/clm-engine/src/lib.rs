@@ -8,6 +8,7 @@ mod fence;
 mod go_clm;
 mod lineage;
 pub mod manual_drain;
+mod pipeline;
 mod place;
 mod pools;
 pub mod ports;
@@ -23,6 +24,7 @@ mod watch_cache;
 
 pub use clock::Clock;
 pub use fence::Fence;
+pub use pools::backend_faults;
 pub use process::{Finished, Processes};
 pub use records::Records;
 pub use sources::Sources;

@@ -16,7 +16,7 @@ use crate::functions::Library;
 
 const KEY_FUNCTIONS: [&str; 3] = ["publicKey", "certificateExpiry", "generateJWKSDocument"];
 /// Alerting rules and dashboards have templates of their own.
-const AS_IT_IS: &str = "to keep text as it is, put it between {{` and `}}";
+const AS_IT_IS: &str = "to keep text as it is, put it between {{` and `}}, or use an add-on with files";
 
 // For all the files of one rendering together, since it holds all their results at once.
 const MOST_STEPS: usize = 10_000_000;

@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { blockers, drainList } from "./drains.js";
+import { drifted, driftList } from "./drift.js";
 import { count, duration, moment, revisionOf, words } from "./format.js";
 import { pools } from "./nodes.js";
 import { nameOf } from "./query.js";
@@ -65,7 +66,7 @@ export function clusterView(cluster, now) {
   const pods = blockers(drains, then);
   const isHalted = cluster.waiting?.reason === "halt";
   return [
-    heading(nameOf(cluster), badge(stateLook(cluster))),
+    heading(nameOf(cluster), badge(stateLook(cluster, drifted(cluster.drift)))),
     h("dl", { class: "facts" },
       nameOf(cluster) !== cluster.id && fact("Id", cluster.id),
       fact("Revision", h("span", { class: "journey" },
@@ -80,6 +81,8 @@ export function clusterView(cluster, now) {
     !(cluster.waiting?.reason === "drain" && pods.length) && wait(cluster, now),
     section("Problems", messages(
       status.problems.map(({ title, detail }) => (detail ? `${title}: ${detail}` : title)).reverse(), "bad")),
+    section("Drift", update ? [] : driftList(cluster.drift),
+      cluster.drift.checked_at ? ["checked ", relative(cluster.drift.checked_at, now)] : false),
     progress && section(update ? "Update" : "Last update", [
       stepper(progress, cluster.action, ending),
       update && PLACES[update.place] && h("p", { class: "place faint" }, PLACES[update.place]),

@@ -102,7 +102,7 @@ export function narrow(rows, route) {
 function urgency(row) {
   if (row.state === "failed" || row.match?.error) return 0;
   if (row.blocked_pods) return 1;
-  if (needsPerson(row.reason)) return 2;
+  if (needsPerson(row.reason) || row.drifted_objects) return 2;
   return 2 + STATE_ORDER.indexOf(row.state);
 }
 

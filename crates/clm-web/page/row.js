@@ -46,7 +46,7 @@ export function cells(row, now, isTabStop) {
       nameOf(row) !== row.id && h("small", {}, h("bdi", {}, row.id)),
     ],
     stage: [h("span", {}, row.stage)],
-    state: [badge(stateLook(row), "mark")],
+    state: [badge(stateLook(row, row.drifted_objects), "mark")],
     revision: [h("span", { class: "journey" }, change(row))],
     attention: attention(row, now),
     outdated: [row.outdated_since && age(row.outdated_since, now)],

@@ -3,6 +3,7 @@
 /** @typedef {"up_to_date" | "updating" | "waiting" | "failed"} State */
 /** @typedef {"old" | "draining" | "booting" | "new"} NodeState */
 /** @typedef {"succeeded" | "failed" | "preempted" | "stopped" | "paused" | "deferred"} Outcome */
+/** @typedef {"missing" | "changed" | "managed_elsewhere" | "left_behind"} DriftState */
 /** @typedef {{reason: string, detail: string, until: string | null}} Wait */
 
 /**
@@ -74,6 +75,17 @@
  * @property {number} old_nodes
  * @property {number} new_nodes
  * @property {number} blocked_pods
+ * @property {number} drifted_objects
+ */
+
+/**
+ * @typedef {object} Drift
+ * @property {string | null} checked_at
+ * @property {{object: string, state: DriftState, detail: string}[]} objects
+ * @property {Partial<Record<DriftState, number>>} counts
+ * @property {string[]} repaired
+ * @property {string | null} held
+ * @property {string | null} error
  */
 
 /**
@@ -147,6 +159,7 @@
  * @property {Progress | null} update
  * @property {Progress | null} last_update
  * @property {Ending[]} history
+ * @property {Drift} drift
  */
 
 /** @typedef {{total: number, having: number, failed: number}} Counts */

@@ -18,6 +18,7 @@ export const STATES = {
 
 /** @type {Record<string, string>} */
 const REASONS = {
+  addon: "Waiting for an add-on",
   api_server: "Waiting for the API server",
   approval: "Needs approval",
   backoff: "Pausing after a failure",
@@ -73,8 +74,13 @@ export function needsPerson(reason) {
   return FOR_A_PERSON.has(reason ?? "");
 }
 
-/** @param {{state: State, action: string}} cluster */
-export function stateLook({ state, action }) {
+/**
+ * @param {{state: State, action: string}} cluster
+ * @param {number} drifted How many of its objects are missing or changed.
+ * @returns {Look}
+ */
+export function stateLook({ state, action }, drifted) {
+  if (state === "up_to_date" && drifted > 0) return { label: "Drifted", tone: "warn", icon: "alert" };
   if (state === "updating" && action === "create") return { ...STATES.updating, label: "Creating" };
   if (state === "updating" && action === "decommission") return { ...STATES.updating, label: "Deleting" };
   return STATES[state];

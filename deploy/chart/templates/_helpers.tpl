@@ -34,6 +34,9 @@ clusterToken: cluster-rw-token-secret
 apiToken: api-token
 webhookSecret: webhook-secret
 notifyUrl: notify-url
+sopsAgeKey: age-key
+helmRepositories: helm-repositories.yaml
+helmRegistries: helm-registries.json
 {{- end -}}
 
 {{/* Names everything that is missing at once. */}}

@@ -113,9 +113,13 @@ spec:
             - name: GIT_SSH_COMMAND
               value: ssh -o UserKnownHostsFile=/etc/clm/config/known_hosts
             {{- end }}
-            {{- if $secrets.gitConfig }}
-            - name: GIT_CONFIG_GLOBAL
-              value: /etc/clm/secrets/{{ $files.gitConfig }}
+            {{- range $purpose, $variable := dict
+              "gitConfig" "GIT_CONFIG_GLOBAL" "sopsAgeKey" "SOPS_AGE_KEY_FILE"
+              "helmRepositories" "HELM_REPOSITORY_CONFIG" "helmRegistries" "HELM_REGISTRY_CONFIG" }}
+            {{- if hasKey $secrets $purpose }}
+            - name: {{ $variable }}
+              value: /etc/clm/secrets/{{ get $files $purpose }}
+            {{- end }}
             {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}

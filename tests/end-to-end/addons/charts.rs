@@ -2,10 +2,14 @@
 
 use anyhow::{Result, ensure};
 use clm_lab::programs::{self, run};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Case, map};
 use crate::CLM;
+
+const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
 /// Its pod finishes by itself.
 fn job(name: &str, annotations: &str) -> String {
@@ -129,7 +133,7 @@ impl Case {
         assert_eq!(self.secret("-n lookup login", "seen").await?, "true");
 
         // Two entries of the registry are rendered in one process.
-        let second = serde_json::json!({"id": "other", "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready",
+        let second = json!({"id": "other", "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready",
             "config_items": {"kubeconfig_context": "test"}});
         self.0.records.push(second);
         self.0.save_registry()?;
@@ -146,15 +150,40 @@ impl Case {
         self.kubectl("delete -n kube-system secrets --selector clm/record").await.map(drop)
     }
 
-    /// Serves the lab's folder `site` as a chart repository, and gives its address.
+    /// Serves the lab's folder `site` as a chart repository and an OCI registry, and gives its address.
     async fn serve_charts(&self) -> Result<(String, AbortOnDropHandle<std::io::Result<()>>)> {
         let (listener, folder) = (tokio::net::TcpListener::bind("127.0.0.1:0").await?, self.0.path("site"));
         let address = format!("http://{}", listener.local_addr()?);
         let file = async move |uri: axum::http::Uri| {
-            std::fs::read(folder.join(&uri.path()[1..])).map_err(|_| axum::http::StatusCode::NOT_FOUND)
+            let kind = if uri.path().contains("/manifests/") { OCI_MANIFEST } else { "application/octet-stream" };
+            let content = std::fs::read(folder.join(&uri.path()[1..]));
+            content.map(|bytes| ([("content-type", kind)], bytes)).map_err(|_| axum::http::StatusCode::NOT_FOUND)
         };
         let server = axum::serve(listener, axum::Router::new().fallback(file)).into_future();
         Ok((address, AbortOnDropHandle::new(tokio::spawn(server))))
+    }
+
+    /// Stores a part of the chart `remote` in the registry's `folder`, and describes it.
+    fn store(&self, folder: &str, kind: &str, bytes: &[u8]) -> Result<Value> {
+        let (folder, digest) =
+            (self.0.path("site/v2/remote").join(folder), format!("sha256:{}", hex::encode(Sha256::digest(bytes))));
+        std::fs::create_dir_all(&folder)?;
+        std::fs::write(folder.join(&digest), bytes)?;
+        Ok(json!({"mediaType": kind, "digest": digest, "size": bytes.len()}))
+    }
+
+    /// Puts a packaged version of that chart in the registry, and gives its digest.
+    fn push_chart(&self, version: &str) -> Result<String> {
+        let metadata = json!({"apiVersion": "v2", "name": "remote", "version": version}).to_string();
+        let archive = std::fs::read(self.0.path(&format!("site/remote-{version}.tgz")))?;
+        let manifest = json!({
+            "schemaVersion": 2,
+            "config": self.store("blobs", "application/vnd.cncf.helm.config.v1+json", metadata.as_bytes())?,
+            "layers": [self.store("blobs", "application/vnd.cncf.helm.chart.content.v1.tar+gzip", &archive)?],
+        });
+        let stored = self.store("manifests", OCI_MANIFEST, manifest.to_string().as_bytes())?;
+        std::fs::write(self.0.path(&format!("site/v2/remote/manifests/{version}")), manifest.to_string())?;
+        Ok(stored["digest"].as_str().unwrap_or_default().to_owned())
     }
 
     pub async fn dependencies_and_definitions_come_from_anywhere(&mut self) -> Result<()> {
@@ -193,6 +222,12 @@ impl Case {
         assert_eq!(self.field("gadget g", ".colour").await?, "red");
         assert_eq!(self.field("configmap parent-remote", ".data.version").await?, "1.1.0");
         ensure!(self.has("configmap near").await?);
+
+        let (registry, digest) = (address.replace("http", "oci"), self.push_chart("1.1.0")?);
+        self.write("cluster/addons/tagged.yaml", format!("helm: {{chart: '{registry}/remote', version: 1.1.0}}"));
+        self.write("cluster/addons/hashed.yaml", format!("helm: {{chart: '{registry}/remote@{digest}'}}"));
+        self.converge().await?;
+        self.kubectl("get configmaps tagged-remote hashed-remote").await?;
 
         drop(server);
         self.write("cluster/addons/again.yaml", remote("1.1.0"));

@@ -1,6 +1,7 @@
 //! What a cluster's controllers have made outside its stacks, and the proof that it is that cluster's.
 
 mod dns;
+mod go_clm;
 
 use std::fmt;
 
@@ -82,10 +83,7 @@ pub struct Owner {
 
 impl Owner {
     pub fn of(cluster: &Cluster) -> Self {
-        let (owner, prefix) = match cluster.provider.starts_with("zalando-") {
-            true => (format!("{}:{}", cluster.region, cluster.local_id), "_external-dns."),
-            false => (cluster.id.to_string(), ""),
-        };
+        let (owner, prefix) = go_clm::dns_ownership(cluster).unwrap_or((cluster.id.to_string(), ""));
         Self {
             name: cluster.name().to_owned(),
             id: cluster.id.to_string(),

@@ -1,6 +1,6 @@
 //! Whether a cluster got worse during a roll.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -12,7 +12,43 @@ use crate::workload::Budget;
 use crate::{list_briefly, marks, time};
 
 /// How long a finding holds.
-pub const FRESH: Duration = Duration::from_secs(2);
+const FRESH: Duration = Duration::from_secs(2);
+/// Zones are also looked at between waves, since one drain can take days.
+const ZONE_POLL: Duration = Duration::from_secs(60);
+
+/// One roll's looks at the cloud's zones.
+#[derive(Debug, Default)]
+pub struct ZoneCheck {
+    last: Option<Timestamp>,
+}
+
+impl ZoneCheck {
+    /// If a look is due, the position of a pool whose backend knows the zones.
+    pub fn pool_to_ask(&self, decisions: &[PoolDecision], now: Timestamp) -> Option<usize> {
+        let is_about_to_begin = decisions.iter().any(|decision| decision.held_back != HeldBack::Nothing);
+        let pause = if is_about_to_begin { FRESH } else { ZONE_POLL };
+        if self.last.is_some_and(|last| time::between(last, now) < pause) {
+            return None;
+        }
+        decisions.iter().position(|decision| !decision.zones.is_empty())
+    }
+
+    /// `sick` has the state of each zone that is not available. One that the pools use fails the roll.
+    pub fn judge(
+        &mut self,
+        mut sick: BTreeMap<String, String>,
+        decisions: &[PoolDecision],
+        now: Timestamp,
+    ) -> Result<(), String> {
+        sick.retain(|zone, _| decisions.iter().any(|decision| decision.zones.contains(zone)));
+        if !sick.is_empty() {
+            let states = list_briefly(sick.iter().map(|(zone, state)| format!("{zone} is {state}")));
+            return Err(format!("the roll has stopped, because zone {states}"));
+        }
+        self.last = Some(now);
+        Ok(())
+    }
+}
 
 /// What a roll is about to do.
 pub struct Wave<'a> {

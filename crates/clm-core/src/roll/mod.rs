@@ -4,7 +4,7 @@
 //! differs: how it gets a new machine, and how it ends an old one.
 
 mod daemon_sets;
-mod delegation;
+mod go_clm;
 pub mod groups;
 pub mod health;
 mod idle;
@@ -30,7 +30,9 @@ pub use observation::{Observation, Scale, Wanted};
 pub use pool_nodes::PoolNodes;
 pub use proof::Proof;
 pub use recovery::Recovery;
-pub use schedule::{ClusterSnapshot, Next, PoolRoll, blocked_at, final_hold, next_step, plan_pools, provisional_hold};
+pub use schedule::{
+    ClusterSnapshot, Next, PoolRoll, blocked_at, final_hold, gives_way_at, next_step, plan_pools, provisional_hold,
+};
 
 use crate::drain::Report;
 use crate::marks;

@@ -4,7 +4,7 @@
 
 use jiff::Timestamp;
 
-use super::delegation::Delegation;
+use super::go_clm::Delegation;
 use super::queue::{DrainQueue, Entry, Margins, QueueMemory};
 use super::{Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
 use crate::settings::RollSettings;

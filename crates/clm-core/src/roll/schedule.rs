@@ -18,6 +18,9 @@ const REVERT_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const STUCK_PATIENCE: Duration = Duration::from_secs(5);
 const STALL_PATIENCE: Duration = Duration::from_secs(60);
 
+/// A blocked roll that has got its place back keeps it this long, so that the evictor can use it.
+const SHORTEST_TURN: Duration = Duration::from_secs(3);
+
 /// What is the same for every pool in one pass.
 #[derive(Clone, Copy)]
 pub struct ClusterSnapshot<'a> {
@@ -188,4 +191,9 @@ pub fn blocked_at(decisions: &[PoolDecision], drains: &[Report], unfinished: Opt
         Some(crate::time::after(drain.stalled_since?, if drain.is_stuck() { STUCK_PATIENCE } else { STALL_PATIENCE }))
     };
     drains.iter().map(blocked_at).collect::<Option<Vec<_>>>()?.into_iter().max()
+}
+
+/// When a roll that is blocked from `blocked_at` on lets others go ahead. One that was blocked before gets no new patience.
+pub fn gives_way_at(blocked_at: Timestamp, was_blocked: bool, place_since: Timestamp, now: Timestamp) -> Timestamp {
+    crate::time::after(place_since, SHORTEST_TURN).max(if was_blocked { now } else { blocked_at })
 }

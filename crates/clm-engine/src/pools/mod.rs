@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use async_trait::async_trait;
 use clm_core::cluster::{self, Cluster, NodePool};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
-use clm_render::{Component, PoolSpec};
+use clm_render::{Component, Fault, PoolSpec};
 
 use crate::update::UpdateContext;
 use crate::update::plan::PlanBuilder;
@@ -144,8 +144,16 @@ fn listed<'a>(cluster: &'a Cluster, backend: &str, name: &str) -> Option<&'a Nod
     cluster.node_pools.iter().find(|pool| pool.name == name && cluster.backend_of(pool) == backend)
 }
 
-/// Refuses a choice of backend that cannot work.
-pub fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
+/// The choices of a backend that cannot work. The cluster must have the channel's defaults.
+pub fn backend_faults(cluster: &Cluster) -> Vec<Fault> {
+    let fault = |pool: &NodePool| {
+        let message = check_backend(cluster, pool).err()?;
+        Some(Fault::new(&format!("node pool {}", pool.name), None, message))
+    };
+    cluster.node_pools.iter().filter_map(fault).collect()
+}
+
+fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     let name = cluster.backend_of(pool);
     let names: Vec<&str> = BACKENDS.iter().map(|(name, _)| *name).collect();
     let fault = if !names.contains(&name) {

@@ -20,8 +20,6 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-pub use health::HealthMemory;
-
 use crate::pools::{Batch, Machines, OpenPool};
 use crate::ports::{ClusterApi, Code, Error};
 use crate::task::Retry;
@@ -35,9 +33,6 @@ const LONGEST_POLL: Duration = Duration::from_secs(15);
 
 /// Pods can change many times a second. Their events are gathered for this long before the next pass.
 const GATHERING: Duration = Duration::from_millis(50);
-
-/// A blocked roll that has got its place back keeps it this long, so that the evictor can use it.
-const SHORTEST_TURN: Duration = Duration::from_secs(3);
 
 struct Poll {
     due: Timestamp,
@@ -212,7 +207,7 @@ impl Roll<'_> {
         let due = roll::blocked_at(decisions, &self.drains, unfinished).filter(|_| self.monitor.failure.is_none());
         let Some(due) = due else { return Ok(None) };
         let (was_blocked, place_since) = task.progress.with(|it| (it.blocked_since.is_some(), it.place_since));
-        let due = clm_core::time::after(place_since, SHORTEST_TURN).max(if was_blocked { now } else { due });
+        let due = roll::gives_way_at(due, was_blocked, place_since, now);
         if now < due {
             return Ok(Some(due));
         }

@@ -80,7 +80,7 @@ fn order_by_definitions(addons: &mut [Addon]) {
 
 impl UpdateContext<'_> {
     /// Without `api`, charts are rendered for a cluster that is only assumed, and the result must not be applied.
-    pub(super) async fn contents(
+    pub(crate) async fn contents(
         &self,
         rendering: &Rendering,
         api: Option<&dyn ClusterApi>,
@@ -93,7 +93,7 @@ impl UpdateContext<'_> {
         Ok(self.contents_with(rendering, renderer.render_all(rendering).await?))
     }
 
-    pub(super) fn contents_with(&self, rendering: &Rendering, addons: Vec<Addon>) -> Contents {
+    pub(crate) fn contents_with(&self, rendering: &Rendering, addons: Vec<Addon>) -> Contents {
         let channel = &self.input.channel;
         Contents {
             pool_objects: rendering.pools.iter().flat_map(|spec| spec.objects()).map(Manifest::key).collect(),

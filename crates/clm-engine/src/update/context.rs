@@ -32,7 +32,7 @@ pub struct UpdateContext<'a> {
     /// The custom resource definitions among the channel's manifests.
     pub definitions: Vec<Manifest>,
     /// While the manifests wait for the pools.
-    pub(super) manifests_ahead: Mutex<Option<Arc<Contents>>>,
+    pub(crate) manifests_ahead: Mutex<Option<Arc<Contents>>>,
     pub(super) inventory: tokio::sync::Mutex<KeptInventory>,
     pub(super) sources: &'a Sources,
     tools: &'a dyn Tools,
@@ -87,7 +87,7 @@ impl<'a> UpdateContext<'a> {
     }
 
     /// Notes what the pools need to know of the manifests.
-    pub(super) fn expect(&mut self, contents: &Contents) {
+    pub(crate) fn expect(&mut self, contents: &Contents) {
         self.definitions.clone_from(&contents.definitions);
         self.brings_agent = contents.objects.iter().any(|object| {
             let labels = &object.object()["metadata"]["labels"];
@@ -95,7 +95,7 @@ impl<'a> UpdateContext<'a> {
         });
     }
 
-    pub(super) fn secrets(&self) -> Secrets<'a> {
+    pub(crate) fn secrets(&self) -> Secrets<'a> {
         Secrets { task: self.task, tools: self.tools, is_masked: false }
     }
 
@@ -124,7 +124,7 @@ impl<'a> UpdateContext<'a> {
     }
 
     /// `None` while the control plane is down, or yet to be made.
-    pub(super) async fn api_if_up(&self) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
+    pub(crate) async fn api_if_up(&self) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
         let Ok(api) = self.api().await else { return Ok(None) };
         Ok(self.task.abortable(self.task.await_answer(api.ping())).await?.is_ok().then_some(api))
     }

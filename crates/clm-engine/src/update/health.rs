@@ -36,7 +36,7 @@ impl Health {
 
 impl UpdateContext<'_> {
     /// All that a health check needs to know of the channel.
-    pub(super) fn applied(&self, contents: &Contents) -> Applied {
+    pub(crate) fn applied(&self, contents: &Contents) -> Applied {
         let of_addons = contents.addons.iter().filter(|addon| addon.waits).flat_map(|addon| &addon.objects);
         Applied {
             workloads: contents.components.iter().chain(of_addons).filter_map(WorkloadRef::of).collect(),

@@ -1,7 +1,9 @@
-//! Brings one cluster to one revision. Every step can be repeated, and changes nothing if it has been done.
+//! The steps that bring one cluster to one revision, apart from those of its pools. `pipeline` puts them all in order.
+//!
+//! Every step can be repeated, and changes nothing if it has been done.
 
 pub mod addons;
-mod contents;
+pub(crate) mod contents;
 pub(crate) mod context;
 pub mod doctor;
 mod drift;
@@ -9,7 +11,6 @@ mod health;
 pub(crate) mod infrastructure;
 mod inventory;
 pub(crate) mod manifests;
-mod pipeline;
 pub mod plan;
 mod prune;
 mod records;
@@ -18,17 +19,17 @@ mod rendering;
 mod secrets;
 mod stamp;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
 use clm_core::drift::DriftedObject;
+use clm_core::roll::health::Baseline;
 use clm_core::settings::{DrainSettings, RollSettings};
 use clm_core::state::Applied;
 use clm_core::state::Stamp;
 use clm_render::{Channel, Rendering};
-use futures::FutureExt;
 use jiff::Timestamp;
 
 pub(crate) use context::UpdateContext;
@@ -39,14 +40,11 @@ pub use render_input::RenderInput;
 pub use secrets::Secrets;
 pub use stamp::Owner;
 
-use crate::pools::BackendPools;
 use crate::ports::{Connector, Provider, Tools};
-pub use crate::roll::HealthMemory;
-use crate::status::Phase;
 use crate::{Sources, Task, TaskError};
 
-/// An update that has waited longer for its place reads the cloud again.
-const FACTS_VALIDITY: Duration = Duration::from_secs(60);
+/// It outlasts an attempt, so that a retry does not take damage for normal.
+pub type HealthMemory = Mutex<Baseline>;
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -107,13 +105,13 @@ impl Provisioner {
         Secrets { task, tools: self.tools.as_ref(), is_masked: false }
     }
 
-    async fn load(&self, task: &Task, request: &Request) -> Result<Channel, TaskError> {
+    pub(crate) async fn load(&self, task: &Task, request: &Request) -> Result<Channel, TaskError> {
         let channel = task.read("load the channel", || self.sources.load(&request.revision)).await?;
         self.secrets(task).decrypt_templates(channel).await
     }
 
     /// Learns all that the templates need, and renders all that can be rendered. It changes nothing.
-    async fn prepare<'a>(
+    pub(crate) async fn prepare<'a>(
         &'a self,
         task: &'a Task,
         request: &'a Request,
@@ -178,7 +176,7 @@ impl Provisioner {
     }
 
     /// With the channel's defaults, as far as they can be had.
-    async fn without_rendering<'a>(
+    pub(crate) async fn without_rendering<'a>(
         &'a self,
         task: &'a Task,
         request: &'a Request,
@@ -192,84 +190,4 @@ impl Provisioner {
         }
         Ok(update)
     }
-
-    pub async fn plan(&self, task: &Task, request: &Request, depth: plan::Depth) -> Result<plan::Plan, TaskError> {
-        let work = async {
-            let (mut update, rendering) = self.prepare(task, request).await?;
-            let api = if rendering.addons.is_empty() { None } else { update.api_if_up().await?.cloned() };
-            let contents = update.contents(&rendering, api.as_deref()).await?;
-            update.expect(&contents);
-            plan::make(&update, &rendering, &contents, depth).await
-        };
-        work.await.map_err(|error| task.masked(error))
-    }
-
-    pub async fn preview(&self, task: &Task, request: &Request) -> Result<Preview, TaskError> {
-        self.plan(task, request, plan::Depth::Reading).await.map(Preview::from)
-    }
-
-    pub async fn provision(&self, task: &Task, request: &Request) -> Result<Report, TaskError> {
-        let work = async {
-            let (mut update, mut rendering) = self.prepare(task, request).await?;
-            if let Some(owner) = &request.owner {
-                update.check_stamp(owner).await?;
-            }
-            let prepared_at = task.clock.now();
-            task.checkpoint().await?;
-            if clm_core::time::between(prepared_at, task.clock.now()) > FACTS_VALIDITY {
-                (update, rendering) = self.prepare(task, request).await?;
-            }
-            pipeline::run(update, rendering).boxed().await
-        };
-        work.await.map_err(|error| task.masked(error))
-    }
-
-    /// On AWS no default applies, so that no channel is needed. A plugin is called with the items that it always gets.
-    async fn leaving<'a>(&'a self, task: &'a Task, request: &'a Request) -> Result<UpdateContext<'a>, TaskError> {
-        let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
-        if request.cluster.needs_channel_to_leave() {
-            update.input.channel = self.load(task, request).await?;
-            update.input.settle_items();
-            update.secrets().decrypt_items(&mut update.input.cluster).await?;
-        }
-        Ok(update)
-    }
-
-    /// What [`Self::decommission`] would delete.
-    pub async fn inventory(&self, task: &Task, request: &Request) -> Result<Vec<String>, TaskError> {
-        inventory(&self.leaving(task, request).await?).await
-    }
-
-    pub async fn decommission(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
-        task.enter(Phase::Removal);
-        let update = self.leaving(task, request).await?;
-        // Before anything is touched: all that has to be listed can be, and it is this cluster's.
-        inventory(&update).await?;
-        task.take_place().await?;
-        for pools in BackendPools::all(&update) {
-            pools.backend.decommission().await?;
-        }
-        match update.infrastructure() {
-            Some(infrastructure) => infrastructure.decommission().await,
-            None => Ok(()),
-        }
-    }
-
-    /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
-    pub async fn clean_up(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
-        task.enter(Phase::Release);
-        let update = self.without_rendering(task, request).await?;
-        pipeline::clean_up(&update).await.map_err(|error| task.masked(error))
-    }
-}
-
-async fn inventory(update: &UpdateContext<'_>) -> Result<Vec<String>, TaskError> {
-    let mut found = Vec::new();
-    for pools in BackendPools::all(update) {
-        found.extend(pools.backend.inventory().await?);
-    }
-    if let Some(infrastructure) = update.infrastructure() {
-        found.extend(infrastructure.inventory().await?);
-    }
-    Ok(found)
 }

@@ -60,7 +60,7 @@ impl UpdateContext<'_> {
 
     /// For a rollback. What restricts other objects goes at once, since it may be what has broken the cluster, and may
     /// stand in the rollback's way. The rest goes once the objects that it has replaced are back.
-    pub(super) async fn begin_undoing(&self, contents: &Contents) -> Result<(), TaskError> {
+    pub(crate) async fn begin_undoing(&self, contents: &Contents) -> Result<(), TaskError> {
         let (Ok(inventory), wanted) = (self.inventory().await?, contents.keys()) else { return Ok(()) };
         let unwanted = inventory.entries.iter().filter(|entry| !wanted.contains(&entry.key));
         let releases: BTreeSet<&ReleaseRef> = unwanted.map(|entry| &entry.added_by).collect();

@@ -8,7 +8,7 @@ use clm_core::settings::{DrainSettings, RollSettings};
 use clm_render::{Channel, Facts, Fault, Input, Rendering, Rules, defaults, render, share_with_pools};
 
 use super::{Options, Request};
-use crate::{go_clm, pools};
+use crate::go_clm;
 
 /// Stand-ins, with which the channel of an EKS cluster that does not exist yet can be checked.
 const UNKNOWN_CONTROL_PLANE: [(&str, &str); 4] = [
@@ -113,7 +113,7 @@ impl RenderInput {
             provisional,
         });
         for pool in &self.cluster.node_pools {
-            let fault = pools::check_backend(&self.cluster, pool).and(self.settings(Some(pool))).err();
+            let fault = self.settings(Some(pool)).err();
             rendering
                 .findings
                 .faults

@@ -63,7 +63,7 @@ impl UpdateContext<'_> {
     }
 
     /// Before a controller first changes a cluster. It fails if another state has managed that.
-    pub(super) async fn check_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
+    pub(crate) async fn check_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
         let id = &self.cluster().id;
         if owner.state_cell.cluster(id).ownership.as_ref().is_some_and(|it| it.state == owner.state_cell.state().id) {
             return Ok(());
@@ -81,7 +81,7 @@ impl UpdateContext<'_> {
     }
 
     /// An update that has changed nothing leaves a stamp as it is.
-    pub(super) async fn renew_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
+    pub(crate) async fn renew_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
         let is_stamped =
             owner.state_cell.cluster(&self.cluster().id).ownership.as_ref().is_some_and(|it| it.is_stamped);
         if is_stamped && !self.task.progress.with(|progress| progress.has_changed) {

@@ -88,8 +88,8 @@ impl Gauges {
                 for (state, count) in &report.counts {
                     objects.with_label_values(&[cluster.id.as_str(), &label(state)]).set(*count as f64);
                 }
-                if report.error.is_some() {
-                    failing.with_label_values(&[cluster.id.as_str()]).set(1.0);
+                if report.error.is_some() || report.checked_at.is_some() {
+                    failing.with_label_values(&[cluster.id.as_str()]).set(f64::from(report.error.is_some()));
                 }
             });
         }

@@ -112,6 +112,7 @@ async fn render_cluster(survey: &Survey, entry: &Entry, facts: &FactsFile, show_
     let is_masked = !show_secrets && (input.cluster != listed || input.channel.0 != channel.0);
     input.assume_control_plane();
     let mut rendering = input.render(input.facts.cluster.cluster_stack_outputs.is_empty());
+    rendering.findings.faults.extend(clm_engine::backend_faults(&input.cluster));
     render_addons(secrets, &input, &mut rendering).await?;
     let Findings { faults, warnings, .. } = &mut rendering.findings;
     let unchecked = faults.extract_if(.., |fault| is_masked && fault.code == FaultCode::BadKey);

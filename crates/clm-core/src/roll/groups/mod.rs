@@ -18,7 +18,7 @@ use jiff::Timestamp;
 pub use group::{Balancing, Group, GroupChange, Instance, Intent, Ledger, Moved, Process};
 pub use writes::OwnWrites;
 
-use super::delegation::Delegation;
+use super::go_clm::Delegation;
 use super::queue::QueueMemory;
 use super::{NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
 use crate::settings::RollSettings;

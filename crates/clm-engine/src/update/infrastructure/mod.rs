@@ -43,7 +43,7 @@ impl<'a> Infrastructure<'a> {
 
 impl UpdateContext<'_> {
     /// Applies the stacks that are no pool's. Gives the rendering that has the cluster stack's outputs.
-    pub(super) async fn apply_infrastructure(&mut self, mut rendering: Rendering) -> Result<Rendering, TaskError> {
+    pub(crate) async fn apply_infrastructure(&mut self, mut rendering: Rendering) -> Result<Rendering, TaskError> {
         let Some(infrastructure) = self.infrastructure() else { return Ok(rendering) };
         self.task.checkpoint().await?;
         self.task.enter(Phase::Stacks);

@@ -94,10 +94,7 @@ pub(super) async fn refuse_vanishing_namespaces(
 
 impl UpdateContext<'_> {
     /// Has the server try each object out.
-    pub(in crate::update) async fn check_manifests<'c>(
-        &self,
-        contents: &'c Contents,
-    ) -> Result<Vec<Compared<'c>>, TaskError> {
+    pub(crate) async fn check_manifests<'c>(&self, contents: &'c Contents) -> Result<Vec<Compared<'c>>, TaskError> {
         self.check_objects(contents, &Vec::from_iter(&contents.objects)).await
     }
 
@@ -125,7 +122,7 @@ impl UpdateContext<'_> {
     }
 
     /// Finds API versions that are gone before anything changes. One that is merely too new may come with this update.
-    pub(in crate::update) async fn check_api_versions(&self, contents: &Contents) -> Result<(), TaskError> {
+    pub(crate) async fn check_api_versions(&self, contents: &Contents) -> Result<(), TaskError> {
         let task = self.task;
         if self.is_new() && self.cluster().is_on_aws() {
             return Ok(());

@@ -46,11 +46,7 @@ impl UpdateContext<'_> {
     }
 
     /// The add-ons that have `before_nodes`. With `checks_all`, the server first tries out the other objects too.
-    pub(in crate::update) async fn apply_before_nodes(
-        &self,
-        contents: &Contents,
-        checks_all: bool,
-    ) -> Result<(), TaskError> {
+    pub(crate) async fn apply_before_nodes(&self, contents: &Contents, checks_all: bool) -> Result<(), TaskError> {
         let addons = contents.addons_before_nodes();
         if addons.is_empty() {
             return Ok(());
@@ -73,7 +69,7 @@ impl UpdateContext<'_> {
 
     /// Up to the components. `checked` is what [`Self::check_manifests`] has given, if nothing has happened since.
     /// Gives the comparisons that still hold.
-    pub(in crate::update) async fn apply_components<'c>(
+    pub(crate) async fn apply_components<'c>(
         &self,
         contents: &'c Contents,
         checked: Option<Vec<Compared<'c>>>,
@@ -105,7 +101,7 @@ impl UpdateContext<'_> {
     }
 
     /// The rest, from the add-ons on. Gives what is left behind.
-    pub(in crate::update) async fn apply_addons(
+    pub(crate) async fn apply_addons(
         &self,
         contents: &Contents,
         compared: &[Compared<'_>],

@@ -15,7 +15,6 @@ pub(crate) use stacks::StackPreview;
 use super::UpdateContext;
 use super::contents::Contents;
 use crate::TaskError;
-use crate::pools::BackendPools;
 
 /// How far a plan may go to find things out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,56 +32,58 @@ pub(crate) struct PlanBuilder<'a> {
     update: &'a UpdateContext<'a>,
     rendering: &'a Rendering,
     contents: &'a Contents,
+    pool_objects: Vec<Manifest>,
     depth: Depth,
     plan: Plan,
     /// The machines whose nodes would be drained, each with the name of its pool.
     to_remove: Strings,
 }
 
-pub(super) async fn make(
-    update: &UpdateContext<'_>,
-    rendering: &Rendering,
-    contents: &Contents,
-    depth: Depth,
-) -> Result<Plan, TaskError> {
-    let task = update.task;
-    update.check_api_versions(contents).await?;
-    let mut builder =
-        PlanBuilder { update, rendering, contents, depth, plan: Plan::default(), to_remove: Strings::new() };
-    if let Some(infrastructure) = update.infrastructure() {
-        builder.main_stacks(infrastructure).await?;
-        // With a registry file, a cluster can be `requested` there long after it was created.
-        let is_created = |it: &StackPlan| it.name == update.cluster().local_id && it.action == Verb::Create;
-        if update.is_new() || builder.plan.stacks.iter().any(is_created) {
-            builder.plan.has_no_api = match update.api().await {
-                Ok(api) => task.abortable(api.ping()).await?.is_err(),
-                Err(_) => true,
-            };
+impl<'a> PlanBuilder<'a> {
+    /// Plans what comes before the pools. `pool_objects` are those that the pools' backends apply.
+    pub async fn begin(
+        update: &'a UpdateContext<'a>,
+        rendering: &'a Rendering,
+        contents: &'a Contents,
+        pool_objects: Vec<Manifest>,
+        depth: Depth,
+    ) -> Result<Self, TaskError> {
+        let task = update.task;
+        update.check_api_versions(contents).await?;
+        let mut builder =
+            Self { update, rendering, contents, pool_objects, depth, plan: Plan::default(), to_remove: Strings::new() };
+        if let Some(infrastructure) = update.infrastructure() {
+            builder.main_stacks(infrastructure).await?;
+            // With a registry file, a cluster can be `requested` there long after it was created.
+            let is_created = |it: &StackPlan| it.name == update.cluster().local_id && it.action == Verb::Create;
+            if update.is_new() || builder.plan.stacks.iter().any(is_created) {
+                builder.plan.has_no_api = match update.api().await {
+                    Ok(api) => task.abortable(api.ping()).await?.is_err(),
+                    Err(_) => true,
+                };
+            }
         }
-    }
-    if builder.has_api() {
-        let api = update.api().await?;
-        task.read("reach the API server", || api.ping()).await?;
-        builder.objects().await?;
-        builder.pruning().await?;
-    } else {
-        builder.objects_of_new_cluster();
-    }
-    for pools in BackendPools::all(update) {
-        pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;
         if builder.has_api() {
-            builder.removals(&pools).await?;
+            let api = update.api().await?;
+            task.read("reach the API server", || api.ping()).await?;
+            builder.objects().await?;
+            builder.pruning().await?;
+        } else {
+            builder.objects_of_new_cluster();
         }
+        Ok(builder)
     }
-    if let Some(infrastructure) = update.infrastructure() {
-        builder.stack_deletions(infrastructure).await?;
-    }
-    builder.blockers().await?;
-    builder.plan.notes.extend(task.progress.get().warnings);
-    Ok(builder.plan)
-}
 
-impl PlanBuilder<'_> {
+    /// Once the pools have been added.
+    pub async fn finish(mut self) -> Result<Plan, TaskError> {
+        if let Some(infrastructure) = self.update.infrastructure() {
+            self.stack_deletions(infrastructure).await?;
+        }
+        self.blockers().await?;
+        self.plan.notes.extend(self.update.task.progress.get().warnings);
+        Ok(self.plan)
+    }
+
     pub fn has_api(&self) -> bool {
         !self.plan.has_no_api
     }

@@ -9,7 +9,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Depth, ObjectPlan, PlanBuilder, Verb};
 use crate::TaskError;
-use crate::pools::BackendPools;
 use crate::ports::{self, Difference, DryRun, Object};
 use crate::update::{manifests, prune};
 
@@ -24,12 +23,7 @@ fn entry(object: &Manifest, action: Verb) -> ObjectPlan {
 impl PlanBuilder<'_> {
     /// With those that the pools' backends apply.
     fn all_objects(&self) -> Vec<Manifest> {
-        let mut objects = self.contents.objects.clone();
-        for pools in BackendPools::all(self.update) {
-            let specs = pools.specs(&self.rendering.pools);
-            objects.extend(specs.into_iter().filter_map(|spec| pools.backend.objects(spec)).flat_map(|it| it.objects));
-        }
-        objects
+        [&self.contents.objects[..], &self.pool_objects].concat()
     }
 
     fn content_of(&self, object: &Manifest) -> Vec<difference::Field> {

@@ -1,15 +1,12 @@
 //! Adds pools to a plan, and finds what their drains would lose, and what would block them.
 
 use clm_core::drain::{Cause, Protections, forecast, must_leave};
-use clm_core::roll::{Goal, NodeIndex};
 use clm_core::workload::Pod;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Blockage, Depth, Loss, Plan, PlanBuilder, PoolPlan, Verb};
 use crate::TaskError;
-use crate::pools::BackendPools;
 use crate::ports::Pods;
-use crate::task::Retry;
 
 const READS_AT_ONCE: usize = 8;
 
@@ -35,22 +32,6 @@ impl PlanBuilder<'_> {
         if plan.nodes > 0 && !self.update.options.apply_only {
             self.pool(plan, ids);
         }
-    }
-
-    pub(super) async fn removals(&mut self, pools: &BackendPools<'_>) -> Result<(), TaskError> {
-        for name in pools.unlisted().await? {
-            let mut ids = Vec::new();
-            if let Some(mut pool) = pools.backend.open(&name, None, Goal::Remove).await? {
-                let mut retry = Retry::default();
-                while let Err(TaskError::Failed(error)) = pool.machines.observe().await {
-                    retry.pause_after(self.update.task, error).await?;
-                }
-                ids.extend(pool.machines.planner().members(&NodeIndex::new(&[])).into_iter().map(|member| member.id));
-            }
-            let plan = PoolPlan::new(&name, Verb::Delete, ids.len(), ids.len());
-            self.pool(plan.because(["the registry no longer lists it".to_owned()]), ids);
-        }
-        Ok(())
     }
 
     pub(super) async fn blockers(&mut self) -> Result<(), TaskError> {

@@ -8,11 +8,11 @@ use clm_core::node::Node;
 use clm_core::roll::Goal;
 use clm_render::{PoolSpec, Rendering};
 
-use super::contents::Contents;
-use super::{Report, UpdateContext};
 use crate::pools::{BackendPools, OpenPool};
 use crate::ports::Pods;
 use crate::status::Phase;
+use crate::update::contents::Contents;
+use crate::update::{Report, UpdateContext};
 use crate::{TaskError, evictor, lock, roll};
 
 /// If the workers took longer, or changed, the manifests are compared again.

@@ -1,0 +1,71 @@
+//! What can be done to one cluster: an update, its plan, a clean-up and a decommissioning.
+//!
+//! This is the top layer. It uses `roll`, which uses `pools`, and all three use the steps in `update`.
+
+mod decommission;
+mod plan;
+mod provision;
+
+use std::time::Duration;
+
+use clm_core::list_briefly;
+use clm_render::Rendering;
+use futures::FutureExt;
+
+use crate::status::Phase;
+use crate::update::plan::{Depth, Plan, Preview};
+use crate::update::{Provisioner, Report, Request, UpdateContext};
+use crate::{Task, TaskError, pools};
+
+/// An update that has waited longer for its place reads the cloud again.
+const FACTS_VALIDITY: Duration = Duration::from_secs(60);
+
+impl Provisioner {
+    async fn prepare_with_pools<'a>(
+        &'a self,
+        task: &'a Task,
+        request: &'a Request,
+    ) -> Result<(UpdateContext<'a>, Rendering), TaskError> {
+        let (update, rendering) = self.prepare(task, request).await?;
+        let faults = pools::backend_faults(update.cluster());
+        if faults.is_empty() { Ok((update, rendering)) } else { Err(list_briefly(faults).into()) }
+    }
+
+    pub async fn plan(&self, task: &Task, request: &Request, depth: Depth) -> Result<Plan, TaskError> {
+        let work = async {
+            let (mut update, rendering) = self.prepare_with_pools(task, request).await?;
+            let api = if rendering.addons.is_empty() { None } else { update.api_if_up().await?.cloned() };
+            let contents = update.contents(&rendering, api.as_deref()).await?;
+            update.expect(&contents);
+            plan::make(&update, &rendering, &contents, depth).await
+        };
+        work.await.map_err(|error| task.masked(error))
+    }
+
+    pub async fn preview(&self, task: &Task, request: &Request) -> Result<Preview, TaskError> {
+        self.plan(task, request, Depth::Reading).await.map(Preview::from)
+    }
+
+    pub async fn provision(&self, task: &Task, request: &Request) -> Result<Report, TaskError> {
+        let work = async {
+            let (mut update, mut rendering) = self.prepare_with_pools(task, request).await?;
+            if let Some(owner) = &request.owner {
+                update.check_stamp(owner).await?;
+            }
+            let prepared_at = task.clock.now();
+            task.checkpoint().await?;
+            if clm_core::time::between(prepared_at, task.clock.now()) > FACTS_VALIDITY {
+                (update, rendering) = self.prepare_with_pools(task, request).await?;
+            }
+            provision::run(update, rendering).boxed().await
+        };
+        work.await.map_err(|error| task.masked(error))
+    }
+
+    /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
+    pub async fn clean_up(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+        task.enter(Phase::Release);
+        let update = self.without_rendering(task, request).await?;
+        provision::clean_up(&update).await.map_err(|error| task.masked(error))
+    }
+}
