@@ -27,7 +27,7 @@ const KEEP_MARKS: [(&str, &str); 4] = [
 #[serde(default)]
 pub struct Inventory {
     pub format: u32,
-    /// The channel's revision in the last update that came as far as the objects.
+    /// The channel's revision in the last finished update that changed anything here.
     pub revision: String,
     /// That update has applied them all.
     pub is_complete: bool,
@@ -144,6 +144,12 @@ pub struct Arrival<'a> {
 }
 
 impl Inventory {
+    /// It stands for the content of all the objects.
+    pub fn digest(&self) -> String {
+        let copies = self.addons.iter().map(|addon| addon.digest.as_str()).chain([self.components.as_str()]);
+        crate::version::digest(&Vec::from_iter(copies).join(" "))
+    }
+
     pub fn addon(&self, name: &str) -> Option<&AddonRecord> {
         self.addons.iter().find(|addon| addon.name == name)
     }

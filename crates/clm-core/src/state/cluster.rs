@@ -78,6 +78,9 @@ pub struct Applied {
     /// The items `kubeconfig_context` and `health_timeout`, which may come from the channel's defaults.
     pub context: Option<String>,
     pub health_timeout_seconds: u64,
+    /// The digest of the inventory that the update has left in the cluster.
+    #[serde(default)]
+    pub inventory: Option<String>,
 }
 
 /// A Deployment, a StatefulSet or a DaemonSet of the channel.

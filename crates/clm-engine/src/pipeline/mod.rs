@@ -33,7 +33,7 @@ impl Provisioner {
 
     pub async fn plan(&self, task: &Task, request: &Request, depth: Depth) -> Result<Plan, TaskError> {
         let work = async {
-            let (mut update, rendering) = self.prepare_with_pools(task, request).await?;
+            let (update, rendering) = self.prepare_with_pools(task, request).await?;
             let api = if rendering.addons.is_empty() { None } else { update.api_if_up().await?.cloned() };
             let contents = update.contents(&rendering, api.as_deref()).await?;
             update.expect(&contents);

@@ -56,19 +56,20 @@ pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<
     update.expect(&contents);
     let mut contents = Arc::new(contents);
     *lock(&update.manifests_ahead) = is_final.then(|| contents.clone());
-    Pipeline::new(&update, &rendering.pools).apply(PoolTier::ControlPlane).await?;
+    let pipeline = Pipeline::new(&update, &rendering.pools);
+    pipeline.apply(PoolTier::ControlPlane).await?;
     let api = update.ready_api().await?.clone();
     if !is_final {
         contents = Arc::new(update.contents(&rendering, Some(api.as_ref())).await?);
         update.expect(&contents);
         *lock(&update.manifests_ahead) = Some(contents.clone());
     }
-    finish(&update, &rendering, &contents).await
+    finish(&pipeline, &contents).await
 }
 
 /// From the point at which the API server answers.
-async fn finish(update: &UpdateContext<'_>, rendering: &Rendering, contents: &Contents) -> Result<Report, TaskError> {
-    let pipeline = Pipeline::new(update, &rendering.pools);
+async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, TaskError> {
+    let update = pipeline.update;
     let (replaces, is_rollback) = (!update.options.apply_only, update.request.is_rollback);
     let rolls_at_once = replaces && !update.is_new();
     let replace = async |tier| if rolls_at_once { pipeline.roll(tier, Goal::Replace).await } else { Ok(()) };
@@ -117,7 +118,7 @@ async fn finish(update: &UpdateContext<'_>, rendering: &Rendering, contents: &Co
     if let Some(owner) = &update.request.owner {
         update.renew_stamp(owner).await?;
     }
-    Ok(Report { kept_pools, items, applied: Some(update.applied(contents)), left_behind })
+    Ok(Report { kept_pools, items, applied: Some(update.applied(contents).await), left_behind })
 }
 
 /// Undoes what an unfinished update has left, as far as that takes no eviction.

@@ -100,7 +100,7 @@ impl<'a> Backend<'a> for Karpenter<'a> {
         let components: Vec<Component> = specs.iter().filter_map(|spec| component(spec)).collect();
         let api = self.0.update.api().await?.as_ref();
         for object in components.iter().flat_map(|component| &component.objects) {
-            if let Some(definition) = self.0.update.definitions.iter().find(|definition| definition.defines(object)) {
+            if let Some(definition) = &self.0.update.definition_of(object) {
                 manifests::await_definition(self.0.task, api, definition, object).await?;
             }
         }

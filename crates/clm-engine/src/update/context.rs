@@ -17,7 +17,7 @@ use super::inventory::KeptInventory;
 use super::secrets::Secrets;
 use super::{Options, Provisioner, RenderInput, Request};
 use crate::ports::{Cloud, ClusterApi, Code, Connector, Kind, Provider, Tools};
-use crate::{Sources, Task, TaskError};
+use crate::{Sources, Task, TaskError, lock};
 
 const API_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Those of the Deployment that runs `clm-agent replace`.
@@ -29,18 +29,23 @@ pub struct UpdateContext<'a> {
     pub request: &'a Request,
     pub provider: &'a dyn Provider,
     pub input: RenderInput,
-    /// The custom resource definitions among the channel's manifests.
-    pub definitions: Vec<Manifest>,
+    expected: Mutex<Expected>,
     /// While the manifests wait for the pools.
     pub(crate) manifests_ahead: Mutex<Option<Arc<Contents>>>,
     pub(super) inventory: tokio::sync::Mutex<KeptInventory>,
     pub(super) sources: &'a Sources,
     tools: &'a dyn Tools,
-    /// The channel installs `clm-agent`.
-    brings_agent: bool,
     connector: &'a dyn Connector,
     cloud: Option<Arc<dyn Cloud>>,
     api: tokio::sync::OnceCell<Arc<dyn ClusterApi>>,
+}
+
+/// What the pools need to know of the channel's manifests.
+#[derive(Default)]
+struct Expected {
+    definitions: Vec<Manifest>,
+    /// They install `clm-agent`.
+    has_agent: bool,
 }
 
 /// Who evicts a pool's pods and terminates its machines.
@@ -74,25 +79,28 @@ impl<'a> UpdateContext<'a> {
             request,
             provider: provider.as_ref(),
             input: RenderInput::new(channel, request, options),
-            definitions: Vec::new(),
+            expected: Mutex::default(),
             manifests_ahead: Mutex::default(),
             inventory: Default::default(),
             sources,
             tools: tools.as_ref(),
-            brings_agent: false,
             connector: connector.as_ref(),
             cloud,
             api: Default::default(),
         })
     }
 
-    /// Notes what the pools need to know of the manifests.
-    pub(crate) fn expect(&mut self, contents: &Contents) {
-        self.definitions.clone_from(&contents.definitions);
-        self.brings_agent = contents.objects.iter().any(|object| {
+    pub(crate) fn expect(&self, contents: &Contents) {
+        let has_agent = contents.objects.iter().any(|object| {
             let labels = &object.object()["metadata"]["labels"];
             object.kind() == "Deployment" && AGENT_LABELS.iter().all(|(key, value)| labels[key] == *value)
         });
+        *lock(&self.expected) = Expected { definitions: contents.definitions.clone(), has_agent };
+    }
+
+    /// The channel's definition of a custom resource.
+    pub fn definition_of(&self, object: &Manifest) -> Option<Manifest> {
+        lock(&self.expected).definitions.iter().find(|definition| definition.defines(object)).cloned()
     }
 
     pub(crate) fn secrets(&self) -> Secrets<'a> {
@@ -175,7 +183,7 @@ impl<'a> UpdateContext<'a> {
         };
         Ok(if found.is_some_and(|found| found.iter().any(|it| it["spec"]["replicas"] != 0)) {
             Replacer::Agent
-        } else if self.brings_agent {
+        } else if lock(&self.expected).has_agent {
             // The manifests follow the pools, so in the update that first brings the agent, `clm` does its work.
             Replacer::Clm
         } else {

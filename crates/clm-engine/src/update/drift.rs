@@ -25,11 +25,13 @@ struct Copies {
     objects: Vec<Manifest>,
     /// Those that charts are installed in.
     namespaces: Vec<String>,
+    /// They are those of the release that the controller has recorded.
+    is_recorded: bool,
 }
 
 impl UpdateContext<'_> {
     /// `None` if a record is missing.
-    async fn read_applied(&self) -> Result<Option<Copies>, TaskError> {
+    async fn read_applied(&self, last: Option<&state::Applied>) -> Result<Option<Copies>, TaskError> {
         let (inventory, records) = (self.inventory().await??, self.records().await?);
         if !inventory.is_complete && !inventory.entries.is_empty() {
             return Err("an update has not finished there".to_owned().into());
@@ -49,7 +51,9 @@ impl UpdateContext<'_> {
         }
         objects.retain(|object| !object.deletes_itself());
         let objects = manifests::in_order(self.task, &objects).into_iter().cloned().collect();
-        Ok(Some(Copies { inventory, objects, namespaces }))
+        let is_recorded = inventory.revision == self.request.revision
+            || last.is_some_and(|last| last.inventory == Some(inventory.digest()));
+        Ok(Some(Copies { inventory, objects, namespaces, is_recorded }))
     }
 
     /// With the manifests that would repair it. The server's words could quote a secret, and are left out.
@@ -76,7 +80,7 @@ impl UpdateContext<'_> {
         report.error =
             (!unchecked.is_empty()).then(|| format!("cannot check {}; `clm plan` tells why", list_briefly(unchecked)));
         // Someone has run `clm provision` there, or another tool has updated it.
-        if applied.inventory.revision != self.request.revision {
+        if !applied.is_recorded {
             report.held = Some(format!("its objects are those of revision {:.12}", applied.inventory.revision));
             repairs.clear();
         }
@@ -129,7 +133,7 @@ impl Provisioner {
         last: Option<&state::Applied>,
     ) -> Result<DriftCheck, TaskError> {
         let update = self.reach(task, request, last).await?;
-        let Some(applied) = update.read_applied().await? else {
+        let Some(applied) = update.read_applied(last).await? else {
             let error = Some("it has no inventory yet, so it is not checked for drift".to_owned());
             return Ok(DriftCheck { report: DriftReport { error, ..DriftReport::default() }, needs_sync: true });
         };
@@ -159,11 +163,11 @@ impl Provisioner {
         is_ordered: bool,
     ) -> Result<DriftReport, TaskError> {
         let mut update = self.reach(task, request, last).await?;
-        let mut applied = update.read_applied().await?;
+        let mut applied = update.read_applied(last).await?;
         if applied.is_none() {
             self.take_inventory(task, request).await.map_err(|error| task.masked(error))?;
             update = self.reach(task, request, last).await?;
-            applied = update.read_applied().await?;
+            applied = update.read_applied(last).await?;
         }
         let applied = applied.ok_or("clm may not write its inventory there, as Secrets in kube-system".to_owned())?;
         let (report, repairs) = update.find_drift(&applied).await?;

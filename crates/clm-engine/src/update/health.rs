@@ -35,13 +35,14 @@ impl Health {
 }
 
 impl UpdateContext<'_> {
-    /// All that a health check needs to know of the channel.
-    pub(crate) fn applied(&self, contents: &Contents) -> Applied {
+    /// All that the checks of health and drift need to know of the channel.
+    pub(crate) async fn applied(&self, contents: &Contents) -> Applied {
         let of_addons = contents.addons.iter().filter(|addon| addon.waits).flat_map(|addon| &addon.objects);
         Applied {
             workloads: contents.components.iter().chain(of_addons).filter_map(WorkloadRef::of).collect(),
             context: self.cluster().item("kubeconfig_context").map(str::to_owned),
             health_timeout_seconds: self.input.settings(None).unwrap_or_default().0.health_timeout.as_secs(),
+            inventory: self.inventory_digest().await,
         }
     }
 

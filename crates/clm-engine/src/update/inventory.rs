@@ -65,6 +65,12 @@ impl UpdateContext<'_> {
         Ok(())
     }
 
+    /// `None` if this update has not read it.
+    pub(super) async fn inventory_digest(&self) -> Option<String> {
+        let KeptInventory::Read(inventory) = &*self.inventory.lock().await else { return None };
+        Some(inventory.digest())
+    }
+
     pub(super) async fn step_of(&self, addon: &Addon) -> Step {
         let KeptInventory::Read(inventory) = &*self.inventory.lock().await else { return Step::Begun };
         let record = inventory.addon(&addon.name).filter(|record| record.source == addon.bundle.source);
@@ -194,11 +200,15 @@ impl UpdateContext<'_> {
             self.records().await?.delete(&records::of_addon(&gone.name)).await?;
         }
         self.change_inventory(|inventory| {
+            let before = inventory.clone();
             inventory.addons.retain(|record| position(&record.name).is_some());
             inventory.addons.sort_by_key(|record| position(&record.name));
-            inventory.revision.clone_from(&self.request.revision);
             inventory.repairs_drift = contents.repairs_drift;
             inventory.is_complete = true;
+            // A commit that changes nothing for the cluster writes nothing.
+            if *inventory != before {
+                inventory.revision.clone_from(&self.request.revision);
+            }
         })
         .await
     }

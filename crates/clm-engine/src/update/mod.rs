@@ -138,7 +138,7 @@ impl Provisioner {
     pub async fn applied(&self, task: &Task, request: &Request) -> Result<Applied, TaskError> {
         let work = async {
             let (update, rendering) = self.prepare(task, request).await?;
-            Ok(update.applied(&update.contents(&rendering, Some(update.api().await?.as_ref())).await?))
+            Ok(update.applied(&update.contents(&rendering, Some(update.api().await?.as_ref())).await?).await)
         };
         work.await.map_err(|error| task.masked(error))
     }

@@ -92,7 +92,13 @@ impl<'a> Backend<'a> for AutoScaling<'a> {
     }
 
     async fn open(&self, name: &str, spec: Option<&PoolSpec>, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
-        let Some(stack) = lock(&self.stacks).get(name).cloned() else { return Ok(None) };
+        let Some(stack) = lock(&self.stacks).get(name).cloned() else {
+            return if spec.is_some() {
+                Err(format!("node pool {name} has not been applied").into())
+            } else {
+                Ok(None)
+            };
+        };
         // An update that is under way sets the groups' bounds, so they are left until it has ended.
         if goal == Goal::CleanUp && self.infrastructure.settled(&stack.id).await?.is_none() {
             return Ok(None);
