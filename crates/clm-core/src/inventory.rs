@@ -77,6 +77,8 @@ pub struct Entry {
     /// `None` for an object of a component.
     pub addon: Option<String>,
     pub is_hook: bool,
+    /// Its manifest has only a name, so the object has no field that could show `clm`'s mark.
+    pub is_bare: bool,
     /// The first release that had it.
     pub added_by: ReleaseRef,
     /// It was in the cluster before that.
@@ -121,6 +123,8 @@ pub struct LiveObject {
     pub has_mark: bool,
     /// Another tool applies the same fields.
     pub rival: Option<String>,
+    /// Another tool that applies any of its fields, or a person's tool that has written one.
+    pub other_author: Option<String>,
 }
 
 /// What decides, besides the object itself, whether it is pruned.
@@ -175,6 +179,7 @@ impl Inventory {
                 api_version: manifest.api_version().to_owned(),
                 addon: addon.map(str::to_owned),
                 is_hook,
+                is_bare: is_bare(manifest),
                 added_by,
                 is_adopted,
                 state: EntryState::Wanted,
@@ -208,6 +213,21 @@ impl Inventory {
     }
 }
 
+fn is_bare(manifest: &Manifest) -> bool {
+    fn has_values(value: &Value) -> bool {
+        match value {
+            Value::Object(map) => map.values().any(has_values),
+            Value::Array(items) => !items.is_empty(),
+            _ => !value.is_null(),
+        }
+    }
+    let mut fields = manifest.object().as_object().into_iter().flatten();
+    let metadata = &manifest.object()["metadata"];
+    !fields
+        .any(|(key, value)| !["apiVersion", "kind", "metadata", "status"].contains(&key.as_str()) && has_values(value))
+        && !["labels", "annotations", "finalizers"].iter().any(|key| has_values(&metadata[key]))
+}
+
 pub fn is_protected(key: &ObjectKey) -> bool {
     PROTECTED_KINDS.contains(&key.kind.as_str())
 }
@@ -229,7 +249,8 @@ fn keep_mark(object: &Value) -> Option<&'static str> {
 
 impl Pruning {
     pub fn fate(&self, entry: &Entry, live: &LiveObject) -> Fate {
-        let LiveObject { manifest, has_mark, rival } = live;
+        let LiveObject { manifest, has_mark, rival, other_author } = live;
+        let rival = if *has_mark { rival } else { other_author };
         // A manifest may give a namespace to a custom resource that has none.
         let is_same = |key: &ObjectKey| {
             (&key.group, &key.kind, &key.name) == (&entry.key.group, &entry.key.kind, &entry.key.name)
@@ -237,7 +258,8 @@ impl Pruning {
         };
         let is_undone = entry.state == EntryState::Undone;
         let is_going = !manifest.object()["metadata"]["deletionTimestamp"].is_null();
-        if !has_mark || is_going || is_undone && entry.is_adopted || self.wanted.iter().any(is_same) {
+        let is_ours = *has_mark || entry.is_bare && !entry.is_adopted;
+        if !is_ours || is_going || is_undone && entry.is_adopted || self.wanted.iter().any(is_same) {
             return Fate::Forget;
         }
         let reason = if let Some(mark) = keep_mark(manifest.object()) {

@@ -96,6 +96,7 @@ impl Objects for Session {
         };
         let (has_mark, rival) = (ownership::has_our_mark(&live), ownership::rival_applier(&live));
         Ok(Some(LiveObject {
+            other_author: ownership::other_author(&live),
             manifest: Manifest::new(String::new(), live).map_err(Error::permanent)?,
             has_mark,
             rival,

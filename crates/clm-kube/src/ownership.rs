@@ -74,6 +74,13 @@ pub fn rival_applier(object: &Value) -> Option<String> {
     rivals.find_map(|entry| Some(entry["manager"].as_str()?.to_owned()))
 }
 
+/// Another applier, or a person's tool. A controller that only fills fields in is neither.
+pub fn other_author(object: &Value) -> Option<String> {
+    let others = entries(object).iter().filter(|entry| entry["manager"] != MANAGER && entry["subresource"].is_null());
+    let mut authors = others.filter(|entry| entry["operation"] == "Apply" || !is_controller(entry));
+    authors.find_map(|entry| Some(entry["manager"].as_str()?.to_owned()))
+}
+
 /// A program that would write its fields again, unlike a person's tool.
 fn is_controller(entry: &Value) -> bool {
     let name = entry["manager"].as_str().unwrap_or_default().to_lowercase();

@@ -134,7 +134,12 @@ impl Objects for World {
     async fn live_object(&self, _api_version: &str, key: &ObjectKey) -> Result<Option<LiveObject>> {
         self.get(|cluster| {
             let mut all = cluster.objects.values().filter_map(|live| Manifest::new(String::new(), live.clone()).ok());
-            all.find(|live| live.key() == *key).map(|manifest| LiveObject { manifest, has_mark: true, rival: None })
+            all.find(|live| live.key() == *key).map(|manifest| LiveObject {
+                manifest,
+                has_mark: true,
+                rival: None,
+                other_author: None,
+            })
         })
         .await
     }

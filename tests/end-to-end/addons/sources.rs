@@ -116,7 +116,8 @@ impl Case {
         };
         let objects = [
             map("plain", ""),
-            map("remade", ""),
+            map("remade", "a: b"),
+            "{apiVersion: v1, kind: ServiceAccount, metadata: {name: bare} }\n".to_owned(),
             with("marked", "clm/prune: 'false'"),
             with("helms", "helm.sh/resource-policy: keep"),
             namespace("stays", ""),
@@ -140,7 +141,7 @@ impl Case {
         self.write("cluster/channel.yaml", "prune: true");
         let plan = self.plan().await?;
         let deleted: Vec<&str> = plan.lines().filter_map(|line| line.trim().strip_prefix("- delete ")).collect();
-        assert_eq!(deleted, ["ConfigMap default/plain", "Namespace goes"], "{plan}");
+        assert_eq!(deleted, ["ConfigMap default/plain", "ServiceAccount default/bare", "Namespace goes"], "{plan}");
         self.converge().await?;
         eventually("the namespace to go", async || Ok(!self.has("namespace goes").await?)).await?;
         self.kubectl("get configmap/remade configmap/marked configmap/helms namespace/stays").await?;
