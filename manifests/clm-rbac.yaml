@@ -70,6 +70,49 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: clm-forc
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: clm}
 ---
+# Upgrades existing hosts in place. Its Pods can do anything on any host.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: clm-hosts
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # To see that a kubelet is up.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: clm-hosts
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: clm-hosts}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: clm}
+---
+# `clm check`, and an update that changes the version of Kubernetes. It needs clm-nodes too.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: clm-check
+rules:
+  - {nonResourceURLs: [/metrics], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps, secrets, services], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [list]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    verbs: [list]
+  # Only in a dry run, to learn whether a workload's next pod would be admitted.
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: clm-check
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: clm-check}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: clm}
+---
 # Stops the controllers that would make cloud resources again, and deletes the objects that ask for them.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

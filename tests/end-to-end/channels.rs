@@ -13,6 +13,7 @@ use tokio::process::Command;
 use crate::CLM;
 use crate::offline::clm;
 
+/// Those that have manifests.
 const CHANNELS: [&str; 3] = ["addons-only", "bare-metal", "eks"];
 
 pub async fn init(folder: &Path, channel: &str) -> Result<String> {
@@ -55,8 +56,9 @@ fn files(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<std::path::Path
 #[tokio::test]
 async fn init_writes_a_channel_that_validates_and_overwrites_nothing() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    assert_eq!(std::fs::read_dir(checkout("config-channels"))?.count(), CHANNELS.len());
-    for channel in CHANNELS {
+    let all = [&CHANNELS[..], &["hosts"]].concat();
+    assert_eq!(std::fs::read_dir(checkout("config-channels"))?.count(), all.len());
+    for channel in all {
         let advice = init(folder.path(), channel).await?;
         let validate = advice.lines().find_map(|line| line.trim().strip_prefix("clm validate")).unwrap();
         let outcome =

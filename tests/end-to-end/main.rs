@@ -10,6 +10,7 @@ mod command_line;
 mod contract;
 mod credentials;
 mod drain;
+mod existing;
 mod fleet;
 mod halts;
 mod image;

@@ -3,6 +3,7 @@
 
 mod addons;
 mod fleet;
+mod hosts;
 mod plugin;
 mod shipped;
 mod support;

@@ -141,7 +141,7 @@ pub enum Platform {
     Aws,
     /// The same, with EKS as the control plane.
     Eks,
-    /// An existing cluster that only gets manifests.
+    /// An existing cluster, whose hosts are upgraded in place.
     Kubernetes,
     /// Machines that a plugin program manages.
     External,
@@ -149,6 +149,7 @@ pub enum Platform {
 
 pub const BACKEND_ITEM: &str = "pool_backend";
 pub const AUTO_SCALING: &str = "auto-scaling";
+pub const HOSTS: &str = "hosts";
 pub const KARPENTER: &str = "karpenter";
 pub const PLUGIN: &str = "plugin";
 
@@ -190,6 +191,7 @@ impl Cluster {
         match chosen.filter(|name| !name.is_empty()) {
             Some(name) => name,
             None if self.platform() == Some(Platform::External) => PLUGIN,
+            None if self.platform() == Some(Platform::Kubernetes) => HOSTS,
             None if pool.is_karpenter() => KARPENTER,
             None => AUTO_SCALING,
         }
@@ -201,10 +203,10 @@ impl Cluster {
             || self.node_pools.iter().any(|pool| self.backend_of(pool) == PLUGIN)
     }
 
-    /// The backends that are not AWS's own get the channel's defaults, also when the cluster is decommissioned.
+    /// A plugin, or a backend like it, gets the channel's defaults, also when the cluster is decommissioned.
     pub fn needs_channel_to_leave(&self) -> bool {
         self.needs_plugin()
-            || self.node_pools.iter().any(|pool| ![AUTO_SCALING, KARPENTER].contains(&self.backend_of(pool)))
+            || self.node_pools.iter().any(|pool| ![AUTO_SCALING, HOSTS, KARPENTER].contains(&self.backend_of(pool)))
     }
 
     pub fn account_id(&self) -> &str {

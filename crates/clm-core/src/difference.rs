@@ -79,6 +79,10 @@ pub fn of_new(manifest: &Manifest, mask: impl Fn(&str) -> String) -> Vec<Field> 
 }
 
 impl Field {
+    pub fn hide_earlier_value(&mut self) {
+        self.before = self.before.take().map(|_| MASK.to_owned());
+    }
+
     /// All that it had, it still has.
     pub fn only_adds(&self) -> bool {
         let after = self.after.as_deref().unwrap_or_default();

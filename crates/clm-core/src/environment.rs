@@ -26,11 +26,20 @@ pub fn is_production(environment: &str) -> bool {
     names_production(&words) && !is_negated(&words)
 }
 
+fn names_test(words: &[String]) -> bool {
+    words.iter().any(|word| TEST.split_whitespace().any(|name| name == word))
+}
+
+/// From a cluster's name. One that says nothing is taken for production, and so goes last.
+pub fn guess(name: &str) -> &'static str {
+    let words = words(name);
+    if (names_test(&words) || is_negated(&words)) && !is_production(name) { "test" } else { "production" }
+}
+
 /// For a name that is neither usual for production nor for a test environment.
 pub fn warning(environment: &str) -> Option<String> {
     let words = words(environment);
-    let is_test = words.iter().any(|word| TEST.split_whitespace().any(|name| name == word));
-    (!words.is_empty() && !is_test && !names_production(&words)).then(|| {
+    (!words.is_empty() && !names_test(&words) && !names_production(&words)).then(|| {
         format!(
             "the environment {environment:?} is no usual name, so without a policy it counts as test, and goes first"
         )

@@ -79,6 +79,8 @@ pub struct Entry {
     pub is_hook: bool,
     /// Its manifest has only a name, so the object has no field that could show `clm`'s mark.
     pub is_bare: bool,
+    /// It has held a decrypted value, so a plan shows none of its earlier values.
+    pub has_held_secret: bool,
     /// The first release that had it.
     pub added_by: ReleaseRef,
     /// It was in the cluster before that.
@@ -145,6 +147,7 @@ pub struct Arrival<'a> {
     pub addon: Option<&'a str>,
     pub is_hook: bool,
     pub exists: bool,
+    pub holds_secret: bool,
 }
 
 impl Inventory {
@@ -170,8 +173,9 @@ impl Inventory {
     /// An object that is known already keeps the release that added it.
     pub fn enter<'a>(&mut self, arrivals: impl IntoIterator<Item = Arrival<'a>>, release: &ReleaseRef) {
         let mut entries: BTreeMap<_, _> = self.entries.drain(..).map(|entry| (entry.key.clone(), entry)).collect();
-        for Arrival { manifest, addon, is_hook, exists } in arrivals {
+        for Arrival { manifest, addon, is_hook, exists, holds_secret } in arrivals {
             let key = manifest.key();
+            let has_held_secret = holds_secret || entries.get(&key).is_some_and(|known: &Entry| known.has_held_secret);
             let (added_by, is_adopted) =
                 entries.remove(&key).map_or((release.clone(), exists), |known| (known.added_by, known.is_adopted));
             let entry = Entry {
@@ -180,6 +184,7 @@ impl Inventory {
                 addon: addon.map(str::to_owned),
                 is_hook,
                 is_bare: is_bare(manifest),
+                has_held_secret,
                 added_by,
                 is_adopted,
                 state: EntryState::Wanted,
@@ -230,6 +235,13 @@ fn is_bare(manifest: &Manifest) -> bool {
 
 pub fn is_protected(key: &ObjectKey) -> bool {
     PROTECTED_KINDS.contains(&key.kind.as_str())
+}
+
+/// Whether deleting a Namespace or a CustomResourceDefinition would delete that other object.
+pub fn takes_along(deleted: &Manifest, other: &ObjectKey) -> bool {
+    let spec = &deleted.object()["spec"];
+    deleted.is_namespace() && other.namespace.as_deref() == Some(deleted.name())
+        || deleted.is_definition() && spec["group"] == other.group && spec["names"]["kind"] == other.kind
 }
 
 /// Whether an object of this kind can keep others from being applied, or from becoming healthy.

@@ -22,10 +22,11 @@ pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-b
 pub const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
 pub const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
-/// These four belong to one drain, and go when the Node returns to service.
+/// These five belong to one drain, and go when the Node returns to service.
 pub const GRANT: &str = "clm/grant";
 pub const AGENT_REPORT: &str = "clm/agent-report";
 pub const REINSTALL: &str = "clm/reinstall";
+pub const UPGRADE: &str = "clm/upgrade";
 pub const BASELINE: &str = "clm/baseline";
 /// On a new node that has failed to run pods. It stays cordoned until it is replaced, or a person uncordons it.
 pub const QUARANTINED: &str = "clm/quarantined";
@@ -79,7 +80,10 @@ pub(crate) fn assign_after(node: &Node, role: Role, has_failed: bool, now: Times
         put(&mut marker.node.annotations, NO_SCALE_DOWN, set.then_some("true"));
     }
     if !draining {
-        marker.node.annotations.retain(|key, _| ![GRANT, AGENT_REPORT, REINSTALL, BASELINE].contains(&key.as_str()));
+        marker
+            .node
+            .annotations
+            .retain(|key, _| ![GRANT, AGENT_REPORT, REINSTALL, UPGRADE, BASELINE].contains(&key.as_str()));
     }
     put(&mut marker.node.annotations, QUARANTINED, matches!(role, Role::Quarantined { .. }).then_some("true"));
     let is_resting = role == Role::Quarantined { draining: false };
@@ -130,6 +134,11 @@ pub fn is_draining(node: &Node) -> bool {
 
 pub fn is_quarantined(node: &Node) -> bool {
     is_draining(node) && node.annotations.contains_key(QUARANTINED)
+}
+
+/// Its machine is being installed or upgraded in place, or that has failed.
+pub fn is_being_rebuilt(node: &Node) -> bool {
+    node.annotations.contains_key(REINSTALL) || node.annotations.contains_key(UPGRADE)
 }
 
 /// A roll or `clm drain` may be evicting its pods.

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Strings;
 
+const CONTROL_PLANE_LABELS: [&str; 3] =
+    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master", "node-role.kubernetes.io/etcd"];
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Readiness {
     Ready,
@@ -13,6 +16,29 @@ pub enum Readiness {
     NotReady,
     /// The kubelet has stopped reporting.
     Unreachable,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Resources {
+    pub millicores: i64,
+    pub memory_bytes: i64,
+    pub pods: i64,
+}
+
+impl Resources {
+    pub fn combine(self, other: Self, how: fn(i64, i64) -> i64) -> Self {
+        Self {
+            millicores: how(self.millicores, other.millicores),
+            memory_bytes: how(self.memory_bytes, other.memory_bytes),
+            pods: how(self.pods, other.pods),
+        }
+    }
+
+    /// A node that is overbooked in one resource still takes pods that ask for none of it.
+    pub fn fits_into(self, free: Self) -> bool {
+        let fits = |wanted: i64, free: i64| wanted == 0 || wanted <= free;
+        fits(self.millicores, free.millicores) && fits(self.memory_bytes, free.memory_bytes) && self.pods <= free.pods
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -28,6 +54,10 @@ pub struct Node {
     pub readiness: Readiness,
     pub unschedulable: bool,
     pub has_volumes: bool,
+    /// It changes when the machine reboots.
+    pub boot_id: String,
+    pub kubelet_version: String,
+    pub allocatable: Resources,
     pub labels: Strings,
     pub annotations: Strings,
     pub taints: Vec<Taint>,
@@ -36,6 +66,14 @@ pub struct Node {
 impl Node {
     pub fn is_ready(&self) -> bool {
         self.readiness == Readiness::Ready
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        CONTROL_PLANE_LABELS.iter().any(|label| self.labels.contains_key(*label))
+    }
+
+    pub fn zone(&self) -> &str {
+        self.labels.get("topology.kubernetes.io/zone").map_or("", String::as_str)
     }
 
     /// The last part of the provider id: `i-0abc` of `aws:///eu-west-1a/i-0abc`. Without one, its name.

@@ -28,6 +28,26 @@ impl fmt::Debug for Secret {
 
 pub const MASK: &str = "<secret>";
 
+/// As it is, as JSON and Go quote it, and as it stands in a URL's query.
+fn spellings(text: &str) -> [String; 4] {
+    let quoted = serde_json::Value::from(text).to_string();
+    let quoted = quoted[1..quoted.len() - 1].to_owned();
+    let for_html = quoted.replace('&', r"\u0026").replace('<', r"\u003c").replace('>', r"\u003e");
+    let in_query = |byte: u8| match byte {
+        b' ' => "+".to_owned(),
+        _ if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    };
+    [text.to_owned(), quoted, for_html, text.bytes().map(in_query).collect()]
+}
+
+/// What the base64 of a longer text has in common with the secret's, at each of the three positions that it can have.
+fn within_base64(secret: &str) -> impl Iterator<Item = String> {
+    const SHORTEST: usize = 6;
+    let parts = (0..3).filter_map(|skipped| secret.as_bytes().get(skipped..));
+    parts.filter(|part| part.len() >= SHORTEST).map(|part| BASE64_STANDARD.encode(&part[..part.len() / 3 * 3]))
+}
+
 /// Masks known secrets in text from elsewhere, such as an API server's complaint that quotes a value.
 #[derive(Debug, Clone, Default)]
 pub struct Redactor(Vec<Secret>);
@@ -41,10 +61,10 @@ impl Redactor {
         let decoded = BASE64_STANDARD.decode(secret.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         for form in [Some(secret.to_owned()), Some(BASE64_STANDARD.encode(secret)), decoded].into_iter().flatten() {
             for line in form.lines().map(str::trim).filter(|line| line.len() >= Self::SHORTEST) {
-                let quoted = serde_json::Value::from(line).to_string();
-                self.0.extend([line, &quoted[1..quoted.len() - 1]].map(|text| Secret(text.to_owned())));
+                self.0.extend(spellings(line).into_iter().map(Secret));
             }
         }
+        self.0.extend(within_base64(secret).map(Secret));
         self.0.sort_by(|one, other| other.0.len().cmp(&one.0.len()).then_with(|| one.0.cmp(&other.0)));
         self.0.dedup();
     }
@@ -68,6 +88,11 @@ mod tests {
         redactor.learn("hunter2");
         redactor.learn("c3dvcmRmaXNo");
         assert_eq!(redactor.mask("hunter2 aHVudGVyMg== swordfish ok"), "<secret> <secret> <secret> ok");
+        redactor.learn("top/secret&<\"1");
+        assert_eq!(redactor.mask(r#"top/secret\u0026\u003c\"1 top%2Fsecret%26%3C%221"#), "<secret> <secret>");
+        for start in ["a:", "ab:", "abc:"] {
+            assert!(redactor.mask(&BASE64_STANDARD.encode(format!("{start}top/secret&<\"1@host"))).contains(MASK));
+        }
         assert!(!format!("{redactor:?}").contains("hunter2"));
     }
 }

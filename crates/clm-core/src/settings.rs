@@ -180,6 +180,8 @@ pub struct RollSettings {
     pub deregistration_timeout: Duration,
     /// How long the cluster may stay less healthy than it was.
     pub health_timeout: Duration,
+    /// How long the Pod that upgrades a host may run.
+    pub upgrade_timeout: Duration,
     /// Waiting nodes get `NoSchedule` and not `PreferNoSchedule`.
     pub repel_pods: bool,
 }
@@ -195,6 +197,7 @@ impl Default for RollSettings {
             stall_timeout: minutes(5),
             deregistration_timeout: minutes(10),
             health_timeout: minutes(15),
+            upgrade_timeout: minutes(60),
             repel_pods: false,
         }
     }
@@ -214,6 +217,7 @@ impl RollSettings {
         read(items, "drain_stall_timeout", parse_duration, &mut settings.stall_timeout)?;
         read(items, "deregistration_timeout", parse_duration, &mut settings.deregistration_timeout)?;
         read(items, "health_timeout", parse_duration, &mut settings.health_timeout)?;
+        read(items, "host_upgrade_timeout", parse_duration, &mut settings.upgrade_timeout)?;
         read(items, "decommission_node_no_schedule_taint", parse_switch, &mut settings.repel_pods)?;
         if settings.max_surge.is_zero() && settings.max_unavailable.is_zero() {
             return Err("max_surge and max_unavailable are both 0, so no node could be replaced; raise one".to_owned());
@@ -229,7 +233,8 @@ impl RollSettings {
 
 /// Whether a config item says how nodes are drained and replaced, and not what they run.
 pub fn is_setting(key: &str) -> bool {
-    const OF_ROLLS: [&str; 9] = [
+    const OF_ROLLS: [&str; 10] = [
+        "host_upgrade_timeout",
         "update_strategy",
         "max_surge",
         "max_unavailable",

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use crate::selector::{Requirement, Selector};
 use crate::{Strings, time};
 
 /// A Deployment's ReplicaSet selects its pods by this label.
@@ -14,6 +15,9 @@ pub const HASH_LABEL: &str = "pod-template-hash";
 pub const DETACHED_LABEL: &str = "clm/detached";
 /// The name of that ReplicaSet.
 pub const DETACHED_FROM: &str = "clm/detached-from";
+/// The Pod that upgrades a host has this label, and is in this namespace.
+pub const UPGRADE_LABEL: &str = "clm/upgrade";
+pub const UPGRADE_NAMESPACE: &str = "kube-system";
 /// A pod that has restarted may be Ready only between two crashes. After this long it is believed.
 const STEADY_AFTER: Duration = Duration::from_secs(30);
 
@@ -81,7 +85,8 @@ impl Pod {
 
     /// It belongs to its node, so a drain leaves it running.
     pub fn stays(&self) -> bool {
-        self.mirror || self.is_owned_by("DaemonSet")
+        let upgrades_host = self.namespace == UPGRADE_NAMESPACE && self.labels.contains_key(UPGRADE_LABEL);
+        self.mirror || self.is_owned_by("DaemonSet") || upgrades_host
     }
 
     pub fn path(&self) -> String {
@@ -170,34 +175,6 @@ pub struct Workload {
     pub max_surge: u32,
     pub recreates: bool,
     pub paused: bool,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Requirement {
-    In(String, Vec<String>),
-    NotIn(String, Vec<String>),
-    Exists(String),
-    Absent(String),
-}
-
-/// A label selector. An empty one selects everything.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Selector(pub Vec<Requirement>);
-
-impl Selector {
-    pub fn matches(&self, labels: &Strings) -> bool {
-        self.0.iter().all(|requirement| match requirement {
-            Requirement::In(key, values) => labels.get(key).is_some_and(|value| values.contains(value)),
-            Requirement::NotIn(key, values) => !labels.get(key).is_some_and(|value| values.contains(value)),
-            Requirement::Exists(key) => labels.contains_key(key),
-            Requirement::Absent(key) => !labels.contains_key(key),
-        })
-    }
-
-    pub fn names(&self, label: &str) -> bool {
-        use Requirement::{Absent, Exists, In, NotIn};
-        self.0.iter().any(|(In(key, _) | NotIn(key, _) | Exists(key) | Absent(key))| key == label)
-    }
 }
 
 /// A PodDisruptionBudget, with the numbers of its status.

@@ -24,6 +24,7 @@ pub fn node(node: core::Node) -> Node {
     let (meta, spec, status) = (node.metadata, node.spec.unwrap_or_default(), node.status.unwrap_or_default());
     let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
     let created = meta.creation_timestamp.map(|time| time.0).unwrap_or_default();
+    let info = status.node_info.unwrap_or_default();
     let taint = |taint: core::Taint| Taint {
         key: taint.key,
         value: taint.value.unwrap_or_default(),
@@ -46,6 +47,9 @@ pub fn node(node: core::Node) -> Node {
         },
         unschedulable: spec.unschedulable.unwrap_or_default(),
         has_volumes: status.volumes_attached.is_some_and(|volumes| !volumes.is_empty()),
+        allocatable: crate::pod_spec::resources(status.allocatable.as_ref()),
+        boot_id: info.boot_id,
+        kubelet_version: info.kubelet_version,
         labels: meta.labels.unwrap_or_default(),
         annotations: meta.annotations.unwrap_or_default(),
         taints: spec.taints.into_iter().flatten().map(taint).collect(),

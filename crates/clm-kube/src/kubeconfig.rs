@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
@@ -32,6 +32,22 @@ struct Parsed {
 /// Of two entries with one name, the first counts.
 fn by_name<T>(entries: Vec<T>, name: impl Fn(&T) -> &String) -> HashMap<String, T> {
     entries.into_iter().rev().map(|entry| (name(&entry).clone(), entry)).collect()
+}
+
+pub struct Context {
+    pub name: String,
+    pub server: Option<String>,
+}
+
+/// Those of a file, or else of the files that kubectl would read.
+pub fn contexts(path: Option<&Path>) -> Result<Vec<Context>> {
+    let all = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(unusable)?;
+    let clusters = by_name(all.clusters, |it| &it.name);
+    let context = |named: NamedContext| Context {
+        server: named.context.and_then(|context| clusters.get(&context.cluster)?.cluster.as_ref()?.server.clone()),
+        name: named.name,
+    };
+    Ok(all.contexts.into_iter().map(context).collect())
 }
 
 impl KubeconfigFile {

@@ -37,6 +37,10 @@ impl Objects for Session {
         self.export().await
     }
 
+    async fn helm_release(&self, namespace: &str, name: &str) -> Result<Option<String>> {
+        self.read_helm_release(namespace, name).await
+    }
+
     async fn serves(&self, api_version: &str, kind: &str) -> Result<Served> {
         let Some(resource) = self.resource(api_version, kind).await? else {
             return Ok(Served::No {
@@ -45,7 +49,9 @@ impl Objects for Session {
         };
         // Any request for a deprecated kind draws the warning, also one for an object that is not there.
         let warnings = self.send(resource.home(None).get("clm-probe", &GetParams::default())).await?.warnings;
-        Ok(Served::Yes { deprecation: warnings.into_iter().find(|warning| warning.contains("deprecated")) })
+        let deprecation = warnings.into_iter().find(|warning| warning.contains("deprecated"));
+        let removed_in = deprecation.as_ref().and_then(|text| text.split_once("unavailable in ")?.1.parse().ok());
+        Ok(Served::Yes { deprecation, removed_in })
     }
 
     async fn compare(&self, manifest: &Manifest) -> Result<Comparison> {

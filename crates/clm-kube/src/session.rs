@@ -112,6 +112,10 @@ impl Reply {
         })
     }
 
+    pub fn text(&self) -> Result<String> {
+        self.ok().map(|()| String::from_utf8_lossy(&self.body).into_owned())
+    }
+
     pub fn found<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         if self.code == 404 { Ok(None) } else { self.json().map(Some) }
     }
@@ -288,6 +292,16 @@ impl Session {
 
     /// A whole list.
     pub(crate) async fn pages<T: DeserializeOwned>(&self, collection: &Request, which: ListParams) -> Result<Vec<T>> {
+        self.pages_as(collection, which, |item| item).await
+    }
+
+    /// Each page is converted as it arrives, so that only what is needed of a long list is kept.
+    pub(crate) async fn pages_as<T: DeserializeOwned, U>(
+        &self,
+        collection: &Request,
+        which: ListParams,
+        convert: fn(T) -> U,
+    ) -> Result<Vec<U>> {
         #[derive(serde::Deserialize)]
         struct Page<T> {
             metadata: kube::core::ListMeta,
@@ -297,7 +311,7 @@ impl Session {
         let mut items = Vec::new();
         loop {
             let page: Page<T> = self.send(collection.list(&which)).await?.json()?;
-            items.extend(page.items.unwrap_or_default());
+            items.extend(page.items.into_iter().flatten().map(convert));
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => which = which.continue_token(&token),
                 None => return Ok(items),

@@ -1,9 +1,11 @@
 //! What a pod's persistent volumes mean for moving it.
 
+use clm_core::upgrade_check::workloads::Volume;
 use clm_core::workload::Pod;
 use clm_engine::ports::Result;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec};
 
+use crate::pod_spec;
 use crate::session::{Session, all, within};
 
 /// Its data is on the node's own disk. A CSI driver for local disks shows that only by tying it to the node.
@@ -39,14 +41,15 @@ impl Session {
         Ok(self.lasting_claims(pod).await?.into_iter().find(|claim| !is_shared(claim)).and_then(|it| it.metadata.name))
     }
 
-    pub(crate) async fn find_local_volumes(&self, pod: &Pod) -> Result<Vec<String>> {
-        let mut local = Vec::new();
+    pub(crate) async fn find_volumes(&self, pod: &Pod) -> Result<Vec<Volume>> {
+        let mut found = Vec::new();
         for name in self.lasting_claims(pod).await?.into_iter().filter_map(|claim| claim.spec?.volume_name) {
             let volume: Option<PersistentVolume> = self.lookup(&all::<PersistentVolume>(), &name).await?;
-            if volume.and_then(|volume| volume.spec).is_some_and(|spec| is_local(&spec, &pod.node)) {
-                local.push(name);
+            if let Some(spec) = volume.and_then(|volume| volume.spec) {
+                let affinity = pod_spec::affinity(spec.node_affinity.as_ref().and_then(|it| it.required.as_ref()));
+                found.push(Volume { name, is_local: is_local(&spec, &pod.node), affinity });
             }
         }
-        Ok(local)
+        Ok(found)
     }
 }

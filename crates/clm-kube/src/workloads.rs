@@ -94,7 +94,7 @@ impl Workloads for Session {
     }
 
     async fn local_volumes(&self, pod: &Pod) -> Result<Vec<String>> {
-        self.find_local_volumes(pod).await
+        Ok(self.find_volumes(pod).await?.into_iter().filter(|it| it.is_local).map(|it| it.name).collect())
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Answer> {

@@ -9,6 +9,7 @@ mod channel;
 mod facts;
 mod files;
 mod functions;
+mod host_upgrade;
 mod items;
 mod layout;
 mod network;
@@ -23,7 +24,8 @@ pub use boot::BootSpec;
 pub use channel::{Channel, Entry, FileSet, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
 pub use facts::{ClusterFacts, Fact, Facts, FactsFile, InstanceType, Lookup};
 pub use files::{Fault, FaultCode, Findings};
-pub use functions::Library;
+pub use functions::{Library, Quantity};
+pub use host_upgrade::HostUpgrade;
 pub use items::{KMS_PREFIX, defaults, share_with_pools};
 pub use layout::{
     Component, EtcdSpec, Input, MachineSpec, PoolSpec, Rendering, StackDeletion, pool_stack_name, render,

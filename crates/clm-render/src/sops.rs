@@ -14,6 +14,8 @@ pub const CIPHERTEXT: &str = "ENC[AES256_GCM,";
 /// `<secret>` in base64, so that a template can decode it as it would the real value.
 pub const STAND_IN: &str = "PHNlY3JldD4=";
 
+const INI_SECTION: &str = "\n[sops]\n";
+
 /// By the names that `sops` has for them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,6 +23,7 @@ pub enum Format {
     Yaml,
     Json,
     Dotenv,
+    Ini,
     Binary,
 }
 
@@ -55,6 +58,9 @@ impl Encrypted {
         if text.lines().any(|line| line.starts_with("sops_mac=")) {
             return Some(Self { format: Format::Dotenv, text });
         }
+        if text.split_once(INI_SECTION).is_some_and(|(_, rest)| rest.lines().any(|line| line.starts_with("mac "))) {
+            return Some(Self { format: Format::Ini, text });
+        }
         let root = yaml::documents(&text).ok()?.into_iter().next()?;
         let is_for_operator = root.get("kind").and_then(yaml::Node::text) == Some("SopsSecret");
         root.at(&["sops", "mac"]).filter(|_| !is_for_operator)?;
@@ -78,7 +84,7 @@ impl Encrypted {
         if self.format == Format::Binary {
             return vec![plain.to_owned()];
         }
-        if self.format == Format::Dotenv {
+        if matches!(self.format, Format::Dotenv | Format::Ini) {
             return plain.lines().filter_map(|line| Some(line.split_once('=')?.1.to_owned())).collect();
         }
         let (documents, mut clear, mut values) =
@@ -89,6 +95,7 @@ impl Encrypted {
             let names = names.into_iter().filter(|_| document.get("apiVersion").is_some());
             clear.extend(names.filter_map(|path| document.at(path)?.text()).map(str::to_owned));
         }
+        clear.extend(["true", "false"].map(str::to_owned));
         values.into_iter().filter_map(yaml::Node::text).filter(|it| !clear.contains(*it)).map(str::to_owned).collect()
     }
 
@@ -115,6 +122,7 @@ impl Encrypted {
                 format!("{document:#}")
             }
             Format::Dotenv => self.text.split_inclusive('\n').filter(|line| !line.starts_with("sops_")).collect(),
+            Format::Ini => self.text.split(INI_SECTION).next().unwrap_or_default().to_owned(),
             Format::Yaml => {
                 let mut is_metadata = false;
                 let is_content = |line: &&str| {

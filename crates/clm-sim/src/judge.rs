@@ -7,6 +7,9 @@ use crate::aws::{Ended, Group, Target};
 use crate::kube::Defect;
 use crate::{SPOT, State, node_name};
 
+const LASTING_LABELS: [&str; 4] =
+    ["pool", "node-role.kubernetes.io/control-plane", "clm/node-version", "clm/host-version"];
+
 /// A pool, and what it launches.
 pub(crate) type Launch = (String, String);
 
@@ -118,7 +121,7 @@ impl State {
             node.unschedulable
                 || !node.taints.is_empty()
                 || !node.annotations.is_empty()
-                || node.labels.keys().any(|key| key != "pool" && key != clm_core::roll::machines::VERSION_LABEL)
+                || node.labels.keys().any(|key| !LASTING_LABELS.contains(&key.as_str()))
         });
         let groups = self
             .aws

@@ -7,6 +7,7 @@ mod cluster_port;
 mod compute_port;
 pub mod demo;
 mod fleet;
+pub mod hosts;
 mod judge;
 pub mod kube;
 pub mod metal;

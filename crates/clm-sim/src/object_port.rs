@@ -62,7 +62,7 @@ impl ClusterRecords for World {
 #[async_trait]
 impl Objects for World {
     async fn kubernetes_version(&self) -> Result<String> {
-        self.get(|_| "v1.34.0".to_owned()).await
+        self.get(|cluster| cluster.version.clone().unwrap_or("v1.34.0".to_owned())).await
     }
 
     async fn api_versions(&self) -> Result<BTreeSet<String>> {
@@ -73,8 +73,12 @@ impl Objects for World {
         Err(Error::permanent("no other program can reach a simulated cluster"))
     }
 
+    async fn helm_release(&self, _namespace: &str, _name: &str) -> Result<Option<String>> {
+        self.get(|_| None).await
+    }
+
     async fn serves(&self, _api_version: &str, _kind: &str) -> Result<Served> {
-        self.get(|_| Served::Yes { deprecation: None }).await
+        self.get(|_| Served::Yes { deprecation: None, removed_in: None }).await
     }
 
     async fn compare(&self, manifest: &Manifest) -> Result<Comparison> {
@@ -198,7 +202,14 @@ impl Objects for World {
     }
 
     async fn delete(&self, object: &Object, _how: &Deletion) -> Result<()> {
-        let Object { kind, namespace, name, .. } = object.clone();
+        let Object { kind, namespace, name, uid, .. } = object.clone();
+        if kind == "Pod" {
+            let delete = |state: &mut crate::State| {
+                state.hosts.delete(&uid);
+                Ok(())
+            };
+            return self.tell(format!("delete {kind} {name}"), delete).await;
+        }
         self.put(format!("delete {kind} {name}"), |cluster| {
             if kind == "Node" {
                 cluster.leave(&name);

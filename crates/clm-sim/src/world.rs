@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 
 use crate::aws::{Account, Ended, Target};
+use crate::hosts::HostPods;
 use crate::metal::Metal;
 use crate::{Chaos, Gamble, kube};
 
@@ -18,6 +19,7 @@ pub struct State {
     pub aws: Account,
     pub kube: kube::Cluster,
     pub metal: Metal,
+    pub hosts: HostPods,
     pub chaos: Chaos,
     /// Every change that was asked for, and when.
     pub changes: Vec<(Timestamp, String)>,
@@ -86,6 +88,7 @@ impl State {
         }
         let mut alarm = clm_core::time::Alarm::at(now);
         self.advance_metal(&mut alarm);
+        self.advance_hosts(&mut alarm);
         self.due = [aws_due, alarm.next, self.kube.advance(now)].into_iter().flatten().min();
         self.most_cordoned = self.most_cordoned.max(self.kube.nodes.values().filter(|node| node.unschedulable).count());
         self.most_instances = self.most_instances.max(self.aws.instances().count());

@@ -9,8 +9,8 @@ use clm::output::{self, Logs};
 use clm_core::fleet::Command as Verb;
 
 use crate::commands::{
-    controller, decommission, demo, doctor, drain, facts, history, init, offline, plan, provision, remote, schedule,
-    status, sync,
+    check, controller, decommission, demo, doctor, drain, facts, history, import, init, offline, plan, provision,
+    remote, schedule, status, sync,
 };
 
 #[derive(Parser)]
@@ -35,6 +35,9 @@ pub enum Command {
     /// Copy a config channel to start from, with an example registry, into a new folder
     #[command(after_help = examples(&["init eks my-fleet", "init addons-only my-fleet"]))]
     Init(init::Args),
+    /// Print a registry of the clusters that you have already
+    #[command(after_help = examples(&["import > clusters.yaml", "import --context shop --profile os-patch"]))]
+    Import(import::Args),
     /// Check the access to the registry, git, AWS and each cluster, and say what to fix
     #[command(after_help = examples(&["doctor --directory . --assumed-role clm"]))]
     Doctor(doctor::Args),
@@ -44,6 +47,9 @@ pub enum Command {
         "plan --config-source main:git:../channel --branch new-image --base main --output markdown",
     ]))]
     Plan(plan::Args),
+    /// Find what would stop or harm an upgrade. Exits with 2 if something blocks, and 1 if it could not look
+    #[command(after_help = examples(&["check --directory . --to 1.35", "check --directory . --cluster shop --output json"]))]
+    Check(check::Args),
     /// Keep the fleet up to date
     #[command(after_help = examples(&[
         "controller --config-source main:git:git@example.org:ops/channel.git --state-dir state",
@@ -109,8 +115,8 @@ impl Cli {
     pub fn read(arguments: Vec<OsString>) -> Self {
         let arguments = crate::go_clm::normalised(&Self::command(), arguments);
         Self::try_parse_from(&arguments).unwrap_or_else(|error| {
-            // A slip on the command line must not read as a plan with changes.
-            if error.use_stderr() && arguments.get(1).is_some_and(|command| command == "plan") {
+            // A slip on the command line must not read as a plan with changes, or a check that has found something.
+            if error.use_stderr() && arguments.get(1).is_some_and(|command| command == "plan" || command == "check") {
                 error.print().ok();
                 std::process::exit(1);
             }
@@ -129,6 +135,7 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Status(args) => status::run(args).await,
         Command::History(args) => history::run(args).await,
         Command::Plan(args) => return plan::run(args).await,
+        Command::Check(args) => return check::run(args).await,
         Command::Doctor(args) => doctor::run(args).await,
         Command::Approve(args) => remote::order(Verb::Approve, args).await,
         Command::Halt(args) => remote::order(Verb::Halt, args).await,
@@ -140,6 +147,7 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Validate(args) => offline::validate(args).await,
         Command::Facts(args) => facts::run(args).await,
         Command::Demo(args) => demo::run(args).await,
+        Command::Import(args) => import::run(args),
         Command::Init(args) => init::run(args),
         Command::Completions { shell } => {
             print_completions(shell);

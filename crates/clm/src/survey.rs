@@ -70,6 +70,7 @@ impl Survey {
             may_remove_pools: !self.listing.may_be_cut || self.all.last().is_some_and(|last| last.id != cluster.id),
             health: Arc::default(),
             later_pools: Vec::new(),
+            had_pools: false,
             edited: None,
             is_rollback: false,
             owner: None,

@@ -100,7 +100,12 @@ impl Case {
         assert_eq!(self.field("-n hooked jobs", ".items[*].metadata.name").await?, "second");
 
         self.write("cluster/manifests/base/base.yaml", map("base", "a: b"));
+        self.write("charts/hooked/README.md", "It changes no object.");
+        self.chart("hooked", &[("settings.yaml", &settings.replace('\n', "\r\n"))]);
         assert_eq!(applied(self.converge().await?), ["base"]);
+        self.write("cluster/addons/hooked.yml", "files: {path: cluster/manifests/base}");
+        ensure!(self.refusal("validate").await?.contains("another add-on is named hooked too"));
+        self.remove("cluster/addons/hooked.yml");
         self.install("hooked", "skip_hooks: [pre-delete], values: {owner: another}");
         assert_eq!(applied(self.converge().await?), ["hooked/second", "hooked/settings", "hooked/after"]);
 
@@ -246,15 +251,20 @@ impl Case {
             "moved",
             &[("web.yaml", &web), ("secret.yaml", secret), ("map.yaml", &settings), ("hook.yaml", &hook)],
         );
+        self.chart("moved", &[("extra.yaml", &format!("{{{{ if .Values.extra }}}}{}{{{{ end }}}}", map("extra", "")))]);
         self.0.repository.commit(&[]).await?;
-        self.helm("install moved channel/charts/moved --namespace moved --create-namespace --wait").await?;
+        self.helm("install moved channel/charts/moved --set extra=true --namespace moved --create-namespace --wait")
+            .await?;
         let everything = "-n moved deployments,replicasets,pods,jobs,configmaps";
         let before =
             (self.field(everything, "..metadata.uid").await?, self.secret("-n moved login", "password").await?);
 
         self.install("moved", "");
         let log = self.converge().await?;
-        ensure!(log.contains("`helm uninstall` would still delete"), "{log}");
+        ensure!(
+            log.contains("`helm uninstall` would still delete") && log.contains("or delete: ConfigMap moved/extra"),
+            "{log}"
+        );
         assert_eq!(
             (self.field(everything, "..metadata.uid").await?, self.secret("-n moved login", "password").await?),
             before

@@ -56,16 +56,20 @@ impl Case {
         let crlf = self.encrypt("a.yaml", &age, &secret("whole", "hunter-whole")).await?.replace('\n', "\r\n");
         self.write("plain/whole.yaml", crlf);
         self.write("cluster/addons/overlay.yaml", "kustomize: {path: overlay}");
-        let generator = "secretGenerator: [{name: env, envs: [a.env], options: {disableNameSuffixHash: true}}]";
+        let generator =
+            "secretGenerator: [{name: env, envs: [a.env], files: [a.ini], options: {disableNameSuffixHash: true}}]";
         self.write("overlay/kustomization.yaml", format!("namePrefix: my-\nresources: [secret.yaml]\n{generator}"));
         self.write_encrypted("overlay/secret.yaml", &only_data, &secret("overlay", "hunter-overlay")).await?;
         self.write_encrypted("overlay/a.env", &age, "key=hunter-env\n").await?;
-        let template = map("values", "a: '{{ .Values.db.password }}', b: '{{ .Values.db.user }}'");
+        self.write_encrypted("overlay/a.ini", &age, "[a]\nkey = hunter-ini\n").await?;
+        let template = map("values", "a: '{{ .Values.db.password }}', b: '{{ .Values.db.user }}'")
+            + "---\n"
+            + &map("derived", "upper: '{{ upper .Values.db.password }}', pin: '{{ .Values.db.pin }}', plain: shown");
         self.chart(
             "valued",
             &[(
                 "map.yaml",
-                &format!("{{{{ if .Values.fail }}}}{{{{ fail .Values.db.password }}}}{{{{ end }}}}{template}"),
+                &format!("{{{{ if .Values.fail }}}}{{{{ fail (upper .Values.db.password) }}}}{{{{ end }}}}{template}"),
             )],
         );
         let addon = |more: &str| {
@@ -74,7 +78,7 @@ impl Case {
             )
         };
         self.write("cluster/addons/valued.yaml", addon(""));
-        self.write_encrypted("values/db.yaml", &age, "db: {password: hunter-values}").await?;
+        self.write_encrypted("values/db.yaml", &age, "db: {password: hunter-values, pin: 73829164}").await?;
 
         let mut shown = self.plan().await? + &self.converge().await?;
         for (name, expected) in [
@@ -85,6 +89,7 @@ impl Case {
         ] {
             assert_eq!(self.secret(name, "key").await?, expected);
         }
+        assert_eq!(self.secret("my-env", "a.ini").await?.trim(), "[a]\nkey = hunter-ini");
         assert_eq!(self.field("configmap items", ".data.*").await?.replace("hunter-item", "").trim(), "hunter-\"kms\"");
         assert_eq!(self.field("configmap values", ".data").await?, r#"{"a":"hunter-values","b":"app"}"#);
 
@@ -100,9 +105,14 @@ impl Case {
         ensure!(complaint.contains("cannot decrypt cluster/manifests/base/secret.yaml"), "{complaint}");
         self.write("cluster/addons/valued.yaml", addon("fail: true"));
         shown += &self.refusal("provision").await?;
+        self.write("cluster/addons/valued.yaml", "helm: {chart: charts/valued, values: {db: {password: open} } }");
+        self.write("cluster/manifests/base/items.yaml", map("items", "a: open, b: open"));
+        self.remove("cluster/config-secrets.yaml");
+        shown += &self.plan().await?;
         self.0.records[0]["config_items"] = serde_json::json!({});
         self.0.save_registry()?;
-        ensure!(shown.contains("data.a: <secret>") && !shown.contains(MARK), "{shown}");
+        let leaks = shown.to_lowercase().contains(MARK) || shown.contains("3829164");
+        ensure!(shown.contains("data.a: <secret>") && shown.contains("data.plain: shown") && !leaks, "{shown}");
         for file in
             walkdir::WalkDir::new(self.0.path("work")).into_iter().flatten().filter(|it| it.file_type().is_file())
         {

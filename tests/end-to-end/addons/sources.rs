@@ -122,6 +122,8 @@ impl Case {
             with("helms", "helm.sh/resource-policy: keep"),
             namespace("stays", ""),
             namespace("goes", "clm/prune: 'true'"),
+            namespace("holds", "clm/prune: 'true'"),
+            with("inside, namespace: holds", "clm/prune: 'false'"),
             scaler("v1"),
         ];
         self.write("cluster/addons/old.yaml", "files: {path: old}");
@@ -145,6 +147,7 @@ impl Case {
         self.converge().await?;
         eventually("the namespace to go", async || Ok(!self.has("namespace goes").await?)).await?;
         self.kubectl("get configmap/remade configmap/marked configmap/helms namespace/stays").await?;
+        self.kubectl("get --namespace holds configmap/inside").await?;
         ensure!(!self.has("configmap plain").await? && self.has("crd stores.example.org").await?);
         assert_eq!(self.field("horizontalpodautoscaler moved", ".metadata.uid").await?, uid);
         Ok(())

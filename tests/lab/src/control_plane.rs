@@ -1,6 +1,6 @@
 //! A real etcd, kube-apiserver, controller-manager and scheduler.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -125,8 +125,13 @@ impl ControlPlane {
 
     /// Kills it, and returns once another is ready.
     pub async fn restart_api_server(&mut self) -> Result<()> {
+        self.upgrade_api_server(&programs::path("kube-apiserver")?).await
+    }
+
+    /// The same, with another program.
+    pub async fn upgrade_api_server(&mut self, program: &Path) -> Result<()> {
         self.api_server.0.kill().await?;
-        self.api_server.0 = serve("kube-apiserver", self.folder.path(), &self.api_server.1)?;
+        self.api_server.0 = programs::serve_from(program, self.folder.path(), &self.api_server.1)?;
         crate::eventually("the API server", async || self.kubectl("get --raw /readyz").await.map(|_| true)).await
     }
 

@@ -35,8 +35,13 @@ pub fn free_port() -> u16 {
 
 /// It logs to `NAME.log` in the folder, and is killed when dropped: with open watches, SIGTERM takes a minute.
 pub fn serve(name: &str, folder: &Path, arguments: &str) -> Result<Child> {
+    serve_from(&path(name)?, folder, arguments)
+}
+
+pub fn serve_from(program: &Path, folder: &Path, arguments: &str) -> Result<Child> {
+    let name = program.file_name().unwrap_or_default().display();
     let log = std::fs::File::options().append(true).create(true).open(folder.join(format!("{name}.log")))?;
-    let mut command = Command::new(path(name)?);
+    let mut command = Command::new(program);
     command
         .args(arguments.split_whitespace())
         .current_dir(folder)

@@ -10,12 +10,14 @@ use crate::settings::is_setting;
 const POOLS: &str = "node_pools";
 const ITEM: &str = "config_items.";
 
-/// They say how to reach a cluster, when to leave it alone, and what may be deleted. `clm` writes the last three itself.
-const IMMEDIATE_ITEMS: [&str; 7] = [
+/// They say how to reach a cluster, when to leave it alone, and which risks are accepted.
+/// `clm` writes the last three itself.
+const IMMEDIATE_ITEMS: [&str; 8] = [
     "kubeconfig_context",
     "cluster_update_block",
     "maintenance_window",
     "allow_destructive_changes",
+    "check_waivers",
     "eks_endpoint",
     "eks_certificate_authority_data",
     "eks_oidc_issuer_url",

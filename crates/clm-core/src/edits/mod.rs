@@ -121,6 +121,10 @@ impl EditLog {
         changed.any(|field| field == "channel" || field == "config_items.override_channel")
     }
 
+    pub fn has_changed_pools(&self) -> bool {
+        self.edits.iter().any(|edit| edit.before.contains_key("node_pools"))
+    }
+
     /// The pools that it keeps although the registry no longer lists them.
     pub fn kept_pools(&self, listed: &Cluster) -> Vec<String> {
         let is_unlisted = |name: &&str| listed.node_pools.iter().all(|pool| pool.name != *name);

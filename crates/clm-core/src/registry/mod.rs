@@ -10,7 +10,8 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
-use crate::cluster::{AUTO_SCALING, Cluster, Lifecycle, NodePool, PROVIDERS, Platform};
+use crate::cluster::{AUTO_SCALING, Cluster, HOSTS, Lifecycle, NodePool, PROVIDERS, Platform};
+use crate::roll::hosts;
 use crate::yaml::{self, suggestion};
 pub use places::Places;
 use proofread::Proofreader;
@@ -184,9 +185,6 @@ fn check(cluster: &Cluster) -> Result<(), String> {
             ));
         }
     }
-    if cluster.platform() == Some(Platform::Kubernetes) && !cluster.node_pools.is_empty() {
-        return Err("provider kubernetes manages no machines; remove node_pools".to_owned());
-    }
     Ok(())
 }
 
@@ -200,14 +198,28 @@ fn pool_fault(cluster: &Cluster) -> Option<(usize, String)> {
         if !names.insert(&pool.name) {
             return Some((at, format!("node pool {:?} is listed twice", pool.name)));
         }
+        if cluster.backend_of(pool) == HOSTS
+            && let Some(other) = cluster.node_pools[..at].iter().find(|other| always_overlap(pool, other))
+        {
+            return Some((at, format!("the selectors of the node pools {:?} and {:?} overlap", other.name, pool.name)));
+        }
     }
     None
+}
+
+/// Other overlaps show only in the Nodes' labels.
+fn always_overlap(one: &NodePool, other: &NodePool) -> bool {
+    let (Ok(one), Ok(other)) = (hosts::selector_of(one), hosts::selector_of(other)) else { return false };
+    one.includes(&other) || other.includes(&one)
 }
 
 fn check_pool(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     required(&[("name", &pool.name), ("profile", &pool.profile)])?;
     if !pool.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
         return Err("a name has only letters, digits and hyphens".to_owned());
+    }
+    if cluster.platform() == Some(Platform::Kubernetes) {
+        return hosts::selector_of(pool).map(drop);
     }
     if pool.is_karpenter() {
         return Ok(());

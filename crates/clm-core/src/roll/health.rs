@@ -62,7 +62,10 @@ pub struct Wave<'a> {
 impl<'a> Wave<'a> {
     pub fn new(pools: &[PoolRoll], decisions: &[PoolDecision], nodes: &NodeIndex<'a>) -> Self {
         let leaving: BTreeSet<&str> = decisions.iter().flat_map(|it| &it.to_remove).map(String::as_str).collect();
-        let stays = |node: &&Node| !leaving.contains(node.machine_id()) && !marks::is_draining(node);
+        let stays = |node: &&Node| {
+            let ids = [node.machine_id(), &NodeIndex::id_by_name(node)];
+            !ids.iter().any(|id| leaving.contains(id)) && !marks::is_draining(node)
+        };
         Self {
             begins: decisions.iter().any(|decision| decision.held_back == HeldBack::Drain),
             has_work: !leaving.is_empty(),

@@ -39,7 +39,7 @@ fn look_at<'a>(
     rescues: &BTreeMap<String, String>,
     seen: &mut Observation,
 ) -> Option<Vec<Look<'a>>> {
-    if pool.old.iter().any(|node| !node.is_ready() || node.annotations.contains_key(marks::REINSTALL)) {
+    if pool.old.iter().any(|node| !node.is_ready() || marks::is_being_rebuilt(node)) {
         return Some(Vec::new());
     }
     let mut nodes: Vec<&Node> = among.iter().copied().rev().collect();

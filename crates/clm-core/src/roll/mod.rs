@@ -7,6 +7,7 @@ mod daemon_sets;
 mod go_clm;
 pub mod groups;
 pub mod health;
+pub mod hosts;
 mod idle;
 pub mod machines;
 mod monitor;
@@ -83,6 +84,7 @@ pub enum Spares {
 pub struct NodeIndex<'a> {
     pub all: &'a [Node],
     by_machine: BTreeMap<&'a str, &'a Node>,
+    by_name: BTreeMap<&'a str, &'a Node>,
 }
 
 impl<'a> NodeIndex<'a> {
@@ -90,11 +92,23 @@ impl<'a> NodeIndex<'a> {
     pub fn new(all: &'a [Node]) -> Self {
         let (ready, others): (Vec<&Node>, Vec<&Node>) = all.iter().partition(|node| node.is_ready());
         let by_machine = others.into_iter().chain(ready).map(|node| (node.machine_id(), node)).collect();
-        Self { all, by_machine }
+        Self { all, by_machine, by_name: all.iter().map(|node| (node.name.as_str(), node)).collect() }
+    }
+
+    /// The id of a machine that is known only as a Node. The last parts of two provider ids can be the same.
+    pub fn id_by_name(node: &Node) -> String {
+        format!("node/{}", node.name)
     }
 
     pub fn of(&self, machine: &str) -> Option<&'a Node> {
-        self.by_machine.get(machine).copied()
+        match machine.strip_prefix("node/") {
+            Some(name) => self.named(name),
+            None => self.by_machine.get(machine).copied(),
+        }
+    }
+
+    pub fn named(&self, name: &str) -> Option<&'a Node> {
+        self.by_name.get(name).copied()
     }
 }
 

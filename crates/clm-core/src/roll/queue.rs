@@ -225,7 +225,7 @@ impl<'a> DrainQueue<'a> {
         }
         let nodes = || self.entries.iter().filter_map(|entry| entry.node);
         let bad = nodes().find(|node| self.context.is_bad(Some(node)));
-        let lost = bad.or_else(|| nodes().find(|node| node.annotations.contains_key(marks::REINSTALL)));
+        let lost = bad.or_else(|| nodes().find(|node| marks::is_being_rebuilt(node)));
         let at_risk = lost.map(|node| &node.name).or(self.memory.idle_node.as_ref()).or(self.risked.as_ref());
         at_risk.is_some_and(|name| *name != node.name)
     }

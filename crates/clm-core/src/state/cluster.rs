@@ -81,6 +81,15 @@ pub struct Applied {
     /// The digest of the inventory that the update has left in the cluster.
     #[serde(default)]
     pub inventory: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<WatchedPool>,
+}
+
+/// A pool of hosts, which others can add to at any time.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct WatchedPool {
+    pub selector: String,
+    pub version: String,
 }
 
 /// A Deployment, a StatefulSet or a DaemonSet of the channel.

@@ -48,11 +48,16 @@ impl DriftWatch {
         lock(&self.cancel).cancel();
         self.busy.clone().lock_owned()
     }
+
+    /// `None` while something else is under way.
+    pub fn try_exclude(&self) -> Option<OwnedMutexGuard<()>> {
+        self.busy.clone().try_lock_owned().ok()
+    }
 }
 
 pub struct DriftChecks {
-    running: JoinSet<()>,
-    permits: Arc<Semaphore>,
+    pub(super) running: JoinSet<()>,
+    pub(super) permits: Arc<Semaphore>,
     next_round: Option<Timestamp>,
     /// The checks put the clusters here that need a repair, or a first inventory.
     needy: Arc<Mutex<BTreeSet<ClusterId>>>,
@@ -68,11 +73,11 @@ impl Default for DriftChecks {
 }
 
 /// One check or repair of one cluster.
-struct Visit {
-    parts: Arc<Parts>,
-    task: Arc<Task>,
-    request: Request,
-    last: Option<Applied>,
+pub(super) struct Visit {
+    pub(super) parts: Arc<Parts>,
+    pub(super) task: Arc<Task>,
+    pub(super) request: Request,
+    pub(super) last: Option<Applied>,
     watch: Arc<DriftWatch>,
 }
 
@@ -92,7 +97,7 @@ impl Visit {
         Ok(shown.clone())
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T, TaskError>>) -> Result<T, TaskError> {
+    pub(super) async fn in_time<T>(&self, work: impl Future<Output = Result<T, TaskError>>) -> Result<T, TaskError> {
         let late = || Err("it takes too long to answer".to_owned().into());
         tokio::time::timeout(TIMEOUT, work.instrument(self.task.span.clone())).await.unwrap_or_else(|_| late())
     }
@@ -108,7 +113,7 @@ impl Visit {
 
 impl Controller {
     /// Why the cluster has no release to be compared with just now.
-    fn unsettled(&self, known: &Known) -> Option<&'static str> {
+    pub(super) fn unsettled(&self, known: &Known) -> Option<&'static str> {
         let status = &known.cluster.status;
         if self.jobs.contains_key(&known.cluster.id) || status.is_unfinished() {
             Some("its update has not finished")
@@ -138,7 +143,7 @@ impl Controller {
         Some(reason.to_owned())
     }
 
-    fn visit(&self, known: &Known, shutdown: &CancellationToken) -> Visit {
+    pub(super) fn visit(&self, known: &Known, shutdown: &CancellationToken) -> Visit {
         let mut task = Task::new(self.parts.clock, shutdown.child_token(), Arc::new(()));
         (task.is_quiet, task.fence) = (true, self.parts.fence.clone());
         task.span = tracing::info_span!("drift", cluster = %known.cluster.id);
@@ -155,7 +160,7 @@ impl Controller {
 
     fn start_round(&mut self, shutdown: &CancellationToken) {
         for known in self.fleet.clusters.values() {
-            let Ok(guard) = known.drift.busy.clone().try_lock_owned() else { continue };
+            let Some(guard) = known.drift.try_exclude() else { continue };
             if self.unsettled(known).is_some() {
                 continue;
             }
@@ -183,7 +188,7 @@ impl Controller {
         for known in needy.iter().filter_map(|id| self.fleet.clusters.get(id)) {
             let hold = self.repair_hold(known, false);
             lock(&known.drift.report).held.clone_from(&hold);
-            let Ok(guard) = known.drift.busy.clone().try_lock_owned() else { continue };
+            let Some(guard) = known.drift.try_exclude() else { continue };
             if hold.is_some() || self.unsettled(known).is_some() {
                 continue;
             }

@@ -121,6 +121,7 @@ impl Fleet {
             edited,
             may_remove_pools: known.may_remove_pools(parts),
             later_pools: known.cluster.node_pools.iter().map(|pool| pool.name.clone()).collect(),
+            had_pools: known.log().is_some_and(|log| log.has_changed_pools()),
             health: Arc::default(),
             is_rollback: false,
             owner: None,

@@ -128,7 +128,7 @@ impl Controller {
             && known.cluster.status.is_unfinished()
             && known.fault.is_none()
             && !shows_loss(known, &self.parts.records.state_cell.state())
-            && known.cluster.platform() != Some(Platform::Kubernetes);
+            && (known.cluster.platform() != Some(Platform::Kubernetes) || !known.cluster.node_pools.is_empty());
         if !is_due
             || self.fleet.is_inherited(known, self.parts.clock.now())
             || known.release_at > Some(self.parts.clock.now())

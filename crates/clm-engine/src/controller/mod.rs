@@ -11,6 +11,7 @@ mod health;
 mod job;
 mod known;
 mod lookups;
+mod new_hosts;
 mod news;
 mod notices;
 mod orders;
@@ -61,6 +62,7 @@ pub struct Controller {
     gate_results: Vec<GateResult>,
     early_checks: checks::EarlyChecks,
     drift: drift::DriftChecks,
+    next_look_at_hosts: Option<Timestamp>,
     lookups: lookups::Lookups,
     edit_clock: releases::EditClock,
     timeline: timeline::Timeline,
@@ -103,6 +105,7 @@ impl Controller {
             gate_results,
             early_checks: Default::default(),
             drift: Default::default(),
+            next_look_at_hosts: None,
             lookups: Default::default(),
             edit_clock: Default::default(),
             timeline: Default::default(),

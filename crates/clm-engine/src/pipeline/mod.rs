@@ -12,13 +12,27 @@ use clm_core::list_briefly;
 use clm_render::Rendering;
 use futures::FutureExt;
 
+use crate::pools::BackendPools;
 use crate::status::Phase;
+use crate::update::contents::Contents;
 use crate::update::plan::{Depth, Plan, Preview};
 use crate::update::{Provisioner, Report, Request, UpdateContext};
 use crate::{Task, TaskError, pools};
 
 /// An update that has waited longer for its place reads the cloud again.
 const FACTS_VALIDITY: Duration = Duration::from_secs(60);
+
+/// What the backends refuse beforehand, and the check of a change of the Kubernetes version.
+async fn check_pools(update: &UpdateContext<'_>, rendering: &Rendering, contents: &Contents) -> Result<(), TaskError> {
+    let mut change = update.control_plane_upgrade().await?;
+    for pools in BackendPools::all(update).iter().filter(|_| !update.options.apply_only) {
+        change = change.or(pools.backend.check(&pools.specs(&rendering.pools)).await?);
+    }
+    match change {
+        Some(change) => update.check_version_change(change, contents).await,
+        None => Ok(()),
+    }
+}
 
 impl Provisioner {
     async fn prepare_with_pools<'a>(

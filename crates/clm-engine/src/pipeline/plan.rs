@@ -23,6 +23,10 @@ pub async fn make(
         pool_objects.extend(components.flat_map(|component| component.objects));
     }
     let mut builder = PlanBuilder::begin(update, rendering, contents, pool_objects, depth).await?;
+    match super::check_pools(update, rendering, contents).await {
+        Err(TaskError::Failed(error)) => builder.refuse(update.task.mask(&error.message)),
+        outcome => outcome?,
+    }
     for pools in &backends {
         pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;
         if builder.has_api() {

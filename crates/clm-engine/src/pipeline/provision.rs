@@ -49,6 +49,7 @@ async fn first_contents(update: &UpdateContext<'_>, rendering: &Rendering) -> Re
 pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<Report, TaskError> {
     let (mut contents, mut is_final) = first_contents(&update, &rendering).await?;
     update.check_api_versions(&contents).await?;
+    super::check_pools(&update, &rendering, &contents).await?;
     let rendering = update.apply_infrastructure(rendering).await?;
     if update.infrastructure().is_some() {
         (contents, is_final) = first_contents(&update, &rendering).await?;
@@ -118,7 +119,11 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, 
     if let Some(owner) = &update.request.owner {
         update.renew_stamp(owner).await?;
     }
-    Ok(Report { kept_pools, items, applied: Some(update.applied(contents).await), left_behind })
+    let mut applied = update.applied(contents).await;
+    for pools in pipeline.backends.iter().filter(|_| replaces) {
+        applied.hosts.extend(pools.specs(pipeline.specs).into_iter().filter_map(|spec| pools.backend.watched(spec)));
+    }
+    Ok(Report { kept_pools, items, applied: Some(applied), left_behind })
 }
 
 /// Undoes what an unfinished update has left, as far as that takes no eviction.
@@ -184,6 +189,11 @@ impl<'a> Pipeline<'a> {
                     roll::run(self.update, std::mem::take(&mut open)).await?;
                 }
             }
+            if tier == PoolTier::ControlPlane {
+                for spec in self.specs_in(PoolTier::Workers, pools) {
+                    roll::run(self.update, Vec::from_iter(pools.backend.open_control_plane(spec, goal).await?)).await?;
+                }
+            }
         }
         roll::run(self.update, open).await
     }
@@ -220,7 +230,7 @@ impl<'a> Pipeline<'a> {
             return Ok(());
         }
         for pools in &self.backends {
-            pools.backend.remove_dead_nodes(has_rolled).await?;
+            pools.backend.finish(has_rolled).await?;
         }
         let task = self.update.task;
         let api = self.update.api().await?;

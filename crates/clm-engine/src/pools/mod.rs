@@ -2,18 +2,21 @@
 //! and give it a line in [`BACKENDS`].
 
 mod auto_scaling;
+mod hosts;
 mod karpenter;
 mod plugin;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
-use clm_core::cluster::{self, Cluster, NodePool};
+use clm_core::cluster::{self, Cluster, NodePool, Platform};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
+use clm_core::state::WatchedPool;
 use clm_render::{Component, Fault, PoolSpec};
 
 use crate::update::UpdateContext;
 use crate::update::plan::PlanBuilder;
+use crate::update::upgrade_check::VersionChange;
 use crate::{TaskError, ports};
 
 /// `None` if the cluster can have no pool of this kind.
@@ -22,6 +25,7 @@ type Constructor = for<'a> fn(&'a UpdateContext<'a>) -> Option<Box<dyn Backend<'
 /// By the name that [`Cluster::backend_of`] gives for a pool.
 const BACKENDS: &[(&str, Constructor)] = &[
     (cluster::AUTO_SCALING, auto_scaling::backend),
+    (cluster::HOSTS, hosts::backend),
     (cluster::KARPENTER, karpenter::backend),
     (cluster::PLUGIN, plugin::backend),
 ];
@@ -37,6 +41,21 @@ pub trait Backend<'a>: Send + Sync {
     /// The Kubernetes objects that [`Self::apply`] writes for a pool. A plan shows them with the manifests.
     fn objects(&self, _spec: &PoolSpec) -> Option<Component> {
         None
+    }
+
+    /// For a pool that others add hosts to, what the controller needs in order to notice those.
+    fn watched(&self, _spec: &PoolSpec) -> Option<WatchedPool> {
+        None
+    }
+
+    /// Refuses what cannot work, before anything is changed. Says if the roll would change the nodes' Kubernetes.
+    async fn check(&self, _specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
+        Ok(None)
+    }
+
+    /// The control-plane nodes of a pool of workers. They go first, and [`Self::open`] leaves them out.
+    async fn open_control_plane(&self, _spec: &PoolSpec, _goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
+        Ok(None)
     }
 
     /// The names of the pools that exist, whether or not the registry lists them.
@@ -58,8 +77,8 @@ pub trait Backend<'a>: Send + Sync {
         Ok(())
     }
 
-    /// Deletes the Nodes of machines that have ended, where no cloud controller does.
-    async fn remove_dead_nodes(&self, _has_rolled: bool) -> Result<(), TaskError> {
+    /// Sees to the Nodes that no roll has, such as those of machines that have ended.
+    async fn finish(&self, _has_rolled: bool) -> Result<(), TaskError> {
         Ok(())
     }
 
@@ -106,6 +125,11 @@ pub trait Machines: Send + Sync {
     /// Makes those that come after them.
     async fn after_patches(&mut self, _nodes: &NodeIndex) -> Result<(), TaskError> {
         Ok(())
+    }
+
+    /// What a person needs in order to understand why the roll has failed, such as a log.
+    async fn evidence(&self) -> Vec<String> {
+        Vec::new()
     }
 
     /// The zones that are not simply available, each with its state.
@@ -158,6 +182,8 @@ fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     let names: Vec<&str> = BACKENDS.iter().map(|(name, _)| *name).collect();
     let fault = if !names.contains(&name) {
         format!("is not a backend; use one of {}", names.join(", "))
+    } else if (name == cluster::HOSTS) != (cluster.platform() == Some(Platform::Kubernetes)) {
+        "does not fit the provider; the provider kubernetes, and no other, has pools of hosts".to_owned()
     } else if name != cluster::AUTO_SCALING && name != cluster::KARPENTER {
         return Ok(());
     } else if !cluster.is_on_aws() {

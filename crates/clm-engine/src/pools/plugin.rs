@@ -98,7 +98,7 @@ impl<'a> Backend<'a> for Plugin<'a> {
         Ok(Some(OpenPool { state, batch: Batch::Alone, machines: Box::new(machines) }))
     }
 
-    async fn remove_dead_nodes(&self, has_rolled: bool) -> Result<(), TaskError> {
+    async fn finish(&self, has_rolled: bool) -> Result<(), TaskError> {
         let UpdateContext { task, .. } = self.update;
         let inventory = self.last_list().await?;
         if has_rolled && inventory.replacement == Replacement::Surge {

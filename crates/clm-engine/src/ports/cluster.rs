@@ -8,6 +8,7 @@ use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::drain::Answer;
 use clm_core::drift::DriftState;
 use clm_core::inventory::LiveObject;
+use clm_core::kube_version::KubeVersion;
 use clm_core::manifest::{Deletion, Manifest, ObjectKey};
 use clm_core::node::{Node, NodePatch};
 use clm_core::secret::Secret;
@@ -15,7 +16,7 @@ use clm_core::state::Stamp;
 use clm_core::workload::{Budget, Pod, Selector, Workload, WorkloadName};
 use futures::stream::BoxStream;
 
-use super::{Error, Result};
+use super::{Error, Hosts, Inspection, Result};
 
 #[async_trait]
 pub trait Tokens: Send + Sync {
@@ -38,8 +39,8 @@ pub trait Connector: Send + Sync {
     async fn connect(&self, cluster: &Cluster, access: Option<Access>) -> Result<Arc<dyn ClusterApi>>;
 }
 
-pub trait ClusterApi: Nodes + Workloads + Objects + ClusterRecords {}
-impl<T: Nodes + Workloads + Objects + ClusterRecords> ClusterApi for T {}
+pub trait ClusterApi: Nodes + Workloads + Objects + ClusterRecords + Hosts + Inspection {}
+impl<T: Nodes + Workloads + Objects + ClusterRecords + Hosts + Inspection> ClusterApi for T {}
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Event<T> {
@@ -105,6 +106,7 @@ pub trait Workloads: Send + Sync {
 pub enum Served {
     Yes {
         deprecation: Option<String>,
+        removed_in: Option<KubeVersion>,
     },
     /// With the versions that its API group does have.
     No {
@@ -216,6 +218,8 @@ pub trait Objects: Send + Sync {
     async fn api_versions(&self) -> Result<BTreeSet<String>>;
     /// A kubeconfig with the present credentials, for Helm.
     async fn kubeconfig(&self) -> Result<Secret>;
+    /// The manifest of a release that Helm itself has deployed.
+    async fn helm_release(&self, namespace: &str, name: &str) -> Result<Option<String>>;
     /// Only a yes is ever remembered.
     async fn serves(&self, api_version: &str, kind: &str) -> Result<Served>;
     /// Changes nothing.

@@ -5,6 +5,8 @@
 mod agent;
 mod cloud;
 mod cluster;
+mod hosts;
+mod inspection;
 mod plugin;
 mod tools;
 
@@ -24,6 +26,8 @@ use clm_render::Tree;
 pub use agent::*;
 pub use cloud::*;
 pub use cluster::*;
+pub use hosts::*;
+pub use inspection::*;
 pub use plugin::*;
 pub use tools::*;
 
@@ -48,6 +52,8 @@ pub enum Code {
     Invalid,
     /// The object changes what cannot be changed.
     Immutable,
+    /// A ResourceQuota has no room for it.
+    OverQuota,
     /// An admission webhook does not answer.
     WebhookDown,
     /// The pods that a roll moved did not run. Each further attempt takes a pod down again.

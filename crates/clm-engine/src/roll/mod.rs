@@ -190,7 +190,13 @@ impl Roll<'_> {
             Next::Done if self.polls.iter().all(|poll| poll.is_confirmed) => return Ok(true),
             Next::Done => self.polls.fill_with(|| Poll { is_confirmed: true, ..Poll::AT_ONCE }),
             Next::Pause => return Err(TaskError::Cancelled),
-            Next::Fail(why) => return Err(why.into()),
+            Next::Fail(why) => {
+                let mut parts = vec![why];
+                for machines in &self.machines {
+                    parts.extend(machines.evidence().await);
+                }
+                return Err(parts.join("; ").into());
+            }
         }
         Ok(false)
     }

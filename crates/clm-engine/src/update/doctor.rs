@@ -29,6 +29,8 @@ const DRAIN_RIGHTS: [(&str, &str); 11] = [
     ("get", "persistentvolumes"),
     ("list", "volumeattachments.storage.k8s.io"),
 ];
+const HOST_RIGHTS: [(&str, &str); 4] =
+    [("create", "pods"), ("delete", "pods"), ("get", "pods/log"), ("get", "leases.coordination.k8s.io")];
 /// What nearly every channel applies, and the inventory needs. A plan tries the channel's own objects.
 const APPLY_RIGHTS: [(&str, &str); 4] =
     [("patch", "configmaps"), ("patch", "secrets"), ("patch", "deployments.apps"), ("create", "namespaces")];
@@ -181,8 +183,12 @@ impl Provisioner {
         let advice =
             "check that it runs, and the way in: its context in --kubeconfig, or its api_server_url and --token";
         let Some(api) = exam.check("API server", advice, connect).await else { return };
-        let drains = if cluster.platform() == Some(Platform::Kubernetes) { &[][..] } else { &DRAIN_RIGHTS };
+        let drains = match cluster.platform() {
+            Some(Platform::Kubernetes) if cluster.node_pools.is_empty() => Vec::new(),
+            Some(Platform::Kubernetes) => [&DRAIN_RIGHTS[..], &HOST_RIGHTS].concat(),
+            _ => DRAIN_RIGHTS.to_vec(),
+        };
         let advice = "apply manifests/clm-rbac.yaml, and put clm's user in the group clm";
-        exam.check("Kubernetes rights", advice, rights(api.as_ref(), &[drains, &APPLY_RIGHTS].concat())).await;
+        exam.check("Kubernetes rights", advice, rights(api.as_ref(), &[&drains[..], &APPLY_RIGHTS].concat())).await;
     }
 }

@@ -43,6 +43,7 @@ impl UpdateContext<'_> {
             context: self.cluster().item("kubeconfig_context").map(str::to_owned),
             health_timeout_seconds: self.input.settings(None).unwrap_or_default().0.health_timeout.as_secs(),
             inventory: self.inventory_digest().await,
+            hosts: Vec::new(),
         }
     }
 

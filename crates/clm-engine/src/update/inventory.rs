@@ -133,7 +133,7 @@ impl UpdateContext<'_> {
         let inventory = self.inventory().await??;
         let mut arrivals = Vec::new();
         for manifest in components.unwrap_or_default() {
-            arrivals.push(Arrival { manifest, addon: None, is_hook: false, exists: false });
+            arrivals.push(Arrival { manifest, addon: None, is_hook: false, exists: false, holds_secret: false });
         }
         let mut addon_records = Vec::new();
         for addon in addons {
@@ -142,7 +142,13 @@ impl UpdateContext<'_> {
                 if record.step == Step::Done { Vec::new() } else { [addon.hooks("pre"), addon.hooks("post")].concat() };
             for (objects, is_hook) in [(hooks, true), (addon.objects.iter().collect(), false)] {
                 for manifest in objects {
-                    arrivals.push(Arrival { manifest, addon: Some(&addon.name), is_hook, exists: false });
+                    arrivals.push(Arrival {
+                        manifest,
+                        addon: Some(&addon.name),
+                        is_hook,
+                        exists: false,
+                        holds_secret: false,
+                    });
                 }
             }
             addon_records.push(record);
@@ -155,7 +161,13 @@ impl UpdateContext<'_> {
             components_digest = digest;
         }
         let present = self.already_there(&arrivals, &inventory, compared).await?;
-        arrivals.iter_mut().for_each(|arrival| arrival.exists = present.contains(&arrival.manifest.key()));
+        for arrival in &mut arrivals {
+            arrival.exists = present.contains(&arrival.manifest.key());
+            arrival.holds_secret = self.task.has_secrets() && {
+                let text = arrival.manifest.object().to_string();
+                self.task.mask(&text) != text
+            };
+        }
         self.change_inventory(|changed| {
             changed.components = components_digest;
             for record in addon_records {

@@ -18,6 +18,7 @@ mod render_input;
 mod rendering;
 mod secrets;
 mod stamp;
+pub mod upgrade_check;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -26,6 +27,8 @@ use clm_core::Strings;
 use clm_core::cluster::Cluster;
 use clm_core::drift::DriftedObject;
 use clm_core::roll::health::Baseline;
+use clm_core::roll::hosts;
+use clm_core::selector::Selector;
 use clm_core::settings::{DrainSettings, RollSettings};
 use clm_core::state::Applied;
 use clm_core::state::Stamp;
@@ -82,6 +85,8 @@ pub struct Request {
     pub may_remove_pools: bool,
     /// Pools that are left as they are if the record lacks them, since a later release has them.
     pub later_pools: Vec<String>,
+    /// It has had other pools, on whose nodes an unfinished update may have left marks.
+    pub had_pools: bool,
     /// Its stage has been rolled back to the revision.
     pub is_rollback: bool,
     pub health: Arc<HealthMemory>,
@@ -159,6 +164,23 @@ impl Provisioner {
 
     pub async fn health(&self, task: &Task, request: &Request, applied: &Applied) -> Result<Health, TaskError> {
         self.without_channel(task, request, applied.context.as_deref()).await?.health(applied).await
+    }
+
+    /// The names of the Ready hosts that are not at the version of their pool.
+    pub async fn outdated_hosts(
+        &self,
+        task: &Task,
+        request: &Request,
+        last: &Applied,
+    ) -> Result<Vec<String>, TaskError> {
+        let nodes = self.without_channel(task, request, last.context.as_deref()).await?.nodes().await?;
+        let mut names = Vec::new();
+        for pool in &last.hosts {
+            let selector: Selector = pool.selector.parse()?;
+            let members = nodes.iter().filter(|node| node.is_ready() && selector.matches(&node.labels));
+            names.extend(members.filter(|it| hosts::version_of(it) != Some(&pool.version)).map(|it| it.name.clone()));
+        }
+        Ok(names)
     }
 
     /// Leaves the owner's stamp in a cluster that needs no update.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clm_core::drift::{DriftState, DriftedObject};
 use clm_core::inventory::{self, Entry, EntryState, Fate, Position, Pruning, ReleaseRef};
 use clm_core::list_briefly;
-use clm_core::manifest::{Deletion, Manifest, Propagation};
+use clm_core::manifest::{Deletion, Manifest, ObjectKey, Propagation};
 
 use super::UpdateContext;
 use super::contents::Contents;
@@ -105,6 +105,15 @@ impl UpdateContext<'_> {
                 Err(error) => (Fate::Keep(format!("it cannot be read ({error})")), None),
             };
             departures.push(Departure { entry, live, fate });
+        }
+        let staying = departures.iter().filter(|it| it.fate != Fate::Delete && it.live.is_some());
+        let staying: Vec<ObjectKey> = staying.map(|it| it.entry.key.clone()).collect();
+        for Departure { live, fate, .. } in departures.iter_mut().filter(|it| it.fate == Fate::Delete) {
+            let lost =
+                |live: &Manifest| pruning.wanted.iter().chain(&staying).find(|key| inventory::takes_along(live, key));
+            if let Some(key) = live.as_ref().and_then(lost) {
+                *fate = Fate::Keep(format!("{key} would be deleted with it"));
+            }
         }
         // A custom resource goes while its controller still runs, and a webhook before the pods that serve it.
         let order = |live: &Manifest| (live.is_built_in(), Reverse(live.rank()));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use clm_core::yaml;
 
@@ -113,6 +114,21 @@ pub(super) fn local_dependencies(tree: &Tree, directory: &str) -> Vec<String> {
     all.iter().filter_map(|it| it.repository.strip_prefix("file://")).map(str::to_owned).collect()
 }
 
+/// Without what changes no object, and so must run no hook: a README that no template reads, and CRLF in YAML.
+fn essentials(mut files: FileSet) -> impl Iterator<Item = (String, Arc<[u8]>)> {
+    let is_template = |name: &str| name.contains("templates/");
+    let reads_files =
+        files.iter().any(|(name, it)| is_template(name) && String::from_utf8_lossy(it).contains(".Files"));
+    files.retain(|name, _| reads_files || !name.to_uppercase().starts_with("README"));
+    files.into_iter().map(move |(name, bytes)| match std::str::from_utf8(&bytes) {
+        Ok(text) if text.contains("\r\n") && (is_template(&name) || name.ends_with(".yaml")) => {
+            let text = text.replace("\r\n", "\n");
+            (name, text.as_bytes().into())
+        }
+        _ => (name, bytes),
+    })
+}
+
 impl Chart {
     pub(super) fn remote(download: Download) -> Self {
         let path = "chart.tgz".to_owned();
@@ -170,7 +186,7 @@ impl Chart {
             let download = download.map_err(|fault| blame(format!("{fault}; pin it, or commit Chart.lock")))?;
             self.downloads.insert(format!("{place}/charts/{name}-{version}.tgz"), download);
         }
-        self.files.extend(files.into_iter().map(|(name, bytes)| (join(place, &name), bytes)));
+        self.files.extend(essentials(files).map(|(name, bytes)| (join(place, &name), bytes)));
         Ok(())
     }
 

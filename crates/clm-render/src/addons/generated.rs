@@ -26,10 +26,64 @@ fn decode(text: &str) -> Option<String> {
     String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok()
 }
 
+fn is_pem(text: &str) -> bool {
+    text.trim_start().starts_with("-----BEGIN")
+}
+
 fn is_random_throughout(one: &str, other: &str) -> bool {
     let start = one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
     let end = one.bytes().rev().zip(other.bytes().rev()).take_while(|(a, b)| a == b).count();
     one != other && start + end < FIXED_TEXT
+}
+
+/// Runs of letters and digits, each with the character that ends it.
+fn words(text: &str) -> Vec<&str> {
+    text.split_inclusive(|c: char| !c.is_ascii_alphanumeric()).collect()
+}
+
+fn letters(word: &str) -> &str {
+    word.trim_end_matches(|c: char| !c.is_ascii_alphanumeric())
+}
+
+/// A password inside fixed text, such as `token=abc`.
+struct Embedded<'a> {
+    /// What stands before it in its line, since the last password there.
+    lead: String,
+    fresh: [&'a str; 2],
+}
+
+/// `None` unless two renderings differ only in such passwords. A salted hash is none: it has to change with what it is of.
+fn embedded<'a>(one: &'a str, other: &'a str) -> Option<Vec<Embedded<'a>>> {
+    let (ones, others) = (words(one), words(other));
+    let (mut found, mut lead) = (Vec::new(), "\n".to_owned());
+    for (one, other) in ones.iter().zip(&others) {
+        if one == other {
+            lead = if one.ends_with('\n') { "\n".to_owned() } else { lead + one };
+            continue;
+        }
+        let fresh = [letters(one), letters(other)];
+        if fresh[0].len() < SHORTEST_EMBEDDED || fresh[0].len() != fresh[1].len() || lead.contains("$2") {
+            return None;
+        }
+        found.push(Embedded { lead: std::mem::replace(&mut lead, one[fresh[0].len()..].to_owned()), fresh });
+    }
+    (ones.len() == others.len()).then_some(found)
+}
+
+/// Each password that two renderings of an entry have, with the one that stands in its place in `live`.
+fn counterparts(one: &str, other: &str, live: &str) -> Vec<([String; 2], String)> {
+    if is_random_throughout(one, other) {
+        return vec![([one.to_owned(), other.to_owned()], live.to_owned())];
+    }
+    let live = format!("\n{live}");
+    let (mut rest, mut found) = (live.as_str(), Vec::new());
+    for Embedded { lead, fresh } in embedded(one, other).into_iter().flatten() {
+        let Some((_, after)) = rest.split_once(&lead) else { continue };
+        let kept = words(after).first().map_or("", |word| letters(word));
+        found.extend((kept.len() >= SHORTEST_EMBEDDED).then(|| (fresh.map(str::to_owned), kept.to_owned())));
+        rest = &after[kept.len()..];
+    }
+    found
 }
 
 /// The entries that differ between two renderings of one object, with both their values.
@@ -81,15 +135,17 @@ pub fn keep_passwords(first: &[Manifest], second: &[Manifest], live: &[Manifest]
     let (mut kept_first, mut kept_second) = (first.to_vec(), second.to_vec());
     for (at, (one, other)) in first.iter().zip(second).enumerate().filter(|(_, (one, _))| one.is_secret()) {
         let present = live.iter().find(|live| live.key() == one.key()).map(entries).unwrap_or_default();
-        for (key, one, other) in differing(one, other).filter(|(_, one, other)| is_random_throughout(one, other)) {
-            let Some((_, kept)) = present.iter().find(|(name, _)| *name == key) else { continue };
-            substitute(&mut kept_first, at, &key, &one, kept);
-            substitute(&mut kept_second, at, &key, &other, kept);
+        for (key, one, other) in differing(one, other).filter(|(_, one, _)| !is_pem(one)) {
+            let Some((_, live)) = present.iter().find(|(name, _)| *name == key) else { continue };
+            for ([one, other], kept) in counterparts(&one, &other, live) {
+                substitute(&mut kept_first, at, &key, &one, &kept);
+                substitute(&mut kept_second, at, &key, &other, &kept);
+            }
         }
     }
     for (one, other) in kept_first.iter().zip(&kept_second).filter(|_| kept_first != first) {
         let is_unexplained = |(_, one, other): &(String, String, String)| {
-            !is_random_throughout(one, other) && !one.trim_start().starts_with("-----BEGIN")
+            !is_random_throughout(one, other) && !is_pem(one) && embedded(one, other).is_none()
         };
         if let Some((key, ..)) = differing(one, other).find(is_unexplained) {
             return Err(format!("{key} in {one}"));
@@ -127,6 +183,16 @@ mod tests {
     fn a_password_is_kept_wherever_it_stands_and_what_is_around_it_changes() {
         let kept = keep_passwords(&with_url("aaaaaaaa", "new"), &with_url("bbbbbbbb", "new"), &with_url("live", "old"));
         assert!(kept == Ok(with_url("live", "new")));
+    }
+
+    #[test]
+    fn a_password_inside_other_text_is_kept_too_and_rotates_no_other() {
+        let rendering = |password: &str, token: &str, host: &str| {
+            secret(&[("password", password), ("conf", &format!("host={host}\ntoken={token};v=1\n"))])
+        };
+        let (first, second) = (rendering("aaaaaaaa", "cccccccc", "new"), rendering("bbbbbbbb", "dddddddd", "new"));
+        let kept = keep_passwords(&first, &second, &rendering("live", "livetoken", "old"));
+        assert!(kept == Ok(rendering("live", "livetoken", "new")));
     }
 
     #[test]

@@ -3,6 +3,18 @@
 use clm_core::manifest::Manifest;
 
 const HOOK: &str = "helm.sh/hook";
+pub(super) const EVENTS: [&str; 10] = [
+    "pre-install",
+    "post-install",
+    "pre-upgrade",
+    "post-upgrade",
+    "pre-delete",
+    "post-delete",
+    "pre-rollback",
+    "post-rollback",
+    "test",
+    "crd-install",
+];
 const SUPPORTED: [&str; 4] = ["pre-install", "post-install", "pre-upgrade", "post-upgrade"];
 /// Among hooks of one weight, what a Job may need goes first.
 const WORKLOADS: [&str; 5] = ["DaemonSet", "Deployment", "Job", "Pod", "StatefulSet"];

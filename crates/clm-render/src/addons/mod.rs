@@ -156,6 +156,9 @@ impl HelmRelease {
         if !values.is_object() && !values.is_null() {
             return Err("values must be a map".to_owned());
         }
+        if let Some(event) = keys.skip_hooks.iter().find(|event| !hooks::EVENTS.contains(&event.as_str())) {
+            return Err(format!("skip_hooks: Helm has no event {event:?}{}", yaml::suggestion(event, hooks::EVENTS)));
+        }
         let chart = match (keys.repo, keys.chart.split_once("://")) {
             (Some(repo), _) => Chart::remote(Download::new(&repo, &keys.chart, keys.version.as_deref())?),
             (None, Some(("oci", _))) => {
@@ -188,6 +191,9 @@ impl AddonSpec {
         if root.get("apiVersion").is_some() {
             let advice = "put it in a component, or in a folder that an add-on names with files";
             return Err(yaml::Error::at(root.line, format!("this is a Kubernetes object, and no add-on; {advice}")));
+        }
+        if let Some(values) = root.get("values").filter(|_| root.get("helm").is_some()) {
+            return Err(yaml::Error::at(values.line, "values belongs under helm; indent it"));
         }
         let keys: AddonFile = yaml::single(text)?;
         let at = |key: &'static str| {

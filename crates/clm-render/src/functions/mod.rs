@@ -6,6 +6,8 @@ mod pool_groups;
 mod quantity;
 mod text;
 
+pub use quantity::Quantity;
+
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
@@ -70,7 +72,7 @@ impl Functions for Library<'_> {
             "amiID" => self.image(args),
             "instanceTypeCPUQuantity" => Ok(self.instance_type(one_text(args)?)?.vcpu.to_string().into()),
             "instanceTypeMemoryQuantity" => {
-                Ok(quantity::Quantity::bytes(self.instance_type(one_text(args)?)?.memory).to_string().into())
+                Ok(Quantity::bytes(self.instance_type(one_text(args)?)?.memory).to_string().into())
             }
             _ => pure(name).ok_or("only a component's manifests can call it")?(args),
         }

@@ -31,6 +31,10 @@ impl Quantity {
         Self { nanos: i128::from(count) * ONE, notation: Notation::Binary }
     }
 
+    pub fn millis(self) -> i64 {
+        self.count(MILLI).try_into().unwrap_or(i64::MAX)
+    }
+
     /// In `unit`s, rounded away from zero.
     fn count(self, unit: i128) -> i128 {
         self.nanos.signum() * self.nanos.unsigned_abs().div_ceil(unit.unsigned_abs()) as i128

@@ -36,6 +36,7 @@ impl Renderer<'_> {
                         None,
                         format!("another add-on is named {name} too"),
                     );
+                    continue;
                 }
                 let Some(output) = self.render(&place, &root) else { continue };
                 let tree = &self.input.channel.0[place.source].1;

@@ -7,7 +7,7 @@ mod pools;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use clm_core::cluster::{AUTO_SCALING, Cluster, KARPENTER, NodePool, Platform};
+use clm_core::cluster::{AUTO_SCALING, Cluster, HOSTS, KARPENTER, NodePool, Platform};
 use clm_core::manifest::{Around, Deletion, Manifest};
 use clm_core::stack::{Outline, StackSpec};
 use clm_core::{Strings, yaml};
@@ -20,6 +20,7 @@ use crate::boot::BootSpec;
 use crate::channel::Channel;
 use crate::facts::{Fact, Facts};
 use crate::files::{Files, Findings, Output, SourcePath};
+use crate::host_upgrade::HostUpgrade;
 use crate::items::root;
 use crate::node_files::NodeFiles;
 use crate::records::{cluster_value, instance_value};
@@ -96,6 +97,7 @@ pub enum MachineSpec {
         user_data: Option<UserData>,
     },
     Karpenter(Vec<Manifest>),
+    Hosts(HostUpgrade),
     /// For any other backend, such as a plugin.
     Boot(BootSpec),
 }
@@ -170,6 +172,7 @@ impl Renderer<'_> {
         {
             let spec = match cluster.backend_of(pool) {
                 AUTO_SCALING | KARPENTER => self.pool(pool),
+                HOSTS => self.hosts(pool),
                 _ => self.boot(pool).map(|boot| PoolSpec {
                     pool: pool.clone(),
                     files: None,

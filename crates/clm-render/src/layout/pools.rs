@@ -8,8 +8,10 @@ use super::{MachineSpec, PoolSpec, Renderer, Values, pool_stack_name, tags};
 use crate::boot::BootSpec;
 use crate::facts::Fact;
 use crate::files::{Fault, FaultCode, Output, SourcePath};
+use crate::host_upgrade::HostUpgrade;
 use crate::items::root;
 use crate::network::{comma_separated, subnet_map};
+use crate::objects::expand;
 use crate::records::{pool_value, requirements};
 use crate::user_data::UserData;
 
@@ -72,6 +74,19 @@ impl Renderer<'_> {
         };
         let files: Vec<_> = places.iter().map(render).collect();
         Some(BootSpec { pool: pool.clone(), files: files.into_iter().collect::<Option<_>>()? })
+    }
+
+    pub(super) fn hosts(&mut self, pool: &NodePool) -> Option<PoolSpec> {
+        let place = SourcePath::first(format!("cluster/node-pools/{}/upgrade.yaml", pool.profile));
+        if pool.profile.contains('/') || !self.files.exists(&place) {
+            return self.lacks_profile(pool, &place);
+        }
+        let (output, mut found) = (self.pool_file(pool, &place, &self.values.clone())?, Vec::new());
+        self.files.documents(&output)?.iter().for_each(|document| expand(document, &mut found));
+        match HostUpgrade::new(&Vec::from_iter(found.into_iter().map(|(_, object)| object))) {
+            Ok(upgrade) => Some(PoolSpec { pool: pool.clone(), files: None, machines: MachineSpec::Hosts(upgrade) }),
+            Err(fault) => self.files.fault(&output.name, None, fault),
+        }
     }
 
     pub(super) fn pool(&mut self, pool: &NodePool) -> Option<PoolSpec> {

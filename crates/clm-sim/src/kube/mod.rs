@@ -80,6 +80,8 @@ impl Default for Delays {
 pub struct Cluster {
     pub now: Timestamp,
     pub delays: Delays,
+    /// That of the API server, if it is not 1.34.
+    pub version: Option<String>,
     pub nodes: BTreeMap<String, Node>,
     /// By node.
     pub defects: BTreeMap<String, Defect>,
@@ -121,6 +123,7 @@ impl Cluster {
                 uid,
                 provider_id,
                 readiness: Readiness::Ready,
+                kubelet_version: "v1.34.0".to_owned(),
                 labels,
                 ..Node::default()
             },

@@ -13,6 +13,7 @@ mod faults;
 mod halting;
 mod health;
 mod history;
+mod hosts;
 mod karpenter;
 mod lost_state;
 mod machines;

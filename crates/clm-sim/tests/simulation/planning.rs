@@ -24,6 +24,7 @@ async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
         may_remove_pools: true,
         health: Arc::default(),
         later_pools: Vec::new(),
+        had_pools: false,
         edited: None,
         is_rollback: false,
         owner: None,

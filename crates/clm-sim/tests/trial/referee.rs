@@ -475,6 +475,7 @@ impl Trial {
                 may_remove_pools: true,
                 health: Arc::default(),
                 later_pools: Vec::new(),
+                had_pools: false,
                 edited: None,
                 is_rollback: false,
                 owner: None,

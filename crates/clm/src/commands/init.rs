@@ -12,7 +12,8 @@ static CHANNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../config-channels")
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// eks makes clusters on AWS, bare-metal runs machines over IPMI, and addons-only is for clusters that exist
+    /// eks makes clusters on AWS, and bare-metal runs machines over IPMI. For clusters that exist, hosts upgrades
+    /// their machines in place, and addons-only touches none
     #[arg(value_parser = PossibleValuesParser::new(CHANNELS.dirs().filter_map(|channel| channel.path().to_str())))]
     channel: String,
     /// It must be new or empty [default: the channel's name]

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod check;
 pub mod controller;
 pub mod decommission;
 pub mod demo;
@@ -7,6 +8,7 @@ pub mod doctor;
 pub mod drain;
 pub mod facts;
 pub mod history;
+pub mod import;
 pub mod init;
 pub mod offline;
 pub mod plan;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Mutex;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::Pod;
 use tempfile::TempDir;
@@ -26,8 +26,15 @@ pub struct RealNodes {
     images: Mutex<Vec<PathBuf>>,
     /// A machine keeps the number of its address when it is installed again.
     numbers: Mutex<BTreeMap<String, usize>>,
-    running: Mutex<BTreeMap<String, Child>>,
+    running: Mutex<BTreeMap<String, Running>>,
     folder: TempDir,
+}
+
+struct Running {
+    process: Child,
+    /// It boots the machine again, from the same disk.
+    command: Command,
+    disk: PathBuf,
 }
 
 /// All the clusters of an enclosure share its network.
@@ -57,10 +64,11 @@ impl RealNodes {
         let disk = tempfile::Builder::new().prefix(machine.name).tempdir_in(&self.folder)?.keep();
         let images: Vec<String> = lock(&self.images).iter().map(|tar| tar.display().to_string()).collect();
         let fault = FAULTS.into_iter().find(|fault| machine.image.contains(fault));
-        let child = Command::new(checkout("tests/lab/real/node"))
+        let mut command = Command::new(checkout("tests/lab/real/node"));
+        command
             .env("NODE_NAME", machine.name)
             .env("NODE_NUMBER", self.number(machine.name).to_string())
-            .env("NODE_FOLDER", disk)
+            .env("NODE_FOLDER", &disk)
             .env("NODE_KUBECONFIG", &self.kubeconfig)
             .env("NODE_IMAGES", images.join(" "))
             .env("NODE_PROVIDER_ID", machine.provider_id)
@@ -68,18 +76,31 @@ impl RealNodes {
             .env("NODE_TAINTS", taints)
             .env("NODE_FAULT", fault.unwrap_or_default())
             .stdin(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()?;
-        lock(&self.running).insert(machine.name.to_owned(), child);
+            .kill_on_drop(true);
+        lock(&self.running).insert(machine.name.to_owned(), Running { process: command.spawn()?, command, disk });
         Ok(())
+    }
+
+    /// Cuts its power, and boots it again with the disk that it has.
+    pub async fn reboot(&self, name: &str) -> Result<()> {
+        let mut machine = lock(&self.running).remove(name).context("there is no such machine")?;
+        machine.process.kill().await?;
+        machine.process = machine.command.spawn()?;
+        lock(&self.running).insert(name.to_owned(), machine);
+        Ok(())
+    }
+
+    /// Where a running machine has its `/var/lib`.
+    pub fn var_lib(&self, name: &str) -> PathBuf {
+        lock(&self.running).get(name).map(|machine| machine.disk.join("lib")).unwrap_or_default()
     }
 
     /// Its Node stays. Gives the pods that were on it.
     pub async fn power_off(&self, name: &str) -> Result<Vec<Pod>> {
         let pods = nodes::pods_on(&self.client, name).await?;
-        let process = lock(&self.running).remove(name);
-        if let Some(mut process) = process {
-            process.kill().await?;
+        let machine = lock(&self.running).remove(name);
+        if let Some(mut machine) = machine {
+            machine.process.kill().await?;
         }
         Ok(pods)
     }

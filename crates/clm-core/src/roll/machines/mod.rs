@@ -18,7 +18,6 @@ use crate::node::Node;
 use crate::settings::RollSettings;
 use pass::MachinePass;
 
-const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 /// A machine that is replaced in place puts this on its Node, as the last step of its boot.
 pub const VERSION_LABEL: &str = "clm/node-version";
 

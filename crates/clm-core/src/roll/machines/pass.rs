@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{CONTROL_PLANE_LABEL, Inventory, Machine, MachineMemory, PluginCall, Replacement, WantedPool};
+use super::{Inventory, Machine, MachineMemory, PluginCall, Replacement, WantedPool};
 use crate::node::Node;
 use crate::roll::queue::{DrainQueue, Entry, QueueMemory};
 use crate::roll::{Goal, NodeState, Outcome, PoolContext, PoolDecision};
@@ -81,7 +81,7 @@ impl<'a> MachinePass<'a> {
             super::surge::give_back_surge(&mut entries, wanted.size);
         }
         // In a new cluster no machine may have joined yet. One that has other workers may be the wrong one.
-        let has_no_workers = context.cluster.nodes.all.iter().all(|node| node.labels.contains_key(CONTROL_PLANE_LABEL));
+        let has_no_workers = context.cluster.nodes.all.iter().all(Node::is_control_plane);
         Self {
             context,
             wanted,

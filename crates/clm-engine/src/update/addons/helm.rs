@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use clm_core::manifest::{Deletion, HELM_RELEASE, Manifest};
-use clm_core::yaml;
+use clm_core::manifest::{HELM_RELEASE, Manifest};
+use clm_core::{list_briefly, yaml};
 use clm_render::addons::{HelmRelease, digest, generated, hooks, merge_values};
 use clm_render::read_objects;
 use serde_json::{Value, json};
 
-use super::Addon;
 use super::render::{AddonRenderer, Opened};
+use super::{Addon, taint};
 use crate::TaskError;
-use crate::ports::{ChartInput, ClusterApi};
+use crate::ports::{ChartInput, ChartOutput, ClusterApi};
 
 /// What a chart is told offline, unless the cluster has the item `kubernetes_version`.
 const ASSUMED_VERSION: &str = "v1.34.0";
@@ -80,17 +80,42 @@ impl AddonRenderer<'_> {
         }
     }
 
-    async fn has_helm_release(&self, name: &str, namespace: &str) -> Result<bool, TaskError> {
-        let Some(api) = self.api else { return Ok(false) };
-        let selector = format!("owner=helm,name={name},status=deployed");
-        let records = Deletion {
-            kind: "secrets.v1".to_owned(),
-            namespace: namespace.to_owned(),
-            selector,
-            ..Deletion::default()
+    /// The manifest of the release, if Helm has installed it.
+    async fn helms_release(&self, name: &str, namespace: &str) -> Result<Option<String>, TaskError> {
+        let Some(api) = self.api else { return Ok(None) };
+        self.secrets.task.read("look for Helm's release", || api.helm_release(namespace, name)).await
+    }
+
+    /// Also gives the lines that it has made from secret values, which the task masks from then on.
+    async fn run_helm(
+        &self,
+        file: &str,
+        input: &ChartInput<'_>,
+        definitions: &[Manifest],
+    ) -> Result<(ChartOutput, Vec<Manifest>, Vec<String>), TaskError> {
+        let task = self.secrets.task;
+        let render = async |input: &ChartInput<'_>| {
+            let output = task.run(file, self.secrets.tools.render_chart(input)).await?;
+            let objects = read_output(&output.first, file, input.namespace, definitions)?;
+            Ok::<_, TaskError>((output, objects))
         };
-        let found = self.secrets.task.read("look for Helm's release", || api.find(&records)).await?;
-        Ok(found.is_some_and(|found| !found.is_empty()))
+        let (real, values) = (render(input).await, taint::with_stand_ins(task, input.values));
+        if values == *input.values {
+            return real.map(|(output, objects)| (output, objects, Vec::new()));
+        }
+        match (real, render(&ChartInput { values: &values, ..*input }).await) {
+            (Err(TaskError::Cancelled), _) | (_, Err(TaskError::Cancelled)) => Err(TaskError::Cancelled),
+            (Err(error), harmless) => {
+                let harmless = harmless.err().map(|error| error.to_string());
+                let words = taint::harmless_words(&error.to_string(), harmless.as_deref());
+                Err(if words.starts_with(file) { words } else { format!("{file}: {words}") }.into())
+            }
+            (Ok((output, objects)), harmless) => {
+                let lines = taint::secret_lines(&objects, harmless.ok().map(|(_, objects)| objects).as_deref());
+                lines.iter().for_each(|line| task.keep_secret(line));
+                Ok((output, objects, lines))
+            }
+        }
     }
 
     async fn is_all_there(&self, api: &dyn ClusterApi, objects: &[Manifest]) -> Result<bool, TaskError> {
@@ -147,10 +172,10 @@ impl AddonRenderer<'_> {
         let mut addon =
             opened.addon(source.clone(), digest(minor_version.chain(api_versions.iter().map(String::as_str))));
         let record = self.inventory.addon(name);
-        let is_helms = record.is_none() && self.has_helm_release(name, namespace).await?;
+        let helms = if record.is_none() { self.helms_release(name, namespace).await? } else { None };
         addon.is_upgrade = match record.filter(|record| record.source == source) {
             Some(record) => record.is_upgrade,
-            None => is_helms || self.inventory.has_installed(name),
+            None => helms.is_some() || self.inventory.has_installed(name),
         };
         if addon.stored_digest.is_some() {
             return Ok(addon);
@@ -167,8 +192,8 @@ impl AddonRenderer<'_> {
             cluster: self.api,
             has_secrets: opened.has_secrets,
         };
-        let output = task.run(file, self.secrets.tools.render_chart(&input)).await?;
-        let mut objects = read_output(&output.first, file, namespace, &definitions)?;
+        let (output, mut objects, secret_lines) = Box::pin(self.run_helm(file, &input, &definitions)).await?;
+        addon.bundle.secret_lines = secret_lines;
         if let Some(second) = &output.second {
             let second = read_output(second, file, namespace, &definitions)?;
             objects = self.keep_generated(opened, &source, objects, &second).await?;
@@ -177,7 +202,17 @@ impl AddonRenderer<'_> {
         addon.bundle.namespace = Some(namespace.clone());
         addon.bundle.objects = sorted.objects.into_iter().map(|object| mark(object, name, namespace)).collect();
         addon.bundle.hooks = sorted.hooks;
-        if let Some(api) = self.api.filter(|_| is_helms) {
+        if let Some((api, helms)) = self.api.zip(helms) {
+            let own: BTreeSet<_> = addon.bundle.objects.iter().map(Manifest::key).collect();
+            let mut orphans = read_output(&helms, file, namespace, &definitions)?;
+            orphans.retain(|object| !own.contains(&object.key()));
+            if !orphans.is_empty() {
+                let names = list_briefly(orphans);
+                task.warn(format_args!(
+                    "{file}: Helm's release has objects that the add-on lacks, and that nothing will manage or delete: \
+                     {names}"
+                ));
+            }
             addon.is_installed_by_helm = self.is_all_there(api, &addon.bundle.objects).await?;
             task.warn(format_args!(
                 "{file}: clm takes over Helm's release {name}. `helm uninstall` would still delete its objects; afterwards, \

@@ -3,6 +3,7 @@
 mod helm;
 mod install;
 mod render;
+mod taint;
 mod wait;
 
 use std::time::Duration;
@@ -26,6 +27,8 @@ pub struct Bundle {
     pub objects: Vec<Manifest>,
     /// In the order in which they run.
     pub hooks: Vec<Manifest>,
+    /// The lines of those that a chart has made from secret values.
+    pub secret_lines: Vec<String>,
 }
 
 pub struct Addon {

@@ -73,6 +73,8 @@ impl AddonRenderer<'_> {
             }
             None => None,
         };
+        let secret_lines = stored.iter().flat_map(|(bundle, _): &(Bundle, _)| &bundle.secret_lines);
+        secret_lines.for_each(|line| self.secrets.task.keep_secret(line));
         Ok(Opened { spec, has_secrets, stored })
     }
 

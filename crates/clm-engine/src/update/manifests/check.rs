@@ -155,7 +155,7 @@ impl UpdateContext<'_> {
         for (object, served) in kinds.into_iter().zip(answers) {
             let (group, version) = object.api_version().split_once('/').unwrap_or(("", object.api_version()));
             match served {
-                Served::Yes { deprecation } => {
+                Served::Yes { deprecation, .. } => {
                     deprecation.into_iter().for_each(|warning| task.warn(format_args!("{}: {warning}", object.origin)))
                 }
                 Served::No { versions }

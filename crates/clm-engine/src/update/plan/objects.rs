@@ -1,6 +1,6 @@
 //! Plans the Kubernetes objects, through the API server's dry run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use clm_core::difference;
 use clm_core::inventory::{Fate, Step};
@@ -156,6 +156,8 @@ impl PlanBuilder<'_> {
             all.iter().zip(actions).filter_map(|(object, action)| Some((*object, action?))).collect();
         let dry_runs: Vec<_> = changing.iter().map(|(object, _)| self.dry_run_apply(object)).collect();
         let dry_runs: Vec<_> = stream::iter(dry_runs).buffered(READS_AT_ONCE).try_collect().await?;
+        let entries = self.update.inventory().await?.unwrap_or_default().entries.into_iter();
+        let secretive: BTreeSet<_> = entries.filter(|entry| entry.has_held_secret).map(|entry| entry.key).collect();
         let mut unchecked = Vec::new();
         let mut contested = BTreeMap::<String, Vec<&Manifest>>::new();
         for ((object, (action, must_pass)), dry_run) in changing.into_iter().zip(dry_runs) {
@@ -163,6 +165,9 @@ impl PlanBuilder<'_> {
             match dry_run {
                 Ok(Some(DryRun { before, after, rivals })) if action != Verb::Create => {
                     plan.fields = difference::between(&before, &after, |text| task.mask(text));
+                    if secretive.contains(&object.key()) {
+                        plan.fields.iter_mut().for_each(difference::Field::hide_earlier_value);
+                    }
                     rivals.into_iter().for_each(|manager| contested.entry(manager).or_default().push(object));
                 }
                 Err(error) if must_pass && !self.is_premature(object, &all) => {

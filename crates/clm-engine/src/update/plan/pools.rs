@@ -1,6 +1,8 @@
 //! Adds pools to a plan, and finds what their drains would lose, and what would block them.
 
+use clm_core::cluster::Platform;
 use clm_core::drain::{Cause, Protections, forecast, must_leave};
+use clm_core::roll::NodeIndex;
 use clm_core::workload::Pod;
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -40,14 +42,15 @@ impl PlanBuilder<'_> {
         }
         let task = self.update.task;
         let api = self.update.api().await?;
-        let mut nodes = self.update.nodes().await?;
-        nodes.retain(|node| self.to_remove.contains_key(node.machine_id()));
+        let all = self.update.nodes().await?;
+        let index = NodeIndex::new(&all);
+        let nodes: Vec<_> = self.to_remove.iter().filter_map(|(id, pool)| Some((index.of(id)?, pool))).collect();
+        let keeps_disks = self.update.cluster().platform() == Some(Platform::Kubernetes);
         let budgets = task.read("list the disruption budgets", || api.budgets(None)).await?;
         let lists: Vec<_> =
-            nodes.iter().map(|node| task.read("list pods", || api.pods(Pods::OnNode(&node.name)))).collect();
+            nodes.iter().map(|(node, _)| task.read("list pods", || api.pods(Pods::OnNode(&node.name)))).collect();
         let lists: Vec<Vec<Pod>> = stream::iter(lists).buffered(READS_AT_ONCE).try_collect().await?;
-        for (node, pods) in nodes.iter().zip(lists) {
-            let name = &self.to_remove[node.machine_id()];
+        for ((_, name), pods) in nodes.into_iter().zip(lists) {
             let (_, settings) =
                 self.update.input.settings(self.update.cluster().node_pools.iter().find(|it| it.name == *name))?;
             for pod in pods.iter().filter(|pod| must_leave(pod)) {
@@ -55,7 +58,7 @@ impl PlanBuilder<'_> {
                 let mut losses: Vec<String> = outlook.losses.iter().map(ToString::to_string).collect();
                 // A Job holds a drain only for its grace.
                 let mut cause = outlook.blocked_by.filter(|cause| !matches!(cause, Cause::Job { .. }));
-                if !pod.claims.is_empty() {
+                if !pod.claims.is_empty() && !keeps_disks {
                     let volumes =
                         task.read(format!("read the volumes of pod {}", pod.path()), || api.local_volumes(pod)).await?;
                     if settings.allow_local_volume_loss {

@@ -4,12 +4,12 @@ use super::outline::{Outline, gist, total};
 use super::{Outcome, Planned};
 
 /// GitHub takes 65,536 characters.
-const LONGEST_COMMENT: usize = 60_000;
+pub const LONGEST_COMMENT: usize = 60_000;
 /// Less than this of a cluster's plan is not worth showing.
 const SHORTEST_PART: usize = 2000;
 
 /// Names come from the registry, and must not act as markup or mention anyone.
-fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     let safe =
         |c: char| if c.is_alphanumeric() || " ,-".contains(c) { c.to_string() } else { format!("&#{};", u32::from(c)) };
     text.chars().map(safe).collect()

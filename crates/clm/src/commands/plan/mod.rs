@@ -1,7 +1,7 @@
 //! `clm plan`.
 
 mod edits;
-mod markdown;
+pub(super) mod markdown;
 mod outline;
 
 use std::process::ExitCode;
@@ -27,7 +27,7 @@ use crate::{output, progress};
 const CLUSTERS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+pub(super) enum Format {
     Text,
     Json,
     Markdown,
@@ -38,7 +38,7 @@ enum Format {
 pub struct Args {
     /// A cluster's id or alias; repeatable [default: all]
     #[arg(long, value_name = "ID")]
-    cluster: Vec<String>,
+    pub(super) cluster: Vec<String>,
     /// Plan this branch or commit in place of each cluster's channel; with several sources, SOURCE=BRANCH; repeatable
     #[arg(long, value_name = "BRANCH")]
     branch: Vec<String>,
@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(long)]
     upload_templates: bool,
     #[arg(long, default_value = "text")]
-    output: Format,
+    pub(super) output: Format,
     #[command(flatten)]
     fleet: FleetFlags,
 }
@@ -84,7 +84,7 @@ impl Planned {
 
 impl Args {
     /// Each source's name, with the branch that is to be planned in it.
-    fn branches(&self) -> Result<Vec<(String, String)>> {
+    pub(super) fn branches(&self) -> Result<Vec<(String, String)>> {
         let sources = self.fleet.inputs.source_flags()?;
         let branch = |text: &String| {
             let named = text.split_once('=').filter(|_| sources.len() > 1);
@@ -98,12 +98,12 @@ impl Args {
         self.branch.iter().map(branch).collect()
     }
 
-    fn is_on_base(&self, entry: &Entry) -> bool {
+    pub(super) fn is_on_base(&self, entry: &Entry) -> bool {
         self.base.as_ref().is_none_or(|base| entry.cluster.channel == *base)
     }
 
     /// A registry and a policy in the repository are read from the branch too.
-    async fn survey(&self) -> Result<(Survey, Edits)> {
+    pub(super) async fn survey(&self) -> Result<(Survey, Edits)> {
         let FleetFlags { inputs, updates, daemon } = &self.fleet;
         let (mut wiring, mut edits) = (inputs.wire(Some(updates), Archive::None)?, Edits::default());
         let is_repository = |source: &String| wiring.repository.as_ref().is_some_and(|(name, _)| name == source);

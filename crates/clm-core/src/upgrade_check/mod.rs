@@ -1,0 +1,158 @@
+//! Finds what would stop or harm an upgrade of a cluster. `docs/check.md` lists the findings.
+
+pub mod placement;
+pub mod restart;
+pub mod versions;
+pub mod workloads;
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::node::Resources;
+use crate::workload::{Phase, Pod};
+use placement::Placement;
+
+/// The config item that lists the findings which a cluster's owner accepts.
+pub const WAIVERS_ITEM: &str = "check_waivers";
+
+/// From the least serious to the most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Warns,
+    /// The check could not look.
+    Unknown,
+    Blocks,
+}
+
+/// What is looked for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Check {
+    pub name: &'static str,
+    pub blocks: bool,
+}
+
+impl Check {
+    pub const ACCESS: Self = Self::blocking("access");
+    pub const VERSION: Self = Self::blocking("version");
+    pub const KUBELET_SKEW: Self = Self::blocking("kubelet-skew");
+    pub const KUBE_PROXY_SKEW: Self = Self::blocking("kube-proxy-skew");
+    pub const REMOVED_API: Self = Self::blocking("removed-api");
+    pub const BUDGET: Self = Self::blocking("budget");
+    pub const RESTART: Self = Self::blocking("restart");
+    pub const EKS_ADDON: Self = Self::blocking("eks-addon");
+    pub const REMOVED_API_CALL: Self = Self::warning("removed-api-call");
+    pub const EKS_INSIGHT: Self = Self::warning("eks-insight");
+    pub const INTERRUPTION: Self = Self::warning("interruption");
+    pub const LOCAL_DATA: Self = Self::warning("local-data");
+    pub const ROOM: Self = Self::warning("room");
+    pub const ADDRESSES: Self = Self::warning("addresses");
+
+    const fn blocking(name: &'static str) -> Self {
+        Self { name, blocks: true }
+    }
+
+    const fn warning(name: &'static str) -> Self {
+        Self { name, blocks: false }
+    }
+
+    /// `object` is a name, or `namespace/name`. `detail` is the rest of a sentence that begins with it.
+    pub fn finds(self, kind: &str, object: impl ToString, detail: impl ToString, remedy: impl ToString) -> Finding {
+        Finding {
+            level: if self.blocks { Level::Blocks } else { Level::Warns },
+            check: self.name,
+            kind: kind.to_owned(),
+            object: object.to_string(),
+            detail: detail.to_string(),
+            remedy: remedy.to_string(),
+            waived: false,
+            stops_update: self.blocks,
+        }
+    }
+
+    /// `what` could not be read.
+    pub fn could_not_look(self, what: impl ToString, why: impl fmt::Display, remedy: &str) -> Finding {
+        Finding { level: Level::Unknown, ..self.finds("", what, format!("could not be checked: {why}"), remedy) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub check: &'static str,
+    pub kind: String,
+    pub object: String,
+    pub detail: String,
+    pub remedy: String,
+    pub waived: bool,
+    /// It blocks, or might have if the check could have looked.
+    #[serde(skip)]
+    pub stops_update: bool,
+}
+
+impl Finding {
+    /// The entry of [`WAIVERS_ITEM`] for just this finding.
+    pub fn waiver(&self) -> String {
+        if self.level == Level::Unknown { self.check.to_owned() } else { format!("{}:{}", self.check, self.object) }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(format!("{} {} {}", self.kind, self.object, self.detail).trim_start())
+    }
+}
+
+/// Marks those that the item names, and puts the most serious first. An entry is `CHECK` or `CHECK:OBJECT`.
+pub fn settle(mut findings: Vec<Finding>, waivers: &str) -> Vec<Finding> {
+    let waivers: Vec<&str> = waivers.split([',', ' ', '\t', '\r', '\n']).collect();
+    for finding in &mut findings {
+        finding.waived = waivers.contains(&finding.check) || waivers.contains(&finding.waiver().as_str());
+    }
+    findings.sort_by(|a, b| (a.waived, b.level, a).cmp(&(b.waived, a.level, b)));
+    findings.dedup();
+    findings
+}
+
+/// An object that a pod cannot start without.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Need {
+    /// ConfigMap, Secret or PersistentVolumeClaim.
+    pub kind: &'static str,
+    pub name: String,
+    pub key: Option<String>,
+}
+
+/// A pod, with the parts of its spec that only the check needs.
+#[derive(Debug, Clone, Default)]
+pub struct PodSpec {
+    pub pod: Pod,
+    pub requests: Resources,
+    pub placement: Placement,
+    pub needs: Vec<Need>,
+    /// It mounts a directory of its node, and may write there.
+    pub writes_to_host: bool,
+    pub cannot_pull: bool,
+}
+
+impl PodSpec {
+    /// A drain would evict it.
+    pub fn would_move(&self) -> bool {
+        !self.pod.stays() && self.pod.phase == Phase::Running && self.pod.is_alive()
+    }
+
+    /// The kind and the `namespace/name` of its workload, or else of itself.
+    pub fn subject(&self) -> (&str, String) {
+        match self.pod.workload() {
+            Some(workload) => (workload.kind, format!("{}/{}", workload.namespace, workload.name)),
+            None => ("Pod", self.pod.path()),
+        }
+    }
+
+    /// A finding about its workload.
+    pub fn finding(&self, check: Check, detail: impl ToString, remedy: impl ToString) -> Finding {
+        let (kind, object) = self.subject();
+        check.finds(kind, object, detail, remedy)
+    }
+}
