@@ -21,6 +21,11 @@ impl Checks {
         self.checkup.next_look()
     }
 
+    /// No wave is to begin, so there is no next look. One that stayed due would keep the roll from ever sleeping.
+    pub fn rest(&mut self) {
+        self.checkup = Checkup::default();
+    }
+
     /// A sick zone fails the roll.
     pub async fn zones(
         &mut self,

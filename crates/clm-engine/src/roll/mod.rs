@@ -284,6 +284,7 @@ impl Roll<'_> {
             hold: None,
         };
         if self.monitor.failure.is_some() {
+            self.checks.rest();
             return Ok((roll::plan_pools(&mut self.pools, &mut planners, &cluster), None));
         }
         // It plans first as if nothing might begin. Only if something wants to is the cluster checked, which takes requests.
@@ -291,6 +292,7 @@ impl Roll<'_> {
         let mut decisions =
             roll::plan_pools(&mut self.pools, &mut planners, &ClusterSnapshot { hold: Some(&hold), ..cluster });
         if hold.reason == Reason::Window {
+            self.checks.rest();
             return Ok((decisions, findings.unfinished));
         }
         self.checks.zones(task, &self.machines, &decisions).await?;

@@ -23,6 +23,7 @@ use crate::survey::Survey;
 const CLUSTERS_AT_ONCE: usize = 4;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// The version of Kubernetes to check for [default: the item kubernetes_version, or the next minor version]
     #[arg(long, value_name = "VERSION")]

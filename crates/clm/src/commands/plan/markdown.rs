@@ -32,7 +32,7 @@ fn part(planned: &Planned, room: usize) -> String {
 }
 
 /// `policy` is the diff of the rollout policy.
-pub fn comment(plans: &[Planned], policy: &str) -> String {
+pub(super) fn comment(plans: &[Planned], policy: &str) -> String {
     let mut shown: Vec<&Planned> = plans.iter().filter(|planned| planned.outcome != Outcome::NoChanges).collect();
     shown.sort_by_key(|planned| planned.outcome != Outcome::Error);
     let (mut text, room) =
