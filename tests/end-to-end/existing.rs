@@ -145,6 +145,7 @@ async fn a_check_finds_what_would_stop_or_harm_an_upgrade_and_never_passes_unsee
         "blocks restart default/accountless",
         "blocks restart default/homeless",
         "blocks restart default/keyless",
+        "blocks restart default/own-hook",
         "blocks restart strict/root",
         "blocks restart capped/low",
         "blocks restart dead",

@@ -76,9 +76,11 @@ impl ControlPlane {
             "--data-dir etcd --listen-client-urls {etcd} --advertise-client-urls {etcd} --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --initial-cluster default={peer}"
         );
         let reconciler = if address == "127.0.0.1" { "none" } else { "lease" };
+        // With aggregator routing it calls a webhook at its pods' addresses, which faked pods lack. It would otherwise
+        // call the Service's, and so reach outside the lab.
         let api = format!(
             "--etcd-servers {etcd} --bind-address {address} --advertise-address {address} --secure-port {port}
-             --endpoint-reconciler-type {reconciler} --kubelet-preferred-address-types InternalIP
+             --endpoint-reconciler-type {reconciler} --kubelet-preferred-address-types InternalIP --enable-aggregator-routing
              --tls-cert-file server.crt --tls-private-key-file server.key --token-auth-file tokens.csv --authorization-mode RBAC
              --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer {server} --service-account-key-file server.crt
              --service-account-signing-key-file server.key --allow-privileged --audit-policy-file audit.json --audit-log-path audit.log"

@@ -54,7 +54,7 @@ pub fn test<Body: AsyncFnOnce() -> Result<()>>(body: Body) -> Result<()> {
     let path = std::any::type_name::<Body>().trim_end_matches("::{{closure}}");
     let (_, name) = path.split_once("::").context("the body is no closure of a test")?;
     let _turn = lock(&TURN);
-    let output = enclosed_self()?.args(["--exact", name, "--nocapture"]).output()?;
+    let output = enclosed_self()?.args(["--exact", name, "--include-ignored", "--nocapture"]).output()?;
     let stdout = String::from_utf8_lossy(&output.stdout);
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success() && stdout.contains(" 1 passed"), "{stdout}{stderr}");
