@@ -11,7 +11,7 @@ use crate::discovery::Resource;
 use crate::fields::{self, members};
 use crate::ownership::{self, MANAGER};
 use crate::session::{Reply, Session, labelled, within};
-use crate::{body, rejection};
+use crate::{body, rejection, unchanged};
 
 /// One manifest, and its object as it was just read.
 pub struct Target<'a> {
@@ -152,6 +152,12 @@ impl Target<'_> {
     pub async fn compare(&self) -> Result<Comparison> {
         if self.is_terminating() {
             return Ok(Difference::Terminating.into());
+        }
+        if let Some(live) = &self.live
+            && !ownership::has_predecessor(live, self.manifest)
+            && unchanged::is_certain(&self.body, live)
+        {
+            return Ok(Difference::None.into());
         }
         let reply = self.send_apply(true).await?;
         let rejection = rejection::of(self.manifest, &reply);

@@ -28,7 +28,8 @@ pub fn unite(into: &mut Value, set: &Value) {
     }
 }
 
-fn position(list: &Value, key: &str) -> Option<usize> {
+/// Where in a list the item is that a key names.
+pub fn position(list: &Value, key: &str) -> Option<usize> {
     let (form, text) = key.split_once(':')?;
     let wanted: Value = serde_json::from_str(text).ok()?;
     // A manifest may leave a key to its default, which is known only for a port's protocol.

@@ -24,6 +24,7 @@ mod records;
 mod rejection;
 mod session;
 mod state;
+mod unchanged;
 mod volumes;
 mod workloads;
 

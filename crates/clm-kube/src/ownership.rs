@@ -119,6 +119,15 @@ pub fn our_fields(object: &Value) -> Value {
     fields_of(object, is_ours)
 }
 
+pub fn others_fields(object: &Value) -> Value {
+    fields_of(object, |entry| !is_ours(entry))
+}
+
+/// The API version of our last apply.
+pub fn our_api_version(object: &Value) -> Option<&Value> {
+    entries(object).iter().find(|entry| is_ours(entry))?.get("apiVersion")
+}
+
 /// What programs other than kubectl have written.
 pub fn controllers_fields(object: &Value) -> Value {
     fields_of(object, |entry| entry["manager"] != MANAGER && !is_kubectl(entry))
@@ -205,7 +214,7 @@ fn prune(object: &mut Value, ours: &Value, others: &Value, manifest: Option<&Val
 
 /// Removes from `object` what an apply would, if the managers were those of `managed`.
 pub fn remove_dropped(object: &mut Value, managed: &Value, manifest: &Value) {
-    let mut others = fields_of(managed, |entry| !is_ours(entry));
+    let mut others = others_fields(managed);
     // The server's own fields in it have no manager.
     fields::unite(&mut others, &json!({"f:metadata": {}}));
     prune(object, &our_fields(managed), &others, Some(manifest));
