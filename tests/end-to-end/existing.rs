@@ -123,7 +123,6 @@ async fn a_check_finds_what_would_stop_or_harm_an_upgrade_and_never_passes_unsee
     lab.repository.commit(&[]).await?;
     for node in ["a", "b"] {
         lab.sites[0].cluster.kubelets.join(node, "", "default").await?;
-        set_kubelet(&lab, node, "v1.34.3").await?;
     }
     lab.sites[0].cluster.plane.apply(&[app("fine", 2, |_| {}), workloads::budget("fine", "fine", 1)]).await?;
     lab.sites[0].cluster.watchdog.await_ready("fine", 2).await?;

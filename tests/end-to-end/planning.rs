@@ -121,7 +121,7 @@ async fn the_doctor_says_what_to_fix_for_each_thing_that_cannot_be_reached() -> 
             "",
             &["it may not list nodes", "fix: apply manifests/clm-rbac.yaml", "FAIL channel", "no context \"lost\""][..],
         ),
-        ("--lease default/clm --lease-kubeconfig kubeconfig", &["FAIL state: it may not get leases"]),
+        ("--lease default/clm --lease-kubeconfig kubeconfig", &["FAIL state: it may not update leases"]),
         ("--assumed-role other", &["FAIL AWS account", "fix: give the process AWS credentials"]),
         (
             "--registry none.yaml --config-source other:git:none",

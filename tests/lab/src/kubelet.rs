@@ -62,10 +62,11 @@ impl Kubelets {
         let room = json!({"pods": "250", "cpu": "64", "memory": "256Gi"});
         let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": now(), "lastTransitionTime": now()});
         let labels = json!({"pool": pool, "kubernetes.io/hostname": name, "kubernetes.io/os": "linux"});
+        let about = json!({"kubeletVersion": self.client.apiserver_version().await?.git_version});
         let node = json!({
             "metadata": {"name": name, "labels": labels},
             "spec": {"providerID": provider_id},
-            "status": {"capacity": room, "allocatable": room, "conditions": [ready]},
+            "status": {"capacity": room, "allocatable": room, "conditions": [ready], "nodeInfo": about},
         });
         let nodes = Api::<Node>::all(self.client.clone());
         let mut node = nodes.create(&Default::default(), &serde_json::from_value(node)?).await?;

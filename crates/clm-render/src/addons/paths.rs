@@ -68,7 +68,7 @@ fn paths_in(value: &str) -> Vec<UsedPath> {
 pub(super) fn mentioned_in(tree: &Tree, file: &str) -> Vec<UsedPath> {
     let text = yaml::decode(tree.read(file).ok().flatten().unwrap_or_default()).unwrap_or_default();
     let (mut paths, mut is_continued) = (Vec::new(), false);
-    for line in text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
+    for line in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let values: Vec<&str> = values_in(line).collect();
         paths.extend(values.iter().flat_map(|value| paths_in(value)));
         // A list or a long value goes on in the next lines, up to the next key.
@@ -119,6 +119,7 @@ mod tests {
             ("kustomize:\n  path: env-{{ with .X }}{{ . }}{{ end }}", "env-a/a"),
             (r#"files: {path: {{ printf "overlays/%s" .X }} }"#, "overlays/test/a"),
             ("files:\r\n  path:\r\n    'my files'\r\n", "my files/a"),
+            ("helm:\r  chart: charts/dns\r  namespace: state\r", "charts/dns/a"),
             ("files: {path: ../state}\n# path: state", ""),
         ] {
             let paths = used_paths(&Tree::of([("cluster/addons/a.yaml", template)]));
