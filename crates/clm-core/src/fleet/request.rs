@@ -112,6 +112,20 @@ fn superseding_edit<'a>(release: &Revision, input: &'a FleetInput) -> Option<&'a
         .map(|(_, id)| id)
 }
 
+/// A halt that was given while the channel could not be fetched may have other registry edits under the same id. No
+/// command can name it apart from a second halt, so a resume is for all of them.
+fn repeated_for_same_id(resume: &Order, input: &FleetInput) -> Vec<Order> {
+    let mut orders = vec![resume.clone()];
+    for other in input.orders.0.iter().filter(|it| it.revision.release_id() == resume.revision.release_id()) {
+        let is_new = orders.iter().all(|order| !order.revision.has_content_of(&other.revision));
+        if is_new && input.orders.halt(&other.revision).is_some() {
+            let at = time::after(resume.at, Duration::from_nanos(orders.len() as u64));
+            orders.push(Order { revision: other.revision.clone(), at, ..resume.clone() });
+        }
+    }
+    orders.split_off(1)
+}
+
 impl Request {
     /// Gives each known release with a track that it is on. Of those with one id, one that a stage asks for is first.
     fn known<'a>(input: &'a FleetInput) -> Vec<(&'a Revision, &'a str)> {
@@ -263,7 +277,8 @@ impl Request {
             }),
             _ => None,
         };
-        Ok([order].into_iter().chain(hurry).collect())
+        let repeats = if command == Command::Resume { repeated_for_same_id(&order, input) } else { Vec::new() };
+        Ok([order].into_iter().chain(hurry).chain(repeats).collect())
     }
 
     fn fix(&self, id: &str, halt: &Order, input: &FleetInput, resolved: &[Revision]) -> Result<Verb, String> {

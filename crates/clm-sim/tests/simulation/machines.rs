@@ -252,7 +252,9 @@ async fn one_cluster_mixes_groups_with_a_plugins_machines() {
     assert_eq!((rig.images().len(), count_machines(&rig), rig.times("Delete").len()), (2, (2, 1, 4), 2));
 
     rig.fleet.edit("test", |cluster| cluster.node_pools[1].config_items.extend([("pool_backend".into(), "x".into())]));
-    assert!(rig.failure("test").await.contains("\"x\" is not a backend; use one of auto-scaling, karpenter, plugin"));
+    assert!(
+        rig.failure("test").await.contains("\"x\" is not a backend; use one of auto-scaling, hosts, karpenter, plugin")
+    );
     rig.fleet.edit("test", |cluster| cluster.node_pools.truncate(1));
     rig.reach("").await;
     assert_eq!((rig.images().len(), count_machines(&rig)), (2, (0, 0, 2)));

@@ -16,6 +16,8 @@ pub struct OwnWrites {
     /// The last ledger written to each group, and when.
     ledgers: BTreeMap<String, (Ledger, Timestamp)>,
     terminated: BTreeSet<String>,
+    /// Those of them whose group did not get smaller.
+    replaced: BTreeSet<String>,
     /// The instances whose termination got no answer, each with its group.
     unanswered: BTreeMap<String, String>,
     /// Those of them that a read has shown to be gone.
@@ -28,8 +30,9 @@ impl OwnWrites {
             GroupChange::Record(ledger) => {
                 self.ledgers.insert(group.to_owned(), (ledger.clone(), now));
             }
-            GroupChange::Terminate { instance, .. } => {
+            GroupChange::Terminate { instance, decrement } => {
                 self.terminated.insert(instance.clone());
+                self.replaced.extend((!decrement).then(|| instance.clone()));
             }
             _ => {}
         }
@@ -60,6 +63,13 @@ impl OwnWrites {
                 return None;
             }
             group.ledger.serial = group.ledger.serial.max(written.serial);
+        }
+        // An earlier attempt's intent may show only after this one has replaced the instance, which repaid nothing.
+        if let Some(Intent::Repay { instance }) = &group.ledger.intent
+            && self.replaced.contains(instance)
+            && group.desired > group.min
+        {
+            group.ledger.intent = None;
         }
         Some(group)
     }
