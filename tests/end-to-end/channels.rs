@@ -56,7 +56,7 @@ fn files(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<std::path::Path
 #[tokio::test]
 async fn init_writes_a_channel_that_validates_and_overwrites_nothing() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let all = [&CHANNELS[..], &["hosts"]].concat();
+    let all = [&CHANNELS[..], &["existing-eks", "hosts"]].concat();
     assert_eq!(std::fs::read_dir(checkout("config-channels"))?.count(), all.len());
     for channel in all {
         let advice = init(folder.path(), channel).await?;
@@ -77,7 +77,7 @@ async fn init_writes_a_channel_that_validates_and_overwrites_nothing() -> Result
     assert!(
         fail(Command::new(CLM).current_dir(&folder).args(["init", "gke"]))
             .await?
-            .contains("addons-only, bare-metal, eks")
+            .contains("addons-only, bare-metal, eks, existing-eks")
     );
     Ok(())
 }

@@ -20,7 +20,7 @@ async fn set_kubelet(lab: &Lab, node: &str, version: &str) -> Result<()> {
 }
 
 /// The exit code, and each finding that is not waived as `level check object`.
-async fn check(lab: &Lab, flags: &str) -> Result<(i32, Vec<String>)> {
+pub async fn check(lab: &Lab, flags: &str) -> Result<(i32, Vec<String>)> {
     let outcome = attempt(&mut lab.clm(CLM, &format!("check --output json {flags}")), "").await?;
     let report: Value = serde_json::from_str(&outcome.stdout)?;
     let findings = report[0]["findings"].as_array().unwrap().iter().filter(|finding| finding["waived"] == false);

@@ -73,9 +73,19 @@ async fn a_cluster_is_made_from_the_shipped_channel_changed_and_deleted_beside_o
     cluster.plane.apply(&[workloads::app("Deployment", "web", 4, 0.2), workloads::budget("web", "web", 1)]).await?;
     cluster.watchdog.await_ready("web", 4).await?;
 
-    let second = lab.repository.commit(&[("al2023_release", "v20270101")]).await?;
+    lock(&account).addon_versions = vec![
+        ("eks-pod-identity-agent", "v1.3.10-eksbuild.2", 35..=36),
+        ("kube-proxy", "v1.36.0-eksbuild.1", 36..=36),
+        ("vpc-cni", "v1.22.4-eksbuild.3", 35..=36),
+    ];
+    let upgrade =
+        [("kubernetes_version", "1.36"), ("kube_proxy_version", "v1.36.0-eksbuild.1"), ("al2023_release", "v20270101")];
+    let second = lab.repository.commit(&upgrade).await?;
     controller.until_at("example", &second).await?;
     assert_eq!(images(&lab, "default").iter().filter(|image| image.ends_with("v20270101")).count(), 2);
+
+    let upgraded = lock(&account).eks_clusters["example"].clone();
+    assert_eq!((upgraded.minor, upgraded.addons["kube-proxy"].version.as_str()), (36, "v1.36.0-eksbuild.1"));
 
     let extra = json!({"name": "extra", "profile": "spot", "instance_types": ["m7i.large"], "min_size": 3, "max_size": 3, "config_items": {"bootstrap": "bottlerocket"}});
     edit(&mut lab, &controller, |record| record["node_pools"].as_array_mut().unwrap().push(extra)).await?;

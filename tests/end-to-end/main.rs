@@ -11,6 +11,7 @@ mod contract;
 mod credentials;
 mod drain;
 mod existing;
+mod existing_eks;
 mod fleet;
 mod halts;
 mod image;

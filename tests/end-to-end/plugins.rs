@@ -42,7 +42,8 @@ async fn a_bare_metal_pool_is_installed_and_rolled_in_place_over_ipmi() -> Resul
     lab.save_registry()?;
     lab.repository.commit(&[("flatcar_version", "4459.2.2")]).await?;
     assert!(attempt(&mut clm(&lab, "plan"), "").await?.stdout.contains("pool default rolls 3 of 3 nodes"));
-    run(&mut clm(&lab, "provision"), "").await?;
+    let roll = attempt(&mut clm(&lab, "provision --debug"), "").await?;
+    assert!(roll.succeeded && lab.sites[0].cluster.watchdog.fewest_ready("web") == 6, "{}", roll.stderr);
     assert_eq!(events(), ["node-1 off", "node-1 on", "node-2 off", "node-2 on", "node-3 off", "node-3 on"]);
     run(&mut clm(&lab, "provision"), "").await?;
     assert_eq!(events(), [""; 0]);

@@ -129,12 +129,12 @@ async fn an_eks_cluster_is_created_with_secret_files_and_a_karpenter_pool_and_is
         "endpoint": plane.server, "certificateAuthority": {"data": authority},
         "identity": {"oidc": {"issuer": "https://issuer.example.org"}},
     });
-    lock(&lab.aws.control).eks_clusters.insert("test".into(), described);
+    lock(&lab.aws.control).eks_access.insert("test".into(), described);
     (lab.records[0]["provider"], lab.records[0]["config_items"]) =
         (json!("eks"), json!({"password": "aws:kms:MnJldG51aA=="}));
     lab.records[0]["node_pools"].as_array_mut().unwrap().push(json!({"name": "burst", "profile": "worker-karpenter"}));
     let cluster = lab.repository.files["cluster/cluster.yaml"]
-        .replace("Outputs:", "  Plane: {Type: AWS::EKS::Cluster}\nOutputs:\n  WorkerFilesEncryptionKey: {Value: key}");
+        .replace("Outputs:", "  Plane: {Type: AWS::EKS::Cluster, Properties: {Name: test} }\nOutputs:\n  WorkerFilesEncryptionKey: {Value: key}");
     lab.repository.write("cluster/cluster.yaml", cluster);
     lab.repository.write("cluster/node-pools/worker/files.yaml", "files: [{path: /etc/password, data: {{ .Cluster.ConfigItems.password | base64 }}, permissions: 0400, encrypted: true}]");
     let version = json!({

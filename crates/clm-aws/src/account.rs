@@ -57,6 +57,7 @@ pub struct Clients {
     pub groups: aws_sdk_autoscaling::Client,
     pub group_writer: aws_sdk_autoscaling::Client,
     pub ec2: aws_sdk_ec2::Client,
+    pub eks: aws_sdk_eks::Client,
     pub classic: aws_sdk_elasticloadbalancing::Client,
     pub targets: aws_sdk_elasticloadbalancingv2::Client,
 }
@@ -115,6 +116,7 @@ impl Aws {
             groups: aws_sdk_autoscaling::Client::new(&reading),
             group_writer: aws_sdk_autoscaling::Client::new(&writing),
             ec2: aws_sdk_ec2::Client::new(&reading),
+            eks: aws_sdk_eks::Client::new(&reading),
             classic: aws_sdk_elasticloadbalancing::Client::new(&reading),
             targets: aws_sdk_elasticloadbalancingv2::Client::new(&reading),
         };

@@ -1,14 +1,19 @@
 //! Instances outside Auto Scaling, volumes and network interfaces.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use aws_sdk_ec2::types::{Filter, InstanceAttributeName, NetworkInterfaceStatus, Tag, VolumeState};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::Strings;
 use clm_core::remnants::Tagged;
+use clm_core::upgrade_check::aws::SubnetUse;
 use clm_engine::ports::{Compute, Error, Loose, Machine, Result};
 
 use crate::account::Account;
 use crate::errors::{Fault, done_if};
+use crate::launch::FILTER_VALUES;
+use crate::text;
 
 /// No filter at all would select everything, and so would a wildcard in a cluster's name.
 fn by_tags(tags: &Strings) -> Result<Option<Vec<Filter>>> {
@@ -61,6 +66,36 @@ impl Compute for Account {
             .flat_map(|reservation| reservation.instances())
             .filter_map(machine)
             .collect())
+    }
+
+    async fn subnets_of(&self, instances: &[String]) -> Result<Vec<SubnetUse>> {
+        let among =
+            |name: &str, values: &[String]| Filter::builder().name(name).set_values(Some(values.to_vec())).build();
+        let mut by_subnet = BTreeMap::<String, SubnetUse>::new();
+        for chunk in instances.chunks(FILTER_VALUES) {
+            let pages = self
+                .clients
+                .ec2
+                .describe_instances()
+                .filters(among("instance-id", chunk))
+                .into_paginator()
+                .items()
+                .send();
+            for instance in pages.try_collect().await.map_err(Fault::into_error)?.iter().flat_map(|it| it.instances()) {
+                by_subnet.entry(text(instance.subnet_id())).or_default().instances.insert(text(instance.instance_id()));
+            }
+        }
+        let (ids, mut found) = (Vec::from_iter(by_subnet.keys().cloned()), Vec::new());
+        for chunk in ids.chunks(FILTER_VALUES) {
+            let pages =
+                self.clients.ec2.describe_subnets().filters(among("subnet-id", chunk)).into_paginator().items().send();
+            for subnet in pages.try_collect().await.map_err(Fault::into_error)? {
+                let (id, free_addresses) =
+                    (text(subnet.subnet_id()), subnet.available_ip_address_count().unwrap_or_default().unsigned_abs());
+                found.extend(by_subnet.remove(&id).map(|used| SubnetUse { id, free_addresses, ..used }));
+            }
+        }
+        Ok(found)
     }
 
     async fn user_data(&self, instance: &str) -> Result<Vec<u8>> {

@@ -22,8 +22,9 @@ const PASSING: [&str; 14] = [
     "ScalingActivityInProgress",
     "OperationAborted",
 ];
-/// Something still uses what was to be deleted.
-const IN_USE: [&str; 3] = ["DependencyViolation", "VolumeInUse", "InvalidNetworkInterface.InUse"];
+/// Something still uses what was to be deleted, or EKS is still busy with another update.
+const IN_USE: [&str; 4] =
+    ["DependencyViolation", "VolumeInUse", "InvalidNetworkInterface.InUse", "ResourceInUseException"];
 const FORBIDDEN: [&str; 3] = ["AccessDenied", "AccessDeniedException", "UnauthorizedOperation"];
 const LONGEST_MESSAGE: usize = 600;
 

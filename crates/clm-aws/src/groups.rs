@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use aws_sdk_autoscaling::types::{Activity, AutoScalingGroup, LifecycleState, ScalingActivityStatusCode, Tag};
+use aws_sdk_autoscaling::types::{Activity, AutoScalingGroup, Filter, LifecycleState, ScalingActivityStatusCode, Tag};
 use aws_sdk_ec2::types::AvailabilityZoneState;
+use clm_core::Strings;
 use clm_core::roll::groups::{Group, GroupChange, Instance, Process};
 use clm_engine::ports::{Error, Groups, Kind, Result};
 use jiff::Timestamp;
@@ -12,6 +13,7 @@ use jiff::Timestamp;
 use crate::account::Account;
 use crate::errors::Fault;
 use crate::launch::{Resolved, configuration};
+use crate::text;
 
 const LEDGER_TAG: &str = "clm/ledger";
 const AUTOSCALER_TAG: &str = "k8s.io/cluster-autoscaler/enabled";
@@ -158,6 +160,21 @@ impl Groups for Account {
             }
         }
         Ok(groups)
+    }
+
+    async fn groups_with_tag(&self, key: &str) -> Result<BTreeMap<String, Strings>> {
+        let request = self
+            .clients
+            .groups
+            .describe_auto_scaling_groups()
+            .filters(Filter::builder().name("tag-key").values(key).build());
+        let found = request.into_paginator().items().send().try_collect().await.map_err(Fault::into_error)?;
+        let tags =
+            |group: &AutoScalingGroup| group.tags().iter().map(|tag| (text(tag.key()), text(tag.value()))).collect();
+        // Only a group that is being deleted has a status.
+        let lasting = found.iter().filter(|group| group.status().is_none());
+        let named = lasting.map(|group| (text(group.auto_scaling_group_name()), tags(group)));
+        Ok(named.filter(|(_, tags): &(_, Strings)| tags.contains_key(key)).collect())
     }
 
     async fn change(&self, group: &str, change: &GroupChange) -> Result<()> {

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use crate::account::Account;
 use crate::errors::Fault;
 
-const FILTER_VALUES: usize = 200;
+pub const FILTER_VALUES: usize = 200;
 /// A cache that has grown past this is emptied, since it would otherwise keep every instance there has ever been.
 const MOST_REMEMBERED: usize = 5000;
 

@@ -10,6 +10,8 @@ use aws_credential_types::provider::SharedCredentialsProvider;
 use clm_aws::{Aws, AwsOptions};
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
+use clm_core::eks::State;
+use clm_core::eks::node_groups::Image;
 use clm_core::roll::groups::{GroupChange, Ledger};
 use clm_core::stack::{Condition, Effect};
 use clm_engine::ports::{Cloud, Kind, Proposal, Provider, StackStep, Submission, Template};
@@ -198,4 +200,51 @@ async fn instances_volumes_and_interfaces_are_found_by_their_exact_tag() {
             (0, 1)
         );
     }
+}
+
+#[tokio::test]
+async fn eks_clusters_node_groups_tagged_groups_and_subnets() {
+    use aws_sdk_autoscaling::types::{LaunchTemplateSpecification, Tag};
+    use aws_sdk_ec2::types::{InstanceType, RequestLaunchTemplateData};
+    let Moto { cloud, config, _server } = start().await;
+    let (eks, role) = (aws_sdk_eks::Client::new(&config), "arn:aws:iam::123456789012:role/eks");
+    let subnet = cloud.network(&Strings::new()).await.unwrap().subnets.remove(0).id;
+    let network = aws_sdk_eks::types::VpcConfigRequest::builder().subnet_ids(&subnet).build();
+    let cluster = eks.create_cluster().name("blue").version("1.33").role_arn(role).resources_vpc_config(network);
+    cluster.tags("env", "test").send().await.unwrap();
+    let group = eks.create_nodegroup().cluster_name("blue").nodegroup_name("main").node_role(role).subnets(&subnet);
+    group.version("1.33").send().await.unwrap();
+
+    assert_eq!(cloud.cluster_names().await.unwrap(), ["blue"]);
+    let cluster = cloud.eks_cluster("blue").await.unwrap().unwrap();
+    assert_eq!(
+        (cluster.version.minor, cluster.health.state, cluster.tags["env"].as_str()),
+        (33, State::Active, "test")
+    );
+    assert_eq!(cloud.node_group_names("blue").await.unwrap(), ["main"]);
+    let group = cloud.node_group("blue", "main").await.unwrap().unwrap();
+    assert_eq!((group.version.minor, group.image, group.desired), (33, Image::Amazon, 2));
+    assert_eq!(
+        (cloud.eks_cluster("none").await.unwrap(), cloud.node_group("blue", "none").await.unwrap()),
+        (None, None)
+    );
+
+    let data =
+        RequestLaunchTemplateData::builder().image_id("ami-12c6146b").instance_type(InstanceType::M5Large).build();
+    let ec2 = aws_sdk_ec2::Client::new(&config);
+    ec2.create_launch_template().launch_template_name("launch").launch_template_data(data).send().await.unwrap();
+    for name in ["blue", "blue-2"] {
+        let request = aws_sdk_autoscaling::Client::new(&config)
+            .create_auto_scaling_group()
+            .auto_scaling_group_name(name)
+            .launch_template(LaunchTemplateSpecification::builder().launch_template_name("launch").version("1").build())
+            .vpc_zone_identifier(&subnet)
+            .tags(Tag::builder().key(format!("kubernetes.io/cluster/{name}")).value("owned").build());
+        request.min_size(1).max_size(1).send().await.unwrap();
+    }
+    let tagged = cloud.groups_with_tag("kubernetes.io/cluster/blue").await.unwrap();
+    assert_eq!(Vec::from_iter(tagged.keys()), ["blue"]);
+    let instance = cloud.groups(&["blue".to_owned()]).await.unwrap().remove(0).instances.remove(0).id;
+    let [used] = &cloud.subnets_of(std::slice::from_ref(&instance)).await.unwrap()[..] else { panic!("there is one") };
+    assert!(used.free_addresses > 4000 && used.instances == [instance].into());
 }

@@ -141,6 +141,8 @@ pub enum Platform {
     Aws,
     /// The same, with EKS as the control plane.
     Eks,
+    /// An EKS cluster that others have made. It has no stack of ours.
+    ExistingEks,
     /// An existing cluster, whose hosts are upgraded in place.
     Kubernetes,
     /// Machines that a plugin program manages.
@@ -152,13 +154,17 @@ pub const AUTO_SCALING: &str = "auto-scaling";
 pub const HOSTS: &str = "hosts";
 pub const KARPENTER: &str = "karpenter";
 pub const PLUGIN: &str = "plugin";
+/// With the provider `existing-eks`, a pool's profile is one of these two.
+pub const MANAGED: &str = "managed";
+pub const SELF_MANAGED: &str = "self-managed";
 
 /// The values of `provider` in the registry.
-pub const PROVIDERS: [(&str, Platform); 6] = [
+pub const PROVIDERS: [(&str, Platform); 7] = [
     ("aws", Platform::Aws),
     ("eks", Platform::Eks),
     ("zalando-aws", Platform::Aws),
     ("zalando-eks", Platform::Eks),
+    ("existing-eks", Platform::ExistingEks),
     ("kubernetes", Platform::Kubernetes),
     ("external", Platform::External),
 ];
@@ -166,7 +172,11 @@ pub const PROVIDERS: [(&str, Platform); 6] = [
 impl Cluster {
     /// What the cluster's cloud resources are tagged with, and what orders the fleet.
     pub fn name(&self) -> &str {
-        if self.platform() == Some(Platform::Eks) { &self.alias } else { self.id.as_str() }
+        match self.platform() {
+            Some(Platform::Eks) => &self.alias,
+            Some(Platform::ExistingEks) if !self.alias.is_empty() => &self.alias,
+            _ => self.id.as_str(),
+        }
     }
 
     pub fn item(&self, key: &str) -> Option<&str> {
@@ -181,14 +191,24 @@ impl Cluster {
         PROVIDERS.iter().find(|(name, _)| *name == self.provider).map(|(_, platform)| *platform)
     }
 
-    pub fn is_on_aws(&self) -> bool {
+    /// `clm` makes and deletes it, with CloudFormation.
+    pub fn has_stacks(&self) -> bool {
         matches!(self.platform(), Some(Platform::Aws | Platform::Eks))
+    }
+
+    pub fn is_on_eks(&self) -> bool {
+        matches!(self.platform(), Some(Platform::Eks | Platform::ExistingEks))
+    }
+
+    pub fn is_on_aws(&self) -> bool {
+        self.has_stacks() || self.is_on_eks()
     }
 
     /// The name of the backend that runs a pool's machines. The item `pool_backend` overrides the default.
     pub fn backend_of<'a>(&'a self, pool: &'a NodePool) -> &'a str {
         let chosen = pool.item(BACKEND_ITEM).or(self.item(BACKEND_ITEM)).map(str::trim);
         match chosen.filter(|name| !name.is_empty()) {
+            _ if self.platform() == Some(Platform::ExistingEks) => &pool.profile,
             Some(name) => name,
             None if self.platform() == Some(Platform::External) => PLUGIN,
             None if self.platform() == Some(Platform::Kubernetes) => HOSTS,
@@ -206,7 +226,10 @@ impl Cluster {
     /// A plugin, or a backend like it, gets the channel's defaults, also when the cluster is decommissioned.
     pub fn needs_channel_to_leave(&self) -> bool {
         self.needs_plugin()
-            || self.node_pools.iter().any(|pool| ![AUTO_SCALING, HOSTS, KARPENTER].contains(&self.backend_of(pool)))
+            || self
+                .node_pools
+                .iter()
+                .any(|pool| ![AUTO_SCALING, HOSTS, KARPENTER, MANAGED, SELF_MANAGED].contains(&self.backend_of(pool)))
     }
 
     pub fn account_id(&self) -> &str {

@@ -9,6 +9,7 @@ pub mod difference;
 pub mod drain;
 pub mod drift;
 pub mod edits;
+pub mod eks;
 pub mod environment;
 pub mod fleet;
 pub mod history;

@@ -39,6 +39,8 @@ pub enum Reason {
     /// Every worker is busy.
     Worker,
     Stack,
+    /// EKS is updating the control plane, an add-on or a node group.
+    Eks,
     ApiServer,
     /// A custom resource definition is not served yet.
     Definition,

@@ -54,7 +54,7 @@ impl std::fmt::Debug for ClusterRecord {
 
 fn oidc_provider(cluster: &Cluster) -> String {
     match cluster.platform() {
-        Some(Platform::Eks) => {
+        Some(Platform::Eks | Platform::ExistingEks) => {
             cluster.item("eks_oidc_issuer_url").unwrap_or_default().trim_start_matches("https://").to_owned()
         }
         _ => format!("{}.{}", cluster.local_id, cluster.hosted_zone().unwrap_or_default()),

@@ -205,6 +205,14 @@ impl Groups for World {
         .await
     }
 
+    async fn groups_with_tag(&self, key: &str) -> Result<BTreeMap<String, Strings>> {
+        self.read(|state| {
+            let tagged = state.aws.groups.values().filter(|group| group.tags.contains_key(key));
+            Ok(tagged.map(|group| (group.name.clone(), group.tags.clone())).collect())
+        })
+        .await
+    }
+
     async fn change(&self, group: &str, change: &GroupChange) -> Result<()> {
         let apply = |aws: &mut Account| {
             let found = aws.group(group)?;
@@ -270,8 +278,8 @@ impl Discovery for World {
         self.read(|_| Ok(format!("arn:aws:kms:::{alias}"))).await
     }
 
-    async fn control_plane(&self, _name: &str) -> Result<Option<ManagedControlPlane>> {
-        Err(Error::permanent("EKS is not modelled"))
+    async fn control_plane(&self, name: &str) -> Result<Option<ManagedControlPlane>> {
+        self.read(|state| Ok(crate::eks_port::control_plane(&state.aws, name))).await
     }
 }
 

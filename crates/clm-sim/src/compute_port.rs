@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use clm_core::Strings;
 use clm_core::remnants::{self, Record, Remnant, Rule, Tagged};
+use clm_core::upgrade_check::aws::SubnetUse;
 use clm_engine::ports::*;
 
 use crate::World;
@@ -28,6 +29,12 @@ impl Compute for World {
             Ok(state.aws.instances().filter(|(group, _)| has_all(&group.tags, tags)).map(machine).collect())
         })
         .await
+    }
+
+    /// They are all in one.
+    async fn subnets_of(&self, instances: &[String]) -> Result<Vec<SubnetUse>> {
+        let (id, instances) = ("subnet-1".to_owned(), instances.iter().cloned().collect());
+        self.read(|state| Ok(vec![SubnetUse { id, free_addresses: state.aws.free_addresses(), instances }])).await
     }
 
     async fn user_data(&self, instance: &str) -> Result<Vec<u8>> {

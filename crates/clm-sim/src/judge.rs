@@ -7,8 +7,13 @@ use crate::aws::{Ended, Group, Target};
 use crate::kube::Defect;
 use crate::{SPOT, State, node_name};
 
-const LASTING_LABELS: [&str; 4] =
-    ["pool", "node-role.kubernetes.io/control-plane", "clm/node-version", "clm/host-version"];
+const LASTING_LABELS: [&str; 5] = [
+    "pool",
+    clm_core::eks::NODE_GROUP_LABEL,
+    "node-role.kubernetes.io/control-plane",
+    "clm/node-version",
+    "clm/host-version",
+];
 
 /// A pool, and what it launches.
 pub(crate) type Launch = (String, String);

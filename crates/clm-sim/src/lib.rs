@@ -6,6 +6,7 @@ mod cloud_port;
 mod cluster_port;
 mod compute_port;
 pub mod demo;
+mod eks_port;
 mod fleet;
 pub mod hosts;
 mod judge;

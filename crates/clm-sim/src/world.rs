@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use clm_core::eks::{NODE_GROUP_LABEL, NODE_GROUP_TAG};
 use clm_engine::{Clock, lock};
 use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
@@ -33,6 +34,8 @@ pub struct State {
     pub most_instances: usize,
     /// The fewest control-plane nodes that served the API, since there was one.
     pub fewest_masters: Option<usize>,
+    /// By the ids of their instances.
+    pub(crate) cordoned_by_eks: Vec<String>,
     due: Option<Timestamp>,
 }
 
@@ -78,18 +81,27 @@ impl State {
                 let launch = self.launch(group, &instance.template);
                 self.booted.entry(launch).or_default().note(&instance.image);
                 self.kube.boot_from(&node_name(&instance.id), &instance.image);
-                let labels = [("pool".to_owned(), group.tags.get("NodePool").unwrap_or(&group.name).clone())];
+                let pool = ("pool".to_owned(), group.tags.get("NodePool").unwrap_or(&group.name).clone());
+                let node_group = group.tags.get(NODE_GROUP_TAG).map(|name| (NODE_GROUP_LABEL.to_owned(), name.clone()));
                 self.kube.join(
                     &node_name(&instance.id),
                     &format!("aws:///{}/{}", instance.zone, instance.id),
-                    labels.into(),
+                    [pool].into_iter().chain(node_group).collect(),
                 );
+                // An image of EKS is named after its release.
+                if let Some(release) = instance.image.strip_prefix("ami-1.") {
+                    self.kube
+                        .edit_node(&node_name(&instance.id), |node| node.kubelet_version = format!("v1.{release}"));
+                }
             }
         }
         let mut alarm = clm_core::time::Alarm::at(now);
         self.advance_metal(&mut alarm);
         self.advance_hosts(&mut alarm);
         self.due = [aws_due, alarm.next, self.kube.advance(now)].into_iter().flatten().min();
+        if self.drain_for_eks() {
+            self.due = Some(now);
+        }
         self.most_cordoned = self.most_cordoned.max(self.kube.nodes.values().filter(|node| node.unschedulable).count());
         self.most_instances = self.most_instances.max(self.aws.instances().count());
         let masters = self

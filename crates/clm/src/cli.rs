@@ -36,7 +36,7 @@ pub enum Command {
     #[command(after_help = examples(&["init eks my-fleet", "init addons-only my-fleet"]))]
     Init(init::Args),
     /// Print a registry of the clusters that you have already
-    #[command(after_help = examples(&["import > clusters.yaml", "import --context shop --profile os-patch"]))]
+    #[command(after_help = examples(&["import > clusters.yaml", "import --context shop --profile os-patch", "import --aws-account 111111111111 --region eu-central-1"]))]
     Import(import::Args),
     /// Check the access to the registry, git, AWS and each cluster, and say what to fix
     #[command(after_help = examples(&["doctor --directory . --assumed-role clm"]))]
@@ -147,7 +147,7 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Validate(args) => offline::validate(args).await,
         Command::Facts(args) => facts::run(args).await,
         Command::Demo(args) => demo::run(args).await,
-        Command::Import(args) => import::run(args),
+        Command::Import(args) => import::run(args).await,
         Command::Init(args) => init::run(args),
         Command::Completions { shell } => {
             print_completions(shell);

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clm_core::settings::RollSettings;
@@ -70,6 +71,30 @@ pub enum Archive<'a> {
     None,
     Read(&'a Path),
     Keep(&'a Path),
+}
+
+/// `attempts` and `longest_pause` are those of one read.
+#[cfg(feature = "aws")]
+pub fn aws(role: Option<&str>, attempts: u32, longest_pause: Duration) -> Result<Arc<dyn Provider>> {
+    let role = role.filter(|role| !role.is_empty()).map(str::to_owned);
+    ensure!(
+        !role.as_ref().is_some_and(|role| role.starts_with("arn:")),
+        "--assumed-role takes a role's name, and not its ARN"
+    );
+    Ok(Arc::new(clm_aws::Aws::new(clm_aws::AwsOptions { role, attempts, longest_pause })))
+}
+
+#[cfg(not(feature = "aws"))]
+pub fn aws(_role: Option<&str>, _attempts: u32, _longest_pause: Duration) -> Result<Arc<dyn Provider>> {
+    use clm_engine::ports;
+    struct Absent;
+    #[async_trait::async_trait]
+    impl Provider for Absent {
+        async fn open(&self, _: &clm_core::cluster::Cluster) -> ports::Result<Arc<dyn ports::Cloud>> {
+            Err(ports::Error::permanent("this clm was built without the cargo feature aws"))
+        }
+    }
+    Ok(Arc::new(Absent))
 }
 
 fn state_home() -> Result<PathBuf> {
@@ -168,34 +193,8 @@ impl Inputs {
         Ok((sources, repository))
     }
 
-    #[cfg(feature = "aws")]
-    fn cloud(&self) -> Arc<dyn Provider> {
-        let role = self.assumed_role.clone().filter(|role| !role.is_empty());
-        Arc::new(clm_aws::Aws::new(clm_aws::AwsOptions {
-            role,
-            attempts: self.aws_max_retries,
-            longest_pause: self.aws_max_retry_interval,
-        }))
-    }
-
-    #[cfg(not(feature = "aws"))]
-    fn cloud(&self) -> Arc<dyn Provider> {
-        use clm_engine::ports;
-        struct Absent;
-        #[async_trait::async_trait]
-        impl Provider for Absent {
-            async fn open(&self, _: &clm_core::cluster::Cluster) -> ports::Result<Arc<dyn ports::Cloud>> {
-                Err(ports::Error::permanent("this clm was built without the cargo feature aws"))
-            }
-        }
-        Arc::new(Absent)
-    }
-
     pub fn wire(&self, updates: Option<&Updates>, archive: Archive) -> Result<Wiring> {
-        ensure!(
-            !self.assumed_role.as_ref().is_some_and(|role| role.starts_with("arn:")),
-            "--assumed-role takes a role's name, and not its ARN"
-        );
+        let cloud = aws(self.assumed_role.as_deref(), self.aws_max_retries, self.aws_max_retry_interval)?;
         let processes = Processes::new(self.concurrent_external_processes.into(), self.external_process_timeout);
         let (sources, repository) = self.sources(&processes, archive)?;
         let registry: Arc<dyn Registry> = match self.registry_file()? {
@@ -225,7 +224,7 @@ impl Inputs {
         let provisioner = Provisioner {
             sources,
             provider: Arc::new(Plugins {
-                cloud: self.cloud(),
+                cloud,
                 programs: self.plugin.iter().cloned().collect(),
                 processes: processes.clone(),
             }),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use clm_core::eks::{NODE_GROUP_LABEL, NODE_GROUP_TAG};
 use clm_sim::aws::{Account, Delays, Target};
 use clm_sim::node_name;
 use futures::future::{join_all, try_join_all};
@@ -16,7 +17,7 @@ use tokio::process::Command;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::aws::Endpoint;
-use crate::{ControlPlane, Kubelets, Machine, NodeRunner, Repository, Watchdog, lock, nodes};
+use crate::{ControlPlane, Kubelets, Machine, NodeRunner, Repository, Watchdog, eks_drains, lock, nodes};
 
 /// A control plane with faked or real nodes, and no cloud.
 pub struct Cluster<Nodes = Kubelets> {
@@ -61,6 +62,7 @@ impl<Nodes: NodeRunner> Cluster<Nodes> {
             "pool",
             "kubernetes.io/hostname",
             "kubernetes.io/os",
+            NODE_GROUP_LABEL,
             "kubernetes.io/arch",
             "beta.kubernetes.io/os",
             "beta.kubernetes.io/arch",
@@ -81,7 +83,7 @@ pub struct Site<Nodes = Kubelets> {
     pub account: Arc<Mutex<Account>>,
     /// Instances that ended with pods on them, or in a load balancer.
     pub violations: Arc<Mutex<Vec<String>>>,
-    _machines: AbortOnDropHandle<()>,
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 pub struct Lab<Nodes = Kubelets> {
@@ -95,6 +97,7 @@ pub struct Lab<Nodes = Kubelets> {
 
 async fn run_machines(
     account: Arc<Mutex<Account>>,
+    client: kube::Client,
     kubelets: Arc<impl NodeRunner>,
     violations: Arc<Mutex<Vec<String>>>,
 ) {
@@ -108,16 +111,20 @@ async fn run_machines(
                 .instances()
                 .filter(|(_, instance)| instance.in_service && instance.joins && joined.insert(instance.id.clone()));
             (
-                up.map(|(group, instance)| (instance.clone(), group.tags.get("NodePool").cloned().unwrap_or_default()))
-                    .collect(),
+                up.map(|(group, instance)| (instance.clone(), group.tags.clone())).collect(),
                 std::mem::take(&mut account.ended),
             )
         };
         ended.retain(|ended| joined.remove(&ended.instance.id));
-        let joins = new.iter().map(async |(it, pool)| {
+        let joins = new.iter().map(async |(it, tags)| {
+            let pool = tags.get("NodePool").map_or("", String::as_str);
             let provider_id = format!("aws:///{}/{}", it.zone, it.id);
             let machine = Machine { name: &node_name(&it.id), provider_id: &provider_id, pool, image: &it.image };
-            kubelets.add(&machine).await.map(|()| Vec::new())
+            kubelets.add(&machine).await?;
+            if let Some(node_group) = tags.get(NODE_GROUP_TAG) {
+                nodes::label(&client, machine.name, NODE_GROUP_LABEL, node_group).await?;
+            }
+            Ok(Vec::new())
         });
         let leaves = ended.iter().map(async |ended| {
             let lost = nodes::workload_pods(kubelets.remove(&node_name(&ended.instance.id)).await?);
@@ -164,11 +171,16 @@ impl<Nodes: NodeRunner> Lab<Nodes> {
             let id = (number + 1).to_string().repeat(12);
             let (account, violations) =
                 (Arc::new(Mutex::new(Account::new(&id, Lab::DELAYS))), Arc::<Mutex<Vec<String>>>::default());
-            let machines = AbortOnDropHandle::new(tokio::spawn(run_machines(
-                account.clone(),
-                cluster.kubelets.clone(),
-                violations.clone(),
-            )));
+            let client = &cluster.plane.client;
+            let tasks = [
+                tokio::spawn(run_machines(
+                    account.clone(),
+                    client.clone(),
+                    cluster.kubelets.clone(),
+                    violations.clone(),
+                )),
+                tokio::spawn(eks_drains::run(account.clone(), client.clone())),
+            ];
             let pool = |(name, min, max): &(&str, u32, u32)| {
                 json!({
                     "name": name, "profile": if *name == "master" { "master" } else { "worker" },
@@ -182,7 +194,13 @@ impl<Nodes: NodeRunner> Lab<Nodes> {
                 "infrastructure_account": format!("aws:{id}"),
                 "region": "eu-central-1", "config_items": {}, "node_pools": pools.iter().map(pool).collect::<Vec<_>>(),
             }));
-            sites.push(Site { name: (*name).to_owned(), cluster, account, violations, _machines: machines });
+            sites.push(Site {
+                name: (*name).to_owned(),
+                cluster,
+                account,
+                violations,
+                _tasks: tasks.map(AbortOnDropHandle::new),
+            });
         }
         let planes: Vec<_> = sites.iter().map(|site| (site.name.as_str(), &site.cluster.plane)).collect();
         std::fs::write(folder.path().join("kubeconfig"), ControlPlane::joint_kubeconfig(&planes))?;
@@ -192,7 +210,7 @@ impl<Nodes: NodeRunner> Lab<Nodes> {
         lab.save_registry().map(|()| lab)
     }
 
-    /// Has EKS tell of a site's control plane, once a stack has made one.
+    /// Has EKS tell of a site's control plane, once the account has an EKS cluster of the site's name.
     pub fn offer_eks(&self, site: usize) {
         let Site { name, cluster: Cluster { plane, .. }, .. } = &self.sites[site];
         let described = json!({
@@ -200,7 +218,7 @@ impl<Nodes: NodeRunner> Lab<Nodes> {
             "identity": {"oidc": {"issuer": "https://issuer.example.org"}},
             "kubernetesNetworkConfig": {"serviceIpv4Cidr": "10.96.0.0/16"},
         });
-        lock(&self.aws.control).eks_clusters.insert(name.clone(), described);
+        lock(&self.aws.control).eks_access.insert(name.clone(), described);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -3,6 +3,7 @@
 pub mod aws;
 mod control_plane;
 mod controller;
+mod eks_drains;
 mod kubelet;
 mod lab;
 mod nodes;

@@ -10,7 +10,8 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::Spanned;
 
-use crate::cluster::{AUTO_SCALING, Cluster, HOSTS, Lifecycle, NodePool, PROVIDERS, Platform};
+use crate::cluster::{AUTO_SCALING, Cluster, HOSTS, Lifecycle, MANAGED, NodePool, PROVIDERS, Platform, SELF_MANAGED};
+use crate::eks::node_groups;
 use crate::roll::hosts;
 use crate::yaml::{self, suggestion};
 pub use places::Places;
@@ -86,9 +87,14 @@ impl Listing {
                 Some(format!("{}: {fault}", notes.pool_places.get(at).unwrap_or(&place)))
             });
             if cluster.is_on_aws() && fault.is_none() && cluster.lifecycle() != Some(Lifecycle::Decommissioned) {
-                let stack = (cluster.infrastructure_account.clone(), cluster.region.clone(), cluster.local_id.clone());
+                let (field, name) = if cluster.has_stacks() {
+                    ("local_id", cluster.local_id.as_str())
+                } else {
+                    ("EKS cluster", cluster.name())
+                };
+                let stack = (cluster.infrastructure_account.clone(), cluster.region.clone(), field, name.to_owned());
                 if let Some(other) = stacks.insert(stack, entries.len()) {
-                    let clash = format!("the local_id {:?} is used twice in one account and region", cluster.local_id);
+                    let clash = format!("the {field} {name:?} is used twice in one account and region");
                     fault = Some(format!("{place}: {clash}"));
                     entries[other].fault.clone_from(&fault);
                 }
@@ -175,8 +181,11 @@ fn check(cluster: &Cluster) -> Result<(), String> {
     required(&[("id", cluster.id.as_str())])?;
     one_of("lifecycle_status", &cluster.lifecycle_status, Lifecycle::ALL.into_iter().map(Lifecycle::as_str))?;
     one_of("provider", &cluster.provider, PROVIDERS.into_iter().map(|(name, _)| name))?;
+    if cluster.has_stacks() {
+        required(&[("local_id", &cluster.local_id)])?;
+    }
     if cluster.is_on_aws() {
-        required(&[("local_id", &cluster.local_id), ("region", &cluster.region), ("alias", cluster.name())])?;
+        required(&[("region", &cluster.region), ("alias", cluster.name())])?;
         let account = cluster.infrastructure_account.strip_prefix("aws:").unwrap_or_default();
         if account.is_empty() || !account.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err(format!(
@@ -197,6 +206,13 @@ fn pool_fault(cluster: &Cluster) -> Option<(usize, String)> {
         }
         if !names.insert(&pool.name) {
             return Some((at, format!("node pool {:?} is listed twice", pool.name)));
+        }
+        let shares_group = |other: &&NodePool| {
+            [pool, *other].iter().all(|it| cluster.backend_of(it) == MANAGED)
+                && node_groups::name_of(other) == node_groups::name_of(pool)
+        };
+        if let Some(other) = cluster.node_pools[..at].iter().find(shares_group) {
+            return Some((at, format!("the node pools {:?} and {:?} have the same node group", other.name, pool.name)));
         }
         if cluster.backend_of(pool) == HOSTS
             && let Some(other) = cluster.node_pools[..at].iter().find(|other| always_overlap(pool, other))
@@ -220,6 +236,9 @@ fn check_pool(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     }
     if cluster.platform() == Some(Platform::Kubernetes) {
         return hosts::selector_of(pool).map(drop);
+    }
+    if cluster.platform() == Some(Platform::ExistingEks) {
+        return one_of("profile", &pool.profile, [MANAGED, SELF_MANAGED].into_iter());
     }
     if pool.is_karpenter() {
         return Ok(());

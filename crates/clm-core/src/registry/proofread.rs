@@ -29,15 +29,15 @@ const NAMING_KEYS: [&str; 2] = ["id", "name"];
 const GUARDS: [&str; 2] = ["cluster_update_block", "maintenance_window"];
 
 /// The config items that `clm` itself reads. Any other may be the channel's own.
-const OWN_ITEMS: &str = "allow_destructive_changes allow_local_volume_loss availability_zones check_waivers \
-    cluster_update_block decommission_node_no_schedule_taint deregistration_timeout dns_owner_id dns_txt_prefix \
-    drain_force drain_force_evict_interval drain_grace_period drain_job_grace drain_min_healthy_sibling_lifetime \
-    drain_min_pod_lifetime drain_min_unhealthy_sibling_lifetime drain_poll_interval drain_ready_timeout \
-    drain_stall_timeout drain_surge drain_surge_single_replicas drain_timeout drain_volume_timeout \
+const OWN_ITEMS: &str = "allow_destructive_changes allow_local_volume_loss ami_release_version availability_zones \
+    check_waivers cluster_update_block decommission_node_no_schedule_taint deregistration_timeout dns_owner_id \
+    dns_txt_prefix drain_force drain_force_evict_interval drain_grace_period drain_job_grace \
+    drain_min_healthy_sibling_lifetime drain_min_pod_lifetime drain_min_unhealthy_sibling_lifetime drain_poll_interval \
+    drain_ready_timeout drain_stall_timeout drain_surge drain_surge_single_replicas drain_timeout drain_volume_timeout \
     eks_oidc_issuer_url etcd_instance_type etcd_stack_name health_timeout host_upgrade_timeout \
-    karpenter_ami_family_alias kubeconfig_context kubernetes_version labels maintenance_window max_parallel_drains \
-    max_surge max_unavailable node_join_timeout node_selector override_channel plugin pool_backend requirements \
-    subnets taints update_strategy vpc_id";
+    karpenter_ami_family_alias kubeconfig_context kubernetes_version labels launch_template_version maintenance_window \
+    max_parallel_drains max_surge max_unavailable node_group node_join_timeout node_selector override_channel plugin \
+    pool_backend requirements subnets taints update_strategy vpc_id";
 
 /// For a config item that is nearly one of `clm`'s own.
 pub fn item_warning(word: &str) -> Option<String> {
@@ -159,7 +159,10 @@ impl<'a> Proofreader<'a> {
         }
         for pool in pools {
             self.fields(pool, true)?;
-            self.pool(pool, record.get("provider").and_then(Node::text) != Some("kubernetes"));
+            self.pool(
+                pool,
+                !matches!(record.get("provider").and_then(Node::text), Some("kubernetes" | "existing-eks")),
+            );
         }
         self.items(record);
         for pool in pools {

@@ -11,6 +11,7 @@ pub mod hosts;
 mod idle;
 pub mod machines;
 mod monitor;
+pub mod node_group;
 mod observation;
 pub mod on_demand;
 mod pool_nodes;
@@ -30,7 +31,7 @@ pub use monitor::{Assessment, Findings, Monitor};
 pub use observation::{Observation, Scale, Wanted};
 pub use pool_nodes::PoolNodes;
 pub use proof::Proof;
-pub use recovery::Recovery;
+pub use recovery::{NodeBaseline, Recovery};
 pub use schedule::{
     ClusterSnapshot, Next, PoolRoll, blocked_at, final_hold, gives_way_at, next_step, plan_pools, provisional_hold,
 };
@@ -131,6 +132,11 @@ pub trait PoolPlanner: Send {
     /// Whether these Nodes are known to be those of the pool's cluster.
     fn recognizes(&self, nodes: &NodeIndex) -> bool {
         self.members(nodes).iter().any(|member| nodes.of(&member.id).is_some())
+    }
+
+    /// For a pool whose nodes another has drained: what ran well before, and must again.
+    fn baseline(&self) -> Option<NodeBaseline> {
+        None
     }
 
     /// It replaces the changes of the call before.

@@ -59,6 +59,7 @@ struct PoolMonitor {
     rescues: Rescues,
     idle_nodes: IdleNodes,
     has_had_old_nodes: bool,
+    follows_planners_baseline: bool,
 }
 
 /// What the monitor says of the roll as a whole.
@@ -101,6 +102,11 @@ impl Monitor {
             for (node, baseline) in nodes.draining.iter().filter_map(|node| Some((node, NodeBaseline::on(node)?))) {
                 monitor.daemon_sets.expected.extend(baseline.daemon_sets.iter().cloned());
                 recovery.follow(&pool.name, node, baseline);
+            }
+            if let Some(baseline) = nodes.baseline.as_ref().filter(|_| !monitor.follows_planners_baseline) {
+                monitor.follows_planners_baseline = true;
+                monitor.daemon_sets.expected.extend(baseline.daemon_sets.iter().cloned());
+                recovery.follow_workloads(&pool.name, baseline.workloads.clone());
             }
             monitor.has_had_old_nodes |= pool.goal.replaces() && !nodes.old.is_empty();
             draining.extend(&nodes.draining);

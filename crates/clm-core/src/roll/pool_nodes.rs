@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{NodeIndex, PoolPlanner, PoolRoll, Spares};
+use super::{NodeBaseline, NodeIndex, PoolPlanner, PoolRoll, Spares};
 use crate::marks;
 use crate::node::Node;
 use crate::workload::Pod;
@@ -15,6 +15,7 @@ pub struct PoolNodes<'a> {
     pub spares: Spares,
     /// With the quarantined ones.
     pub draining: Vec<&'a Node>,
+    pub baseline: Option<NodeBaseline>,
     zones: BTreeMap<&'a str, String>,
     /// The controller's node, while it is not the last.
     pub spared: Option<&'a str>,
@@ -28,6 +29,7 @@ impl<'a> PoolNodes<'a> {
             new: Vec::new(),
             spares,
             draining: Vec::new(),
+            baseline: planner.baseline(),
             zones: BTreeMap::new(),
             spared: None,
         };

@@ -20,7 +20,7 @@ const UNKNOWN_SCALE_PATIENCE: Duration = Duration::from_secs(60);
 const OVERRUN: Duration = Duration::from_secs(120);
 
 /// What ran well before a node's drain. It is kept on the Node, so that a later process holds the roll to it too.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeBaseline {
     /// By UID, those that were Ready on the pool's old nodes.
@@ -245,7 +245,11 @@ impl Recovery {
         }
         let owners = baseline.workloads.iter().map(|before| before.owner.uid.clone()).collect();
         self.sources.insert(node.uid.clone(), Source { owners, pods: None });
-        for before in baseline.workloads {
+        self.follow_workloads(pool, baseline.workloads);
+    }
+
+    pub fn follow_workloads(&mut self, pool: &str, workloads: Vec<ReadyBefore>) {
+        for before in workloads {
             let ready = before.ready;
             let workload = self.workloads.entry(before.owner.uid.clone()).or_insert_with(|| MovedWorkload {
                 before,

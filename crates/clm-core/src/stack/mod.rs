@@ -10,6 +10,8 @@ pub use outline::{GroupOutline, Outline, without_desired_capacity};
 
 use crate::Strings;
 
+/// A cluster's own stack has this tag, and hands it on to its resources.
+pub const MAIN_STACK_TAG: &str = "cluster-lifecycle-controller.zalando.org/main-stack";
 pub const GROUP_TYPE: &str = "AWS::AutoScaling::AutoScalingGroup";
 
 /// The largest template that goes in the request, in bytes. Larger ones go through S3.

@@ -83,6 +83,16 @@ pub struct Applied {
     pub inventory: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<WatchedPool>,
+    /// The pools of Auto Scaling groups whose launch templates others change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adopted_pools: Vec<String>,
+}
+
+impl Applied {
+    /// Its nodes can become outdated with no new release.
+    pub fn has_watched_pools(&self) -> bool {
+        !self.hosts.is_empty() || !self.adopted_pools.is_empty()
+    }
 }
 
 /// A pool of hosts, which others can add to at any time.

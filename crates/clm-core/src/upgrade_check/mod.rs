@@ -1,5 +1,6 @@
 //! Finds what would stop or harm an upgrade of a cluster. `docs/check.md` lists the findings.
 
+pub mod aws;
 pub mod placement;
 pub mod restart;
 pub mod versions;
@@ -42,6 +43,7 @@ impl Check {
     pub const BUDGET: Self = Self::blocking("budget");
     pub const RESTART: Self = Self::blocking("restart");
     pub const EKS_ADDON: Self = Self::blocking("eks-addon");
+    pub const EKS_NODE_GROUP: Self = Self::blocking("eks-node-group");
     pub const REMOVED_API_CALL: Self = Self::warning("removed-api-call");
     pub const EKS_INSIGHT: Self = Self::warning("eks-insight");
     pub const INTERRUPTION: Self = Self::warning("interruption");

@@ -11,7 +11,6 @@ mod health;
 mod job;
 mod known;
 mod lookups;
-mod new_hosts;
 mod news;
 mod notices;
 mod orders;
@@ -21,6 +20,7 @@ mod releases;
 mod steering;
 mod timeline;
 mod view;
+mod watched_pools;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -62,7 +62,7 @@ pub struct Controller {
     gate_results: Vec<GateResult>,
     early_checks: checks::EarlyChecks,
     drift: drift::DriftChecks,
-    next_look_at_hosts: Option<Timestamp>,
+    next_look_at_pools: Option<Timestamp>,
     lookups: lookups::Lookups,
     edit_clock: releases::EditClock,
     timeline: timeline::Timeline,
@@ -105,7 +105,7 @@ impl Controller {
             gate_results,
             early_checks: Default::default(),
             drift: Default::default(),
-            next_look_at_hosts: None,
+            next_look_at_pools: None,
             lookups: Default::default(),
             edit_clock: Default::default(),
             timeline: Default::default(),

@@ -182,7 +182,7 @@ impl Controller {
             if is_saved { is_overtaken.then(|| parts.clock.now()) } else { Some(parts.clock.after(SAVE_RETRY)) };
         let quiet_ends = Some(self.fleet.quiet_until).filter(|end| *end > began);
         let checks =
-            [self.tell_of_blocks(), self.start_early_checks(), self.watch_hosts(shutdown), self.watch_drift(shutdown)];
+            [self.tell_of_blocks(), self.start_early_checks(), self.watch_pools(shutdown), self.watch_drift(shutdown)];
         [plan.wake_at, again, quiet_ends].into_iter().chain(checks).flatten().min()
     }
 

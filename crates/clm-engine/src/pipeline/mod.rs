@@ -25,6 +25,9 @@ const FACTS_VALIDITY: Duration = Duration::from_secs(60);
 /// What the backends refuse beforehand, and the check of a change of the Kubernetes version.
 async fn check_pools(update: &UpdateContext<'_>, rendering: &Rendering, contents: &Contents) -> Result<(), TaskError> {
     let mut change = update.control_plane_upgrade().await?;
+    if let Some(eks) = update.existing_eks() {
+        eks.changes().await?;
+    }
     for pools in BackendPools::all(update).iter().filter(|_| !update.options.apply_only) {
         change = change.or(pools.backend.check(&pools.specs(&rendering.pools)).await?);
     }

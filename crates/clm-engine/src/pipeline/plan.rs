@@ -27,6 +27,13 @@ pub async fn make(
         Err(TaskError::Failed(error)) => builder.refuse(update.task.mask(&error.message)),
         outcome => outcome?,
     }
+    if let Some(eks) = update.existing_eks() {
+        match eks.changes().await {
+            // The check has told of it.
+            Err(TaskError::Failed(_)) if builder.is_refused() => {}
+            changes => builder.upgrades(&changes?),
+        }
+    }
     for pools in &backends {
         pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;
         if builder.has_api() {

@@ -87,6 +87,9 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, 
         update.apply_before_nodes(contents, pipeline.is_empty(PoolTier::ControlPlane) && !is_rollback).await?;
     }
     replace(PoolTier::ControlPlane).await?;
+    if let Some(eks) = update.existing_eks() {
+        eks.upgrade().await?;
+    }
     // Only the new control plane can judge the manifests. A rollback restores the nodes whatever it says of them.
     let mut checked = None;
     if !is_rollback && !pipeline.is_empty(PoolTier::Workers) {
@@ -114,6 +117,9 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, 
         roll::await_moved_workloads(update).await?;
         pipeline.sweep(kept_pools.is_empty()).await?;
     }
+    if let Some(eks) = update.existing_eks() {
+        eks.conclude().await?;
+    }
     let mut items = update.input.control_plane_items.clone();
     items.retain(|key, value| key.starts_with("eks_") && update.request.cluster.item(key) != Some(value));
     if let Some(owner) = &update.request.owner {
@@ -121,7 +127,7 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, 
     }
     let mut applied = update.applied(contents).await;
     for pools in pipeline.backends.iter().filter(|_| replaces) {
-        applied.hosts.extend(pools.specs(pipeline.specs).into_iter().filter_map(|spec| pools.backend.watched(spec)));
+        pools.specs(pipeline.specs).into_iter().for_each(|spec| pools.backend.watch(spec, &mut applied));
     }
     Ok(Report { kept_pools, items, applied: Some(applied), left_behind })
 }
@@ -191,7 +197,7 @@ impl<'a> Pipeline<'a> {
             }
             if tier == PoolTier::ControlPlane {
                 for spec in self.specs_in(PoolTier::Workers, pools) {
-                    roll::run(self.update, Vec::from_iter(pools.backend.open_control_plane(spec, goal).await?)).await?;
+                    roll::run(self.update, Vec::from_iter(pools.backend.open_early(spec, goal).await?)).await?;
                 }
             }
         }

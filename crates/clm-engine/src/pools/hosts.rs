@@ -11,7 +11,7 @@ use clm_core::roll::hosts::{
     self, HostAction, HostPlanner, HostPool, HostReading, Part, PodState, SignsOfLife, Upgrade, UpgradePod,
 };
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
-use clm_core::state::WatchedPool;
+use clm_core::state::{Applied, WatchedPool};
 use clm_core::workload::UPGRADE_NAMESPACE;
 use clm_core::{list_briefly, marks};
 use clm_render::{HostUpgrade, MachineSpec, PoolSpec};
@@ -150,10 +150,10 @@ impl<'a> Backend<'a> for HostBackend<'a> {
             changes.extend(
                 differing
                     .iter()
-                    .map(|actual| VersionChange { target: wanted, lowers_nodes: actual.minor > wanted.minor }),
+                    .map(|actual| VersionChange { target: wanted, is_downgrade: actual.minor > wanted.minor }),
             );
         }
-        Ok(changes.into_iter().max_by_key(|change| (change.lowers_nodes, change.target.minor)))
+        Ok(changes.into_iter().max_by_key(|change| (change.is_downgrade, change.target.minor)))
     }
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
@@ -173,7 +173,7 @@ impl<'a> Backend<'a> for HostBackend<'a> {
         Ok(())
     }
 
-    async fn open_control_plane(&self, spec: &PoolSpec, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
+    async fn open_early(&self, spec: &PoolSpec, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
         let pool = self.pool(spec, Part::ControlPlane)?;
         let has_hosts = self.0.nodes().await?.iter().any(|node| pool.has(node));
         has_hosts.then(|| self.open_pool(pool, Some(spec), goal)).transpose()
@@ -208,9 +208,10 @@ impl<'a> Backend<'a> for HostBackend<'a> {
         Ok(())
     }
 
-    fn watched(&self, spec: &PoolSpec) -> Option<WatchedPool> {
-        let selector = spec.pool.item(hosts::SELECTOR_ITEM)?.to_owned();
-        Some(WatchedPool { selector, version: upgrade_of(spec).ok()?.version() })
+    fn watch(&self, spec: &PoolSpec, applied: &mut Applied) {
+        if let (Some(selector), Ok(upgrade)) = (spec.pool.item(hosts::SELECTOR_ITEM), upgrade_of(spec)) {
+            applied.hosts.push(WatchedPool { selector: selector.to_owned(), version: upgrade.version() });
+        }
     }
 }
 

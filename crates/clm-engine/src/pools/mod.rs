@@ -4,6 +4,7 @@
 mod auto_scaling;
 mod hosts;
 mod karpenter;
+mod node_group;
 mod plugin;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use async_trait::async_trait;
 use clm_core::cluster::{self, Cluster, NodePool, Platform};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
-use clm_core::state::WatchedPool;
+use clm_core::state::Applied;
 use clm_render::{Component, Fault, PoolSpec};
 
 use crate::update::UpdateContext;
@@ -28,6 +29,8 @@ const BACKENDS: &[(&str, Constructor)] = &[
     (cluster::HOSTS, hosts::backend),
     (cluster::KARPENTER, karpenter::backend),
     (cluster::PLUGIN, plugin::backend),
+    (cluster::MANAGED, node_group::backend),
+    (cluster::SELF_MANAGED, auto_scaling::adopted::backend),
 ];
 
 /// One kind of pool, in one update of one cluster.
@@ -43,18 +46,17 @@ pub trait Backend<'a>: Send + Sync {
         None
     }
 
-    /// For a pool that others add hosts to, what the controller needs in order to notice those.
-    fn watched(&self, _spec: &PoolSpec) -> Option<WatchedPool> {
-        None
-    }
+    /// For a pool that can become outdated with no new release, notes what the controller needs in order to see that.
+    fn watch(&self, _spec: &PoolSpec, _applied: &mut Applied) {}
 
     /// Refuses what cannot work, before anything is changed. Says if the roll would change the nodes' Kubernetes.
     async fn check(&self, _specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
         Ok(None)
     }
 
-    /// The control-plane nodes of a pool of workers. They go first, and [`Self::open`] leaves them out.
-    async fn open_control_plane(&self, _spec: &PoolSpec, _goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
+    /// What a pool of workers must do before the other workers and a managed control plane, such as upgrade the
+    /// control-plane nodes among its hosts.
+    async fn open_early(&self, _spec: &PoolSpec, _goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
         Ok(None)
     }
 
@@ -184,6 +186,10 @@ fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
         format!("is not a backend; use one of {}", names.join(", "))
     } else if (name == cluster::HOSTS) != (cluster.platform() == Some(Platform::Kubernetes)) {
         "does not fit the provider; the provider kubernetes, and no other, has pools of hosts".to_owned()
+    } else if [cluster::MANAGED, cluster::SELF_MANAGED].contains(&name)
+        && cluster.platform() != Some(Platform::ExistingEks)
+    {
+        "needs the provider existing-eks".to_owned()
     } else if name != cluster::AUTO_SCALING && name != cluster::KARPENTER {
         return Ok(());
     } else if !cluster.is_on_aws() {

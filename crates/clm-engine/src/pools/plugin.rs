@@ -38,7 +38,8 @@ struct Plugin<'a> {
 pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
     let plugin = Plugin { update, last: Arc::default() };
     // A cluster whose last such pool has left the registry still names its plugin.
-    let names_plugin = update.cluster().platform() != Some(Platform::Kubernetes) && plugin.program().is_ok();
+    let names_plugin = !matches!(update.cluster().platform(), Some(Platform::Kubernetes | Platform::ExistingEks))
+        && plugin.program().is_ok();
     let may_have_pools = update.cluster().needs_plugin() || names_plugin;
     may_have_pools.then(|| Box::new(plugin) as _)
 }

@@ -10,9 +10,10 @@ use clm_core::remnants::{self, Record, Remnant, Rule, Tagged};
 use clm_core::roll::groups::{Group, GroupChange};
 use clm_core::secret::Secret;
 use clm_core::stack::{Change, Stack};
+use clm_core::upgrade_check::aws::SubnetUse;
 use clm_render::{Certificate, InstanceType, Network};
 
-use super::{Access, Error, Plugin, Result};
+use super::{Access, Eks, Error, Plugin, Result};
 
 #[async_trait]
 pub trait Provider: Send + Sync {
@@ -25,8 +26,8 @@ pub trait Provider: Send + Sync {
     }
 }
 
-pub trait Cloud: Stacks + Groups + Compute + Remnants + Discovery + Storage {}
-impl<T: Stacks + Groups + Compute + Remnants + Discovery + Storage> Cloud for T {}
+pub trait Cloud: Stacks + Groups + Compute + Remnants + Discovery + Storage + Eks {}
+impl<T: Stacks + Groups + Compute + Remnants + Discovery + Storage + Eks> Cloud for T {}
 
 #[derive(Clone, Copy)]
 pub enum Template<'a> {
@@ -85,6 +86,8 @@ pub trait Stacks: Send + Sync {
 pub trait Groups: Send + Sync {
     /// A name that no group has is left out.
     async fn groups(&self, names: &[String]) -> Result<Vec<Group>>;
+    /// The tags of each group that has a tag with this key, by the group's name.
+    async fn groups_with_tag(&self, key: &str) -> Result<BTreeMap<String, Strings>>;
     async fn change(&self, group: &str, change: &GroupChange) -> Result<()>;
     /// The zones that are not simply available, each with its state.
     async fn sick_zones(&self) -> Result<BTreeMap<String, String>>;
@@ -112,6 +115,8 @@ pub enum Loose {
 pub trait Compute: Send + Sync {
     /// The instances that have all these tags, and are not ending.
     async fn machines(&self, tags: &Strings) -> Result<Vec<Machine>>;
+    /// The subnets that these instances are in.
+    async fn subnets_of(&self, instances: &[String]) -> Result<Vec<SubnetUse>>;
     async fn user_data(&self, instance: &str) -> Result<Vec<u8>>;
     async fn terminate(&self, instance: &str) -> Result<()>;
     /// Those that have all these tags, each with whether it is attached to nothing.

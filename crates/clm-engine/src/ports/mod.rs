@@ -5,6 +5,7 @@
 mod agent;
 mod cloud;
 mod cluster;
+mod eks;
 mod hosts;
 mod inspection;
 mod plugin;
@@ -26,6 +27,7 @@ use clm_render::Tree;
 pub use agent::*;
 pub use cloud::*;
 pub use cluster::*;
+pub use eks::*;
 pub use hosts::*;
 pub use inspection::*;
 pub use plugin::*;

@@ -67,7 +67,7 @@ impl<'a> UpdateContext<'a> {
         let Provisioner { sources, provider, connector, tools, options } = provisioner;
         let cluster = &request.cluster;
         let cloud = match cluster.platform() {
-            Some(Platform::Aws | Platform::Eks) => {
+            Some(Platform::Aws | Platform::Eks | Platform::ExistingEks) => {
                 Some(task.read("open the account", || provider.open(cluster)).await?)
             }
             Some(Platform::Kubernetes | Platform::External) => None,
@@ -116,13 +116,18 @@ impl<'a> UpdateContext<'a> {
     }
 
     /// `None` for a cluster that has no cloud account.
-    pub fn infrastructure(&self) -> Option<Infrastructure<'_>> {
+    pub fn account(&self) -> Option<Infrastructure<'_>> {
         Some(Infrastructure { update: self, task: self.task, cloud: self.cloud.as_deref()? })
+    }
+
+    /// The same, only for a cluster that `clm` has made. Nothing is created or deleted in the account of any other.
+    pub fn infrastructure(&self) -> Option<Infrastructure<'_>> {
+        self.account().filter(|_| self.cluster().has_stacks())
     }
 
     pub async fn api(&self) -> Result<&Arc<dyn ClusterApi>, TaskError> {
         let connect = || async {
-            let access = match self.infrastructure() {
+            let access = match self.account() {
                 Some(infrastructure) => infrastructure.control_plane().await?.map(|plane| plane.access),
                 None => None,
             };

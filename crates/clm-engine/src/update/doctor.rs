@@ -11,8 +11,8 @@ use clm_render::{Channel, Entry, addons};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use super::{Provisioner, Request};
-use crate::ports::{self, Access, ClusterApi, Error};
+use super::{Provisioner, Request, self_managed_groups};
+use crate::ports::{self, Access, Cloud, ClusterApi, Error};
 use crate::{Clock, Task};
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -35,6 +35,8 @@ const HOST_RIGHTS: [(&str, &str); 4] =
 const APPLY_RIGHTS: [(&str, &str); 4] =
     [("patch", "configmaps"), ("patch", "secrets"), ("patch", "deployments.apps"), ("create", "namespaces")];
 const IAM_ADVICE: &str = "attach deploy/iam/cluster-account.json to the role that clm has in this account";
+const EKS_ADVICE: &str =
+    "the record's alias must be the EKS cluster's name; one that clm is to make must be `requested`";
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Finding {
@@ -87,6 +89,12 @@ async fn rights(api: &dyn ClusterApi, wanted: &[(&str, &str)]) -> ports::Result<
     }
 }
 
+async fn eks_access(cloud: &dyn Cloud, cluster: &Cluster) -> ports::Result<(Option<Access>, String)> {
+    let plane = cloud.control_plane(cluster.name()).await?;
+    let access = plane.ok_or(Error::permanent(format!("there is no EKS cluster {}", cluster.name())))?.access;
+    Ok((Some(access.clone()), access.server))
+}
+
 /// The programs that a channel may need for a cluster. They are told from the text, since nothing can be rendered
 /// without them.
 fn needed_programs(channel: &Channel, cluster: &Cluster) -> BTreeSet<&'static str> {
@@ -123,6 +131,25 @@ impl Provisioner {
         let advice =
             "give the process AWS credentials, and with --assumed-role a role in this account that trusts them";
         let cloud = exam.check("AWS account", advice, open).await?;
+        if !cluster.has_stacks() {
+            let name = cluster.name();
+            let access = exam.check("EKS", EKS_ADVICE, eks_access(cloud.as_ref(), cluster)).await?;
+            let read = async {
+                let (groups, addons, _) = tokio::try_join!(
+                    cloud.node_group_names(name),
+                    cloud.eks_addons(name),
+                    self_managed_groups(cloud.as_ref(), name)
+                )?;
+                Ok(((), format!("it has {} managed node groups and {} add-ons", groups.len(), addons.len())))
+            };
+            exam.check(
+                "AWS rights",
+                "attach deploy/iam/existing-eks.json to the role that clm has in this account",
+                read,
+            )
+            .await;
+            return Some(access);
+        }
         let read = async {
             let (stack, _, _) = tokio::try_join!(
                 cloud.stack(&cluster.local_id),
@@ -141,13 +168,7 @@ impl Provisioner {
         if cluster.platform() != Some(Platform::Eks) {
             return Some(None);
         }
-        let find = async {
-            let plane = self.provider.open(cluster).await?.control_plane(cluster.name()).await?;
-            let access = plane.ok_or(Error::permanent(format!("there is no EKS cluster {}", cluster.name())))?.access;
-            Ok((Some(access.clone()), access.server))
-        };
-        exam.check("EKS", "the record's alias must be the EKS cluster's name; a new cluster must be `requested`", find)
-            .await
+        exam.check("EKS", EKS_ADVICE, eks_access(cloud.as_ref(), cluster)).await
     }
 
     async fn examine_plugin(&self, exam: &mut Examination, request: &Request) {

@@ -44,6 +44,7 @@ impl UpdateContext<'_> {
             health_timeout_seconds: self.input.settings(None).unwrap_or_default().0.health_timeout.as_secs(),
             inventory: self.inventory_digest().await,
             hosts: Vec::new(),
+            adopted_pools: Vec::new(),
         }
     }
 

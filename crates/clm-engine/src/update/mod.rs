@@ -7,13 +7,14 @@ pub(crate) mod contents;
 pub(crate) mod context;
 pub mod doctor;
 mod drift;
+pub mod eks;
 mod health;
 pub(crate) mod infrastructure;
 mod inventory;
 pub(crate) mod manifests;
 pub mod plan;
 mod prune;
-mod records;
+pub(crate) mod records;
 mod render_input;
 mod rendering;
 mod secrets;
@@ -38,6 +39,7 @@ use jiff::Timestamp;
 pub(crate) use context::UpdateContext;
 pub use drift::DriftCheck;
 pub use health::Health;
+pub use infrastructure::adoption::self_managed_groups;
 pub use plan::Preview;
 pub use render_input::RenderInput;
 pub use secrets::Secrets;
@@ -166,15 +168,23 @@ impl Provisioner {
         self.without_channel(task, request, applied.context.as_deref()).await?.health(applied).await
     }
 
-    /// The names of the Ready hosts that are not at the version of their pool.
-    pub async fn outdated_hosts(
+    /// The Ready hosts that are not at the version of their pool, and the instances of adopted groups that those
+    /// would no longer launch.
+    pub async fn outdated_machines(
         &self,
         task: &Task,
         request: &Request,
         last: &Applied,
     ) -> Result<Vec<String>, TaskError> {
-        let nodes = self.without_channel(task, request, last.context.as_deref()).await?.nodes().await?;
+        let update = self.without_channel(task, request, last.context.as_deref()).await?;
         let mut names = Vec::new();
+        if let Some(account) = update.account().filter(|_| !last.adopted_pools.is_empty()) {
+            let mut groups = account.adopted_groups().await?;
+            groups.retain(|pool, _| last.adopted_pools.contains(pool));
+            let groups = account.read_groups(&Vec::from_iter(groups.into_values().flatten())).await?;
+            names.extend(groups.into_iter().flat_map(|group| group.instances).filter(|it| !it.current).map(|it| it.id));
+        }
+        let nodes = if last.hosts.is_empty() { Vec::new() } else { update.nodes().await? };
         for pool in &last.hosts {
             let selector: Selector = pool.selector.parse()?;
             let members = nodes.iter().filter(|node| node.is_ready() && selector.matches(&node.labels));

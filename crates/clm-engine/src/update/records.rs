@@ -58,9 +58,17 @@ impl Records<'_> {
 
     /// `None` unless it is the one that the inventory names.
     pub async fn read_copy<T: DeserializeOwned>(&self, name: &str, expected: &str) -> Result<Option<T>, TaskError> {
-        let found =
-            self.task.read(format!("read the record {name}"), || self.api.read_record(self.cluster, name)).await?;
+        let found = self.read_bytes(name).await?;
         Ok(found.filter(|bytes| digest([bytes]) == expected).and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    /// `None` also if it is damaged.
+    pub async fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, TaskError> {
+        Ok(self.read_bytes(name).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    async fn read_bytes(&self, name: &str) -> Result<Option<Vec<u8>>, TaskError> {
+        self.task.read(format!("read the record {name}"), || self.api.read_record(self.cluster, name)).await
     }
 
     pub async fn write(&self, name: &str, bytes: &[u8]) -> Result<(), TaskError> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use clm_core::Strings;
-use clm_core::cluster::{Cluster, NodePool, Platform};
+use clm_core::cluster::{Cluster, NodePool};
 use clm_core::settings::{DrainSettings, RollSettings};
 use clm_render::{Channel, Facts, Fault, Input, Rendering, Rules, defaults, render, share_with_pools};
 
@@ -85,7 +85,7 @@ impl RenderInput {
 
     /// For when EKS cannot be asked: what the registry says of the control plane, or else stand-ins.
     pub fn assume_control_plane(&mut self) {
-        if self.cluster.platform() == Some(Platform::Eks) {
+        if self.cluster.is_on_eks() {
             let item =
                 |(key, stand_in): (&str, &str)| (key.to_owned(), self.cluster.item(key).unwrap_or(stand_in).to_owned());
             self.control_plane_items = UNKNOWN_CONTROL_PLANE.map(item).into();

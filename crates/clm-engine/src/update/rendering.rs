@@ -1,7 +1,6 @@
 //! Learns from the cloud what the templates ask for, and renders until they ask for nothing more.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clm_core::cluster::Platform;
 use clm_core::list_briefly;
 use clm_render::{Findings, KMS_PREFIX, Lookup, Rendering};
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -27,10 +26,9 @@ impl UpdateContext<'_> {
             }
         }
         self.decrypt_items().await?;
-        let Some(infrastructure) = self.infrastructure() else { return Ok(()) };
+        let Some(infrastructure) = self.account() else { return Ok(()) };
         let facts = infrastructure.discover().await?;
-        let is_eks = self.cluster().platform() == Some(Platform::Eks);
-        let plane = if is_eks { infrastructure.find_control_plane().await? } else { None };
+        let plane = if self.cluster().is_on_eks() { infrastructure.find_control_plane().await? } else { None };
         self.input.facts = facts;
         match plane {
             Some(plane) => self.input.control_plane_items = plane.items,
@@ -53,7 +51,7 @@ impl UpdateContext<'_> {
         let task = self.task;
         for lookup in &findings.lookups {
             let what = format!("look up {lookup}");
-            let failure = match (self.infrastructure().map(|it| it.cloud), lookup) {
+            let failure = match (self.account().map(|it| it.cloud), lookup) {
                 (None, _) => Some("this provider has no cloud account to ask".to_owned()),
                 (Some(cloud), Lookup::Image { owner, name }) => {
                     let id = task.ask(what, || cloud.image(owner, name)).await?;
@@ -84,7 +82,7 @@ impl UpdateContext<'_> {
             let ciphertext = BASE64_STANDARD
                 .decode(packed)
                 .map_err(|_| format!("config item {key}: what follows {KMS_PREFIX} is not base64"))?;
-            let Some(cloud) = self.infrastructure().map(|it| it.cloud) else {
+            let Some(cloud) = self.account().map(|it| it.cloud) else {
                 let provider = &self.cluster().provider;
                 return Err(format!(
                     "config item {key} is encrypted with KMS, but provider {provider} has no cloud account"

@@ -7,9 +7,9 @@ mod pools;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use clm_core::cluster::{AUTO_SCALING, Cluster, HOSTS, KARPENTER, NodePool, Platform};
+use clm_core::cluster::{AUTO_SCALING, Cluster, HOSTS, KARPENTER, MANAGED, NodePool, Platform, SELF_MANAGED};
 use clm_core::manifest::{Around, Deletion, Manifest};
-use clm_core::stack::{Outline, StackSpec};
+use clm_core::stack::{MAIN_STACK_TAG, Outline, StackSpec};
 use clm_core::{Strings, yaml};
 use gotemplate::Value;
 use serde::Deserialize;
@@ -98,6 +98,8 @@ pub enum MachineSpec {
     },
     Karpenter(Vec<Manifest>),
     Hosts(HostUpgrade),
+    /// A group of an existing EKS cluster. The channel has no file for it.
+    Existing,
     /// For any other backend, such as a plugin.
     Boot(BootSpec),
 }
@@ -158,7 +160,7 @@ impl Renderer<'_> {
             return;
         }
         self.deletions();
-        if cluster.is_on_aws() {
+        if cluster.has_stacks() {
             if self.input.manage_etcd && cluster.platform() == Some(Platform::Aws) {
                 self.result.etcd = self.etcd();
             }
@@ -173,6 +175,9 @@ impl Renderer<'_> {
             let spec = match cluster.backend_of(pool) {
                 AUTO_SCALING | KARPENTER => self.pool(pool),
                 HOSTS => self.hosts(pool),
+                MANAGED | SELF_MANAGED => {
+                    Some(PoolSpec { pool: pool.clone(), files: None, machines: MachineSpec::Existing })
+                }
                 _ => self.boot(pool).map(|boot| PoolSpec {
                     pool: pool.clone(),
                     files: None,
@@ -316,7 +321,7 @@ impl Renderer<'_> {
     fn cluster_stack(&mut self) {
         let cluster = self.input.cluster;
         let owned = format!("kubernetes.io/cluster/{}", cluster.id);
-        let own_tags = tags([(&owned, "owned"), ("cluster-lifecycle-controller.zalando.org/main-stack", "true")]);
+        let own_tags = tags([(&owned, "owned"), (MAIN_STACK_TAG, "true")]);
         let output = self.render(&SourcePath::first("cluster/cluster.yaml"), &self.root());
         self.result.cluster_stack =
             output.and_then(|output| self.stack(&output, Some(cluster.local_id.clone()), own_tags));

@@ -2,8 +2,10 @@
 //!
 //! It keeps to what AWS documents, and refuses what it does not model.
 
+pub mod eks;
 mod intrinsics;
 mod network;
+pub mod node_groups;
 mod resources;
 mod scaling;
 mod stacks;
@@ -62,6 +64,8 @@ pub struct Faults {
     pub launch_delay: Duration,
     /// This many of the next instances never join.
     pub failed_boots: u32,
+    /// Each subnet has only this many addresses left.
+    pub free_addresses: Option<u32>,
 }
 
 #[derive(Debug, Default)]
@@ -76,6 +80,10 @@ pub struct Account {
     pub groups: BTreeMap<String, Group>,
     /// The data of each version, the first at 0.
     pub launch_templates: BTreeMap<String, Vec<Value>>,
+    pub eks_clusters: BTreeMap<String, eks::EksCluster>,
+    /// Oldest first.
+    pub eks_updates: Vec<eks::Update>,
+    pub addon_versions: Vec<eks::AddonVersion>,
     pub buckets: BTreeMap<String, BTreeMap<String, Vec<u8>>>,
     /// Volumes that are attached to nothing, with their tags.
     pub volumes: BTreeMap<String, Strings>,
@@ -111,11 +119,19 @@ impl Account {
         let mut alarm = Alarm::at(now);
         self.advance_stacks(&mut alarm);
         self.advance_groups(&mut alarm);
+        if self.eks_updates.iter().any(|update| update.outcome.is_none()) {
+            self.advance_eks(&mut alarm);
+            self.advance_groups(&mut alarm);
+        }
         alarm.next
     }
 
     pub fn instances(&self) -> impl Iterator<Item = (&Group, &Instance)> {
         self.groups.values().flat_map(|group| group.instances.iter().map(move |instance| (group, instance)))
+    }
+
+    pub fn free_addresses(&self) -> u32 {
+        self.faults.free_addresses.unwrap_or(4000)
     }
 
     pub fn launch_data(&self, template: &str, version: usize) -> Option<&Value> {

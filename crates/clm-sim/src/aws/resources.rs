@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use clm_core::Strings;
+use clm_core::kube_version::KubeVersion;
 use clm_core::remnants::{Kind, Rule};
 use serde_json::{Value, json};
 
+use super::eks::Addon;
 use super::intrinsics::references;
 use super::template::{GROUP, LAUNCH_TEMPLATE, Resource};
 use super::{Account, Refusal, Sort, Stack, StackEvent, Thing};
@@ -50,7 +52,15 @@ impl Account {
             "AWS::EC2::Subnet" => return drop(self.subnets.insert(id, (text("AvailabilityZone"), text("VpcId")))),
             "AWS::EKS::Cluster" => {
                 let (_, vpcs) = self.places(&properties["ResourcesVpcConfig"]["SubnetIds"]);
+                let cluster = self.eks_clusters.entry(text("Name")).or_default();
+                (cluster.resource, cluster.tags) = (id.clone(), tags.clone());
+                cluster.minor = text("Version").parse::<KubeVersion>().map_or(34, |version| version.minor);
                 return self.make_plane(&id, &text("Name"), vpcs);
+            }
+            "AWS::EKS::Addon" => {
+                let addon = Addon { version: text("AddonVersion"), ..Addon::default() };
+                let cluster = self.eks_clusters.values_mut().find(|it| it.resource == text("ClusterName"));
+                return drop(cluster.map(|cluster| cluster.addons.insert(text("AddonName"), addon)));
             }
             "AWS::EC2::SecurityGroupIngress" => {
                 self.rules.retain(|rule| rule.id != id);
@@ -75,6 +85,7 @@ impl Account {
         self.delete_thing(&format!("sg-{id}")).ok();
         self.launch_templates.remove(id);
         self.subnets.remove(id);
+        self.eks_clusters.retain(|_, cluster| cluster.resource != *id);
         self.rules.retain(|rule| rule.id != *id);
         self.remove_group(id);
         Ok(())

@@ -13,6 +13,15 @@ fn pools() -> Vec<NodePool> {
 
 /// Runs `change` once for each remote change that it takes, and dies just before that one, or just after.
 pub async fn crash_everywhere(rig: impl AsyncFn() -> Rig, change: impl Fn(&Rig) -> String, check: impl Fn(&Rig)) {
+    crash_at_more_points_than(40, rig, change, check).await;
+}
+
+pub async fn crash_at_more_points_than(
+    least: usize,
+    rig: impl AsyncFn() -> Rig,
+    change: impl Fn(&Rig) -> String,
+    check: impl Fn(&Rig),
+) {
     for point in 0.. {
         let mut rig = rig().await;
         let crashed = rig.world.edit(|state| {
@@ -21,7 +30,7 @@ pub async fn crash_everywhere(rig: impl AsyncFn() -> Rig, change: impl Fn(&Rig) 
         });
         let commit = change(&rig);
         if crashed.run_until_cancelled(rig.reach(&commit)).await.is_some() {
-            return assert!(point > 40, "only {point} moments were tried");
+            return assert!(point > least, "only {point} moments were tried");
         }
         println!("crash at {point}");
         rig.restart().await;

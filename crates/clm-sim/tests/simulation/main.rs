@@ -9,6 +9,7 @@ mod decommissioning;
 mod draining;
 mod drift;
 mod edits;
+mod eks;
 mod faults;
 mod halting;
 mod health;

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::support::{Rig, pool};
 
 /// With the controller stopped.
-async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
+pub async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
     rig.daemon.kill().await;
     let (cluster, task) = (
         Arc::new(lock(&rig.fleet.clusters)[0].clone()),

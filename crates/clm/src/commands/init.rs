@@ -12,8 +12,8 @@ static CHANNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../config-channels")
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// eks makes clusters on AWS, and bare-metal runs machines over IPMI. For clusters that exist, hosts upgrades
-    /// their machines in place, and addons-only touches none
+    /// eks makes clusters on AWS, and bare-metal runs machines over IPMI. For clusters that exist, existing-eks
+    /// upgrades them through EKS, hosts upgrades their machines in place, and addons-only touches no machine
     #[arg(value_parser = PossibleValuesParser::new(CHANNELS.dirs().filter_map(|channel| channel.path().to_str())))]
     channel: String,
     /// It must be new or empty [default: the channel's name]
@@ -40,12 +40,9 @@ pub fn run(Args { channel, folder }: Args) -> Result<()> {
         folder.display()
     );
     copy(files, files.path(), &folder).with_context(|| format!("cannot write to {}", folder.display()))?;
-    // A channel that asks AWS for facts finds its clusters there too.
-    let (facts, access) = if files.contains(files.path().join("facts.json")) {
-        (" --facts facts.json", "")
-    } else {
-        ("", " --kubeconfig ~/.kube/config")
-    };
+    let facts = if files.contains(files.path().join("facts.json")) { " --facts facts.json" } else { "" };
+    // EKS tells the way into its clusters.
+    let access = if channel.ends_with("eks") { "" } else { " --kubeconfig ~/.kube/config" };
     output::print(format_args!(
         "{} has the channel {channel}. There, read README.md, edit clusters.yaml, and run:\n\n  \
          clm validate --directory .{facts}\n  clm doctor --directory .{access}\n  clm plan --directory .{access}",

@@ -52,9 +52,12 @@ pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
     match query.get("Action") {
         "DescribeAutoScalingGroups" => {
             let names = query.each("AutoScalingGroupNames.member.#");
-            let (groups, next) = query.page(
-                account.groups.values().filter(|it| names.is_empty() || names.contains(&it.name.as_str())).map(group),
-            );
+            let named = account.groups.values().filter(|it| names.is_empty() || names.contains(&it.name.as_str()));
+            let has_tag = |it: &&Group| match query.get("Filters.member.1.Name") {
+                "tag-key" => it.tags.contains_key(query.get("Filters.member.1.Values.member.1")),
+                other => other.is_empty(),
+            };
+            let (groups, next) = query.page(named.filter(has_tag).map(group));
             return Ok(json!({"AutoScalingGroups": groups, "NextToken": next}));
         }
         "DescribeScalingActivities" => {

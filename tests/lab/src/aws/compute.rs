@@ -22,7 +22,7 @@ pub fn ec2(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
             let found = found.map(|(group, it)| {
                 json!({"instancesSet": [{
                     "instanceId": it.id, "launchTime": it.launched, "instanceLifecycle": it.spot.then_some("spot"),
-                    "tagSet": super::remnants::tag_set(&group.tags),
+                    "subnetId": format!("subnet-{}", it.zone), "tagSet": super::remnants::tag_set(&group.tags),
                 }]})
             });
             paged("reservationSet", query.page(found))
@@ -54,10 +54,14 @@ pub fn ec2(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
             json!({"availabilityZoneInfo": zones().map(zone).collect::<Vec<_>>()})
         }
         "DescribeVpcs" => json!({"vpcSet": [{"vpcId": "vpc-1", "isDefault": true, "cidrBlock": "10.0.0.0/16"}]}),
-        "DescribeSubnets" => paged(
-            "subnetSet",
-            query.page(zones().map(|zone| json!({"subnetId": format!("subnet-{zone}"), "availabilityZone": zone}))),
-        ),
+        "DescribeSubnets" => {
+            let (ids, free) = (query.filter("subnet-id"), account.free_addresses());
+            let all = zones().map(|zone| (format!("subnet-{zone}"), zone));
+            let found = all.filter(|(id, _)| ids.is_empty() || ids.contains(&id.as_str()));
+            let subnet =
+                |(id, zone)| json!({"subnetId": id, "availabilityZone": zone, "availableIpAddressCount": free});
+            paged("subnetSet", query.page(found.map(subnet)))
+        }
         "DescribeImages" => {
             json!({
                 "imagesSet": query.filter("name").iter().map(|name| json!({"imageId": format!("ami-{name}")})).collect::<Vec<_>>(),

@@ -35,7 +35,7 @@ fn action<'a>(service: &str, request: &'a Parts, query: &'a Query) -> &'a str {
         ("s3", "HEAD", true) => "GetObject",
         ("s3", "PUT", false) => "CreateBucket",
         ("s3", "PUT", true) => "PutObject",
-        ("eks", "GET", true) => "DescribeCluster",
+        ("eks", ..) => super::eks::route(request).0,
         ("route53", "GET", _) if path.ends_with("hostedzone") => "ListHostedZones",
         ("route53", "GET", _) => "ListResourceRecordSets",
         ("route53", "POST", _) => "ChangeResourceRecordSets",
@@ -44,9 +44,10 @@ fn action<'a>(service: &str, request: &'a Parts, query: &'a Query) -> &'a str {
     }
 }
 
-pub fn denial(service: &str, request: &Parts, query: &Query) -> Option<Refusal> {
+pub fn denial(service: &str, request: &Parts, query: &Query, policies: Option<&[&str]>) -> Option<Refusal> {
     let signature = request.headers.get("authorization").and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let policy = if signature.contains(AGENT_KEY) { &AGENT } else { &CONTROLLER };
+    let chosen = policies.map(allowed);
+    let policy = if signature.contains(AGENT_KEY) { &AGENT } else { chosen.as_ref().unwrap_or(&CONTROLLER) };
     let action = format!("{service}:{}", action(service, request, query));
     // No policy is needed for it, and none can deny it.
     let is_allowed = action == "sts:GetCallerIdentity" || policy.contains(&action);

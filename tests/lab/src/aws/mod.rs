@@ -4,6 +4,7 @@ mod auto_scaling;
 mod cloud_formation;
 mod compute;
 mod dns;
+mod eks;
 mod iam;
 pub mod metadata;
 mod others;
@@ -34,10 +35,12 @@ pub struct Control {
     pub throttled: usize,
     /// The actions of those that `clm-agent` sent.
     pub agent_calls: Vec<String>,
+    /// The names of the files in `deploy/iam` that `clm` has, if not those for making and deleting clusters.
+    pub policies: Option<Vec<&'static str>>,
     /// The requests that the shipped IAM policies do not allow.
     pub denied: Vec<String>,
-    /// The answers to DescribeCluster, by name. One is given once a stack has an EKS cluster.
-    pub eks_clusters: BTreeMap<String, Value>,
+    /// What DescribeCluster says of the way into each cluster, by name.
+    pub eks_access: BTreeMap<String, Value>,
 }
 
 impl Control {
@@ -127,16 +130,19 @@ async fn answer(State(server): State<Server>, request: Parts, body: Bytes) -> Re
             },
         );
     }
-    let action = [if is_query { query.get("Action") } else { header("x-amz-target") }, request.method.as_str()]
-        .into_iter()
-        .find(|name| !name.is_empty());
+    let named = match service {
+        "eks" => eks::route(&request).0,
+        _ if is_query => query.get("Action"),
+        _ => header("x-amz-target"),
+    };
+    let action = [named, request.method.as_str()].into_iter().find(|name| !name.is_empty());
     control.calls.push((account.id.clone(), action.unwrap_or_default().to_owned()));
     if key.contains(AGENT_KEY) {
         control.agent_calls.push(query.get("Action").to_owned());
     }
-    if let Some(denial) = iam::denial(service, &request, &query) {
+    if let Some(denial) = iam::denial(service, &request, &query, control.policies.as_deref()) {
         control.denied.push(denial.message.clone());
-        return query.refuse(service, &denial);
+        return if service == "eks" { eks::refuse(&denial) } else { query.refuse(service, &denial) };
     }
     let result = match service {
         "route53" => {
@@ -145,7 +151,7 @@ async fn answer(State(server): State<Server>, request: Parts, body: Bytes) -> Re
         }
         "s3" => return others::s3(&mut account, &request, &body),
         "kms" => return others::kms(header("x-amz-target"), &body),
-        "eks" => return others::eks(&account, &control, request.uri.path()),
+        "eks" => return eks::answer(&mut account, &control, &request, &body),
         "sts" => others::sts(&account, &query),
         "cloudformation" => cloud_formation::answer(&mut account, &query),
         "autoscaling" => auto_scaling::answer(&mut account, &query),

@@ -1,4 +1,4 @@
-//! The little that is needed of STS, S3, KMS and EKS.
+//! The little that is needed of STS, S3 and KMS.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -8,7 +8,6 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_sim::aws::{Account, Refusal};
 use serde_json::{Value, json};
 
-use super::Control;
 use super::query::Query;
 
 pub fn sts(account: &Account, query: &Query) -> Result<Value, Refusal> {
@@ -73,17 +72,5 @@ pub fn kms(target: &str, body: &[u8]) -> Response {
             Json(json!({"KeyMetadata": {"KeyId": "1", "Arn": "arn:aws:kms:eu-central-1:0:key/1"}})).into_response()
         }
         _ => json_error(StatusCode::BAD_REQUEST, "NotModelled"),
-    }
-}
-
-pub fn eks(account: &Account, control: &Control, path: &str) -> Response {
-    let is_made = account
-        .stacks
-        .iter()
-        .flat_map(|stack| stack.resources.values())
-        .any(|resource| resource.kind == "AWS::EKS::Cluster");
-    match path.strip_prefix("/clusters/").and_then(|name| control.eks_clusters.get(name)).filter(|_| is_made) {
-        Some(cluster) => Json(json!({"cluster": cluster})).into_response(),
-        None => json_error(StatusCode::NOT_FOUND, "ResourceNotFoundException"),
     }
 }

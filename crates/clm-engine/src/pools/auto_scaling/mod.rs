@@ -1,5 +1,6 @@
 //! Pools that are the Auto Scaling groups of a CloudFormation stack.
 
+pub mod adopted;
 mod groups;
 
 use std::collections::{BTreeMap, BTreeSet};

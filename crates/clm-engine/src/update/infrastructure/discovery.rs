@@ -6,6 +6,7 @@ use clm_render::{Fact, Facts, Network, best_certificate};
 use super::Infrastructure;
 use crate::TaskError;
 use crate::ports::ManagedControlPlane;
+use crate::update::eks::absent_cluster;
 
 impl Infrastructure<'_> {
     /// What cannot be found is an error only for a template that uses it.
@@ -41,8 +42,10 @@ impl Infrastructure<'_> {
                 Err(error) => drop(facts.missing.insert("etcd_kms_key_arn".to_owned(), error.message)),
             }
         }
-        let stack = self.find_stack(&cluster.local_id).await?;
-        facts.cluster.cluster_stack_outputs = stack.map(|stack| stack.outputs).unwrap_or_default();
+        if cluster.has_stacks() {
+            let stack = self.find_stack(&cluster.local_id).await?;
+            facts.cluster.cluster_stack_outputs = stack.map(|stack| stack.outputs).unwrap_or_default();
+        }
         Ok(facts)
     }
 
@@ -53,15 +56,10 @@ impl Infrastructure<'_> {
 
     /// `None` for a cluster that is not on EKS.
     pub async fn control_plane(&self) -> Result<Option<ManagedControlPlane>, TaskError> {
-        if self.cluster().platform() != Some(Platform::Eks) {
+        if !self.cluster().is_on_eks() {
             return Ok(None);
         }
-        let absent = || {
-            format!(
-                "there is no EKS cluster {}; cluster/cluster.yaml must create it under that name",
-                self.cluster().name()
-            )
-        };
+        let absent = || absent_cluster(self.cluster());
         Ok(Some(self.find_control_plane().await?.ok_or_else(absent)?))
     }
 }

@@ -1,5 +1,6 @@
 //! What a cluster has in its cloud account besides its machines: stacks, and what they leave behind.
 
+pub mod adoption;
 mod decommission;
 mod discovery;
 mod stack_update;

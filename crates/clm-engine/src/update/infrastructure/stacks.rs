@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clm_core::Strings;
 use clm_core::roll::groups::Group;
-use clm_core::stack::{Condition, INLINE_LIMIT, Purpose, Stack, StackSpec};
+use clm_core::stack::{Condition, INLINE_LIMIT, MAIN_STACK_TAG, Purpose, Stack, StackSpec};
 use clm_core::waiting::Reason;
 use clm_render::{NodeFiles, PoolSpec, StackDeletion};
 use sha2::{Digest, Sha256};
@@ -16,7 +16,6 @@ use crate::ports::{StackStep, Submission, Template};
 /// An EKS upgrade alone can take most of an hour.
 pub const STACK_TIMEOUT: Duration = Duration::from_secs(90 * 60);
 pub const POOL_TAG: &str = "kubernetes.io/node-pool";
-pub const MAIN_TAG: &str = "cluster-lifecycle-controller.zalando.org/main-stack";
 
 /// Makes the repetition of one request harmless.
 pub fn new_token() -> String {
@@ -238,7 +237,7 @@ impl Infrastructure<'_> {
         for StackDeletion { stack_name } in deletions {
             let Some(stack) = self.settled(stack_name).await? else { continue };
             check_owner(&stack, &self.owner_tag())?;
-            if stack.tags.contains_key(MAIN_TAG) || stack.tags.contains_key(POOL_TAG) {
+            if stack.tags.contains_key(MAIN_STACK_TAG) || stack.tags.contains_key(POOL_TAG) {
                 return Err(format!(
                     "cf-deletions.yaml names {stack_name}, which is the stack of the cluster or of a node pool"
                 )

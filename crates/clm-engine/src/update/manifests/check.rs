@@ -124,7 +124,7 @@ impl UpdateContext<'_> {
     /// Finds API versions that are gone before anything changes. One that is merely too new may come with this update.
     pub(crate) async fn check_api_versions(&self, contents: &Contents) -> Result<(), TaskError> {
         let task = self.task;
-        if self.is_new() && self.cluster().is_on_aws() {
+        if self.is_new() && self.cluster().has_stacks() {
             return Ok(());
         }
         let api = self.api().await?;

@@ -6,6 +6,7 @@ mod report;
 mod stacks;
 
 use clm_core::Strings;
+use clm_core::eks::Change;
 use clm_core::manifest::Manifest;
 use clm_render::Rendering;
 
@@ -91,6 +92,14 @@ impl<'a> PlanBuilder<'a> {
     /// The update would fail for this.
     pub fn refuse(&mut self, why: String) {
         self.plan.refusals.push(why);
+    }
+
+    pub fn is_refused(&self) -> bool {
+        !self.plan.refusals.is_empty()
+    }
+
+    pub fn upgrades(&mut self, changes: &[Change]) {
+        self.plan.upgrades.extend(changes.iter().map(Change::to_string));
     }
 
     /// Those of the objects that would change.

@@ -24,6 +24,8 @@ pub enum Verb {
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub struct Plan {
     pub stacks: Vec<StackPlan>,
+    /// What EKS would be asked to update, besides node groups.
+    pub upgrades: Vec<String>,
     pub objects: Vec<ObjectPlan>,
     pub pools: Vec<PoolPlan>,
     pub blockers: Vec<Blockage>,
@@ -90,7 +92,11 @@ pub struct Loss {
 
 impl Plan {
     pub fn is_empty(&self) -> bool {
-        self.stacks.is_empty() && self.objects.is_empty() && self.pools.is_empty() && self.deletions.is_empty()
+        self.stacks.is_empty()
+            && self.upgrades.is_empty()
+            && self.objects.is_empty()
+            && self.pools.is_empty()
+            && self.deletions.is_empty()
     }
 }
 
@@ -124,7 +130,8 @@ impl From<Plan> for Preview {
             _ => format!("apply {object}"),
         });
         let unborn = plan.has_no_api.then(|| format!("apply {} objects", plan.objects.len()));
-        Self { changes: stacks.chain(pools).chain(objects).chain(unborn).collect() }
+        let upgrades = plan.upgrades.iter().map(|upgrade| format!("upgrade {upgrade}"));
+        Self { changes: stacks.chain(upgrades).chain(pools).chain(objects).chain(unborn).collect() }
     }
 }
 

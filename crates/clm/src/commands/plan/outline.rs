@@ -78,6 +78,7 @@ impl Outline {
         let mut outline = Self::default();
         plan.refusals.iter().for_each(|why| outline.add('!', 0, format!("error: {why}")));
         registry_edits.iter().for_each(|field| outline.add('~', 0, format!("registry: {field}")));
+        plan.upgrades.iter().for_each(|upgrade| outline.add('!', 0, format!("upgrade {upgrade}")));
         plan.pools.iter().for_each(|pool| outline.pool(pool));
         for blockage in &plan.blockers {
             let how = if blockage.lasting { "would block" } else { "would block for now" };
@@ -108,6 +109,7 @@ pub fn gist(Planned { outcome, plan, registry_edits, .. }: &Planned) -> String {
     let parts = [
         (registry_edits.len(), "registry edit", ""),
         (plan.stacks.len(), "stack", ""),
+        (plan.upgrades.len(), "upgrade", " in EKS"),
         (replaced, "resource", " replaced"),
         (plan.objects.len(), "object", ""),
         (drained, "node", " drained"),

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use clm_core::cluster::Lifecycle;
 use clm_core::remnants::{Claim, Owner};
-use clm_core::stack::Stack;
+use clm_core::stack::{MAIN_STACK_TAG, Stack};
 use clm_core::{Strings, time};
 use futures::future::join_all;
 
 use super::Infrastructure;
-use super::stacks::{MAIN_TAG, check_owner};
+use super::stacks::check_owner;
 use crate::TaskError;
 use crate::task::gather;
 use sweep::Category;
@@ -33,7 +33,7 @@ impl Infrastructure<'_> {
         let owner = Owner::of(self.cluster());
         let mut all = self.all_stacks().await?;
         all.retain(|stack| {
-            !stack.tags.contains_key(MAIN_TAG)
+            !stack.tags.contains_key(MAIN_STACK_TAG)
                 && check_owner(stack, &tag).is_ok()
                 && owner.claim(&stack.tags) != Claim::Foreign
         });

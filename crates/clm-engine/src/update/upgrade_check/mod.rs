@@ -1,8 +1,9 @@
 //! Reads a cluster for the check before an upgrade, and keeps an update that changes its version from starting.
 
+mod aws;
+
 use std::collections::{BTreeMap, BTreeSet};
 
-use clm_core::cluster::Platform;
 use clm_core::kube_version::KubeVersion;
 use clm_core::manifest::{Manifest, ObjectKey};
 use clm_core::node::Node;
@@ -23,8 +24,8 @@ const RIGHTS: &str = "apply manifests/clm-rbac.yaml, whose role clm-check allows
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct VersionChange {
     pub target: KubeVersion,
-    /// Some node is at a later minor version.
-    pub lowers_nodes: bool,
+    /// The control plane or some node is at a later minor version.
+    pub is_downgrade: bool,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -49,11 +50,22 @@ fn key(group: &str, kind: &str, namespace: &str, name: &str) -> ObjectKey {
 impl Checker<'_> {
     /// Gives what was read. If that has failed, each of the checks that need it gets a finding.
     fn seen<T>(&mut self, checks: &[Check], what: &str, read: Result<T, TaskError>) -> Result<Option<T>, TaskError> {
+        self.seen_with(RIGHTS, checks, what, read)
+    }
+
+    /// `rights` is the remedy if the read was forbidden.
+    fn seen_with<T>(
+        &mut self,
+        rights: &str,
+        checks: &[Check],
+        what: &str,
+        read: Result<T, TaskError>,
+    ) -> Result<Option<T>, TaskError> {
         let error = match read {
             Err(TaskError::Failed(error)) => error,
             read => return read.map(Some),
         };
-        let remedy = if error.code == Code::Forbidden { RIGHTS } else { "remove the cause, and try again" };
+        let remedy = if error.code == Code::Forbidden { rights } else { "remove the cause, and try again" };
         let why = self.update.task.mask(&error.message);
         self.findings.extend(checks.iter().map(|check| check.could_not_look(what, &why, remedy)));
         Ok(None)
@@ -210,24 +222,12 @@ impl Checker<'_> {
             self.update.input.settings(None).is_ok_and(|(_, drain)| drain.surge || drain.surge_single_replicas);
         self.findings.extend(workloads::interruptions(nodes, &pods, surges));
         self.findings.extend(placement::room(nodes, &pods));
+        self.addresses(nodes, &pods).await?;
         let looks: Vec<_> = pods.iter().filter(|it| it.would_move()).map(|it| self.local_data(nodes, it)).collect();
         let found = stream::iter(looks).buffered(READS_AT_ONCE).try_concat().await;
         let found = self.seen(&[Check::LOCAL_DATA], "the volumes", found)?;
         self.findings.extend(found.into_iter().flatten());
         Ok(())
-    }
-
-    fn note_what_only_aws_knows(&mut self) {
-        let cluster = self.update.cluster();
-        let is_eks = cluster.platform() == Some(Platform::Eks);
-        for (applies, check, what) in [
-            (is_eks, Check::EKS_ADDON, "the versions of EKS add-ons"),
-            (is_eks, Check::EKS_INSIGHT, "EKS's upgrade insights"),
-            (cluster.is_on_aws(), Check::ADDRESSES, "the subnets' free addresses"),
-        ] {
-            let remedy = format!("look in AWS yourself, and add {} to the config item {WAIVERS_ITEM}", check.name);
-            self.findings.extend(applies.then(|| check.could_not_look(what, "clm does not read them", &remedy)));
-        }
     }
 
     fn finish(self) -> Vec<Finding> {
@@ -236,19 +236,26 @@ impl Checker<'_> {
 }
 
 impl UpdateContext<'_> {
+    /// While EKS upgrades a control plane, its servers answer with either version.
     pub(crate) async fn server_version(&self) -> Result<KubeVersion, TaskError> {
+        if let Some(eks) = self.eks() {
+            return Ok(eks.cluster().await?.version);
+        }
         let api = self.api().await?;
         Ok(self.task.read("ask for the version of Kubernetes", || api.kubernetes_version()).await?.parse()?)
     }
 
-    /// The item decides the version of a control plane that the channel's stack has on EKS.
+    /// The item decides the version of a control plane on EKS, directly or through the channel's stack.
     pub(crate) async fn control_plane_upgrade(&self) -> Result<Option<VersionChange>, TaskError> {
         let wanted = KubeVersion::wanted_by(&self.cluster().config_items).ok().flatten();
-        let Some(target) = wanted.filter(|_| self.cluster().provider == "eks" && !self.is_new()) else {
+        let has_stack = self.cluster().provider == "eks" && !self.is_new();
+        let Some(target) = wanted.filter(|_| has_stack || self.existing_eks().is_some()) else { return Ok(None) };
+        if has_stack && self.api_if_up().await?.is_none() {
             return Ok(None);
-        };
-        let is_later = self.api_if_up().await?.is_some() && target.minor > self.server_version().await?.minor;
-        Ok(is_later.then_some(VersionChange { target, lowers_nodes: false }))
+        }
+        let server = self.server_version().await?;
+        Ok((target.minor != server.minor)
+            .then_some(VersionChange { target, is_downgrade: target.minor < server.minor }))
     }
 
     /// Fails for what blocks the change, and warns of the rest.
@@ -259,17 +266,25 @@ impl UpdateContext<'_> {
     ) -> Result<(), TaskError> {
         let (server, nodes) = (self.server_version().await?, self.nodes().await?);
         let mut checker = Checker { update: self, api: self.api().await?.as_ref(), findings: Vec::new() };
-        // Nodes that only catch up with the server lessen the skew.
-        if change.lowers_nodes || change.target.minor > server.minor {
-            checker.versions(server, change.target, &nodes).await?;
-            checker.channel(Ok(contents), change.target).await?;
-        }
-        // With a node out of service, a finding may be one that only this update can mend.
-        if !nodes.iter().any(marks::is_draining) {
-            checker.workloads(&nodes).await?;
+        if change.is_downgrade && self.existing_eks().is_some() {
+            // With this waived, every version stays as it is.
+            checker.findings.extend(versions::step(server, change.target));
+        } else {
+            // Nodes that only catch up with the server lessen the skew.
+            if change.is_downgrade || change.target.minor > server.minor {
+                checker.versions(server, change.target, &nodes).await?;
+                checker.channel(Ok(contents), change.target).await?;
+                checker.eks(server, change.target).await?;
+            }
+            // With a node out of service, a finding may be one that only this update can mend.
+            if !nodes.iter().any(marks::is_draining) {
+                checker.workloads(&nodes).await?;
+            }
         }
         let mut findings = checker.finish();
         findings.retain(|finding| !finding.waived);
+        // A wrong version is the cause of most other findings.
+        findings.sort_by_key(|finding| finding.check != Check::VERSION.name);
         let (blocking, others): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.stops_update);
         if !others.is_empty() {
             self.task.warn(format_args!("`clm check` has these warnings: {}", list_briefly(others)));
@@ -310,7 +325,7 @@ impl Provisioner {
             if let Some(nodes) = &nodes {
                 checker.workloads(nodes).await?;
             }
-            checker.note_what_only_aws_knows();
+            checker.eks(server, target).await?;
             Ok(CheckReport { from: server.to_string(), to: target.to_string(), findings: checker.finish() })
         };
         work.await.map_err(|error| task.masked(error))

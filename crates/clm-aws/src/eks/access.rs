@@ -1,4 +1,4 @@
-//! EKS control planes, and the tokens that they accept.
+//! The way into an EKS control plane: its address, and the tokens that it accepts.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -21,7 +21,7 @@ const MARGIN: Duration = Duration::from_secs(60);
 
 /// `None` also while it is being created, and has no address yet.
 pub async fn describe(account: &Account, name: &str) -> Result<Option<ManagedControlPlane>> {
-    let found = match aws_sdk_eks::Client::new(&account.reading).describe_cluster().name(name).send().await {
+    let found = match account.clients.eks.describe_cluster().name(name).send().await {
         Err(error) if error.is("ResourceNotFoundException") => return Ok(None),
         found => found.map_err(Fault::into_error)?.cluster,
     };

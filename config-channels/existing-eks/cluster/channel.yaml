@@ -1,0 +1,4 @@
+# What leaves this channel is deleted from the clusters. `clm plan` lists each deletion first.
+prune: true
+# With `repair`, an object that someone has changed or deleted is put back.
+drift: report

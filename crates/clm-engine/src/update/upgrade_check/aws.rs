@@ -1,0 +1,66 @@
+//! Reads what only AWS can tell for the check.
+
+use clm_core::Strings;
+use clm_core::cluster::MANAGED;
+use clm_core::eks::node_groups;
+use clm_core::kube_version::KubeVersion;
+use clm_core::node::Node;
+use clm_core::upgrade_check::{Check, Finding, PodSpec, aws};
+
+use super::Checker;
+use crate::TaskError;
+use crate::update::eks::EksAccess;
+
+const RIGHTS: &str = "give clm's role the policy for this provider from deploy/iam, and try again";
+
+impl Checker<'_> {
+    fn note(&mut self, check: Check, what: &str, found: Result<Vec<Finding>, TaskError>) -> Result<(), TaskError> {
+        let found = self.seen_with(RIGHTS, &[check], what, found)?;
+        self.findings.extend(found.into_iter().flatten());
+        Ok(())
+    }
+
+    async fn addons(&self, eks: EksAccess<'_>, target: KubeVersion) -> Result<Vec<Finding>, TaskError> {
+        // A stack names its add-ons' versions itself.
+        let cluster = self.update.cluster();
+        let items = if cluster.has_stacks() { Strings::new() } else { cluster.config_items.clone() };
+        let choices = eks.choose_addons(&items, target).await?;
+        Ok(choices.into_iter().filter_map(|(_, choice)| choice.err().map(|finding| *finding)).collect())
+    }
+
+    async fn lagging_groups(&self, eks: EksAccess<'_>, server: KubeVersion) -> Result<Vec<Finding>, TaskError> {
+        let (cluster, mut findings) = (self.update.cluster(), Vec::new());
+        for name in eks.node_group_names().await? {
+            let mut pools = cluster.node_pools.iter().filter(|pool| cluster.backend_of(pool) == MANAGED);
+            let is_pool = pools.any(|pool| node_groups::name_of(pool) == name);
+            findings.extend(aws::lagging_node_group(&eks.node_group(&name).await?, server, is_pool));
+        }
+        Ok(findings)
+    }
+
+    pub(super) async fn eks(&mut self, server: KubeVersion, target: KubeVersion) -> Result<(), TaskError> {
+        let update = self.update;
+        let Some(eks) = update.eks().filter(|_| target.minor > server.minor) else { return Ok(()) };
+        let found = self.addons(eks, target).await;
+        self.note(Check::EKS_ADDON, "the versions of EKS add-ons", found)?;
+        let found = self.lagging_groups(eks, server).await;
+        self.note(Check::EKS_NODE_GROUP, "the managed node groups", found)?;
+        let insights = update.task.read("list the insights", || eks.cloud.insights(eks.name)).await;
+        self.note(Check::EKS_INSIGHT, "EKS's upgrade insights", insights.map(|it| aws::insights(&it, target)))
+    }
+
+    pub(super) async fn addresses(&mut self, nodes: &[Node], pods: &[PodSpec]) -> Result<(), TaskError> {
+        let update = self.update;
+        let Some(account) = update.account() else { return Ok(()) };
+        let on_instances = nodes.iter().map(Node::machine_id).filter(|id| id.starts_with("i-"));
+        let instances: Vec<String> = on_instances.map(str::to_owned).collect();
+        let subnets = update.task.read("read the subnets", || account.cloud.subnets_of(&instances)).await;
+        let (surge, is_eks) = (update.input.settings(None)?.0.max_surge, update.cluster().is_on_eks());
+        let judge = |subnet| aws::addresses(&subnet, nodes, pods, surge, is_eks);
+        self.note(
+            Check::ADDRESSES,
+            "the subnets' free addresses",
+            subnets.map(|all| all.into_iter().filter_map(judge).collect()),
+        )
+    }
+}
