@@ -22,7 +22,7 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   # To wait for the volumes of evicted pods to detach.
-  - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list]}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
   # To learn how many pods a workload should have, and how many it can spare.
   - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get]}

@@ -41,6 +41,12 @@ interval: 10m
 logFormat: json
 # Releases with the same fleet and namespace share their proofs and halts.
 fleet: default
+# Let anyone who can reach the pods read the status page and the API with no token.
+openStatus: false
+# The name of a Secret with tls.crt and tls.key. The port then speaks HTTPS, also for the probes and the metrics.
+tlsSecret: ""
+# The name of a Secret whose keys become files in /etc/clm/gates, for the gates' token_file and password_file.
+gateSecret: ""
 # Any other flag of clm controller, such as --drain-timeout=24h.
 extraArgs: []
 
@@ -55,7 +61,7 @@ secrets:
   # Bearer tokens for a REST registry, and for API servers that are reached without EKS or a kubeconfig.
   registryToken: {name: "", key: registry-token}
   clusterToken: {name: "", key: cluster-token}
-  # The token for orders. Without it they are refused.
+  # One token, or lines of NAME ROLE TOKEN. The status page, the API and orders need one.
   apiToken: {name: "", key: api-token}
   # The secret of the push webhook.
   webhookSecret: {name: "", key: webhook-secret}
@@ -87,6 +93,15 @@ service:
   port: 9090
   annotations: {}
 
+networkPolicy:
+  enabled: true
+  # Who may reach the port besides the replicas themselves, as in a NetworkPolicy. Add your ingress controller if it
+  # brings webhooks. Probes and port-forward need no rule.
+  from:
+    - podSelector: {}
+    - namespaceSelector: {}
+      podSelector: {matchLabels: {app.kubernetes.io/name: prometheus}}
+
 podDisruptionBudget:
   enabled: true
 
@@ -95,6 +110,8 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
+  # With tlsSecret, how Prometheus checks the certificate, such as {serverName: clm.example.org}.
+  tlsConfig: {}
 prometheusRule:
   # The rules cover every release that Prometheus scrapes, so one release is enough.
   enabled: false

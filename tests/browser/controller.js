@@ -38,14 +38,14 @@ async function pushTo(directory, changes) {
 }
 
 /** `admit(cluster, value)` sees each value on its way into a cluster, and may delay or refuse it. */
-export async function startController({ clusters, policy, admit = () => {} }) {
+export async function startController({ clusters, policy, admit = () => {}, tokens = SECRET }) {
   const kubernetes = await startKubernetes((cluster, { data }) => data?.value && admit(cluster, data.value));
   const records = clusters.map((cluster) =>
     ({ provider: "kubernetes", channel: "main", lifecycle_status: "ready", config_items: {}, ...cluster }));
   let first;
   const clm = await startClm((directory) => [
     "controller", "--config-source", `main:git:${join(directory, "channel")}`, "--kubeconfig", "kubeconfig",
-    "--rollout-policy", "policy.yaml", "--api-token-file", "secret", "--webhook-secret-file", "secret",
+    "--rollout-policy", "policy.yaml", "--api-token-file", "tokens", "--webhook-secret-file", "secret",
     "--concurrent-updates", "4", "--interval", "1s",
   ], async (directory) => {
     [first] = await pushTo(directory, [["Add the settings", "first"]]);
@@ -53,6 +53,7 @@ export async function startController({ clusters, policy, admit = () => {} }) {
     await store(directory, "policy.yaml", policy);
     await store(directory, "kubeconfig", kubernetes.kubeconfig(records.map(({ id }) => id)));
     await writeFile(join(directory, "secret"), SECRET);
+    await writeFile(join(directory, "tokens"), tokens);
   }).catch((error) => {
     kubernetes.close();
     throw error;

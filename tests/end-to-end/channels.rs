@@ -190,3 +190,10 @@ async fn a_real_api_server_takes_all_the_manifests_and_the_readers_can_only_read
     assert!(workloads > 15);
     Ok(())
 }
+
+#[test]
+fn the_milestone_of_the_eks_channel_names_its_version_of_kubernetes() {
+    let read = |name: &str| documents(&checkout("config-channels/eks/cluster").join(name)).remove(0);
+    let version = read("config-defaults.yaml")["kubernetes_version"].take();
+    assert_eq!(read("channel.yaml")["milestone"], format!("kubernetes-{}", version.as_str().unwrap()));
+}

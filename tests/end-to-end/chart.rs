@@ -113,6 +113,14 @@ async fn the_chart_lints_and_says_what_its_values_lack() -> Result<()> {
         run(&mut helm(&format!("template clm CHART {LEAST} --set secrets.sopsAgeKey.name=keys"))?, "").await?;
     assert!(rendered.contains("name: SOPS_AGE_KEY_FILE\n              value: /etc/clm/secrets/age-key"), "{rendered}");
 
+    let private = "--set tlsSecret=certificate,gateSecret=logins,openStatus=true,serviceMonitor.enabled=true";
+    let rendered = run(&mut helm(&format!("template clm CHART {LEAST} {private}"))?, "").await?;
+    for words in
+        ["--tls-key-file=/etc/clm/tls/tls.key", "scheme: HTTPS", "scheme: https", "/etc/clm/gates", "--open-status"]
+    {
+        assert!(rendered.contains(words), "{words} in {rendered}");
+    }
+
     let complaint = fail(&mut helm("template clm CHART")?).await?;
     assert!(["image.repository", "registry.file", "configSources"].iter().all(|it| complaint.contains(it)));
     for (slip, hint) in [
@@ -183,6 +191,11 @@ async fn an_installed_chart_gives_restricted_pods_that_lead_and_keep_their_state
     assert!(selects(&service["spec"]["selector"], &pods[0]));
     assert_eq!(monitor["spec"]["endpoints"][0]["port"], service["spec"]["ports"][0]["name"]);
     assert_eq!(service["spec"]["ports"][0]["targetPort"], container["ports"][0]["name"]);
+    let policy = plane.get("/apis/networking.k8s.io/v1/namespaces/fleet/networkpolicies/clm").await?;
+    let rule = &policy["spec"]["ingress"][0];
+    assert!(selects(&policy["spec"]["podSelector"]["matchLabels"], &pods[0]));
+    assert!(selects(&rule["from"][0]["podSelector"]["matchLabels"], &pods[1]));
+    assert_eq!(rule["ports"][0]["port"], container["ports"][0]["containerPort"]);
     let rules = plane.get(&format!("{monitoring}/prometheusrules/clm")).await?;
     assert_eq!(rules["spec"]["groups"][0]["rules"][0]["alert"], "ClmAbsent");
 

@@ -80,7 +80,7 @@ async fn the_real_api_keeps_the_contract() -> Result<()> {
         .plane
         .apply(&[&[app("StatefulSet", "web", 2, 0.1), app("StatefulSet", "twice", 1, 0.1)][..], &budgets].concat())
         .await?;
-    let session = clm_kube::Session::for_user(Some(&cluster.plane.kubeconfig("clm")), None).await?;
+    let session = clm_kube::Session::for_user(Some(&cluster.plane.kubeconfig("clm")), None)?;
     check(&session).await?;
     cluster.kubelets.join("b", "", "default").await?;
     cluster.plane.apply(&[app("Deployment", "solo", 1, 0.1)]).await?;

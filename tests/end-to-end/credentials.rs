@@ -11,9 +11,11 @@ use clm_engine::Processes;
 use clm_engine::ports::{self, Access, Connector, Tokens};
 use clm_kube::KubeConnector;
 use clm_lab::ControlPlane;
-use clm_lab::programs::fail;
+use clm_lab::programs::{fail, run};
 use futures::StreamExt;
+use rcgen::SigningKey;
 use serde_json::{Value, json};
+use x509_cert::der::{Decode, Encode, asn1::BitString};
 
 use crate::offline::{clm, folder};
 
@@ -76,8 +78,71 @@ async fn ssh_gets_the_key_and_checks_the_host_and_a_password_is_never_shown() ->
     let complaint = fail(command.env("GIT_SSH_COMMAND", &ssh).env("SSH_PRIVATE_KEY_PATH", "/a key; true")).await?;
     assert!(complaint.contains("-i /a key; true") && complaint.contains("StrictHostKeyChecking=yes"), "{complaint}");
 
-    let url = format!("http://user:hunter2@127.0.0.1:{}/channel", clm_lab::programs::free_port());
-    let complaint = fail(&mut clm(&folder, &format!("validate --debug --config-source main:git:{url}"))).await?;
-    assert!(complaint.contains("git fetch failed") && !complaint.contains("hunter2"), "{complaint}");
+    let place = format!("127.0.0.1:{}/channel", clm_lab::programs::free_port());
+    for url in [format!("http://user:hunter2@{place}"), format!("http://{place}?token=hunter2"), "alias:".to_owned()] {
+        let mut command = clm(&folder, &format!("validate --debug --config-source main:git:{url}"));
+        command.env("GIT_CONFIG_COUNT", "1").env("GIT_CONFIG_VALUE_0", "alias:");
+        command.env("GIT_CONFIG_KEY_0", format!("url.http://hunter2@{place}?key=hunter2.insteadOf"));
+        let complaint = fail(&mut command).await?;
+        assert!(complaint.contains("git fetch failed") && !complaint.contains("hunter2"), "{complaint}");
+    }
     Ok(())
+}
+
+/// As `openssl x509 -req` has long made them. Gives the certificate and its key.
+fn version_1_certificate(plane: &ControlPlane, user: &str) -> Result<[String; 2]> {
+    let (key, mut params) = (rcgen::KeyPair::generate()?, rcgen::CertificateParams::default());
+    params.distinguished_name.push(rcgen::DnType::CommonName, user);
+    params.distinguished_name.push(rcgen::DnType::OrganizationName, user);
+    let mut certificate =
+        x509_cert::Certificate::from_der(params.signed_by(&key, &plane.client_authority)?.der()).unwrap();
+    (certificate.tbs_certificate.version, certificate.tbs_certificate.extensions) = (x509_cert::Version::V1, None);
+    let signature = plane.client_authority.key().sign(&certificate.tbs_certificate.to_der().unwrap())?;
+    certificate.signature = BitString::from_bytes(&signature).unwrap();
+    Ok([pem::encode(&pem::Pem::new("CERTIFICATE", certificate.to_der().unwrap())), key.serialize_pem()])
+}
+
+#[tokio::test]
+async fn what_kubectl_accepts_connects_and_a_broken_kubeconfig_leads_to_no_other_cluster() -> Result<()> {
+    let (cluster, folder) = (clm_lab::Cluster::start(&["a"]).await?, tempfile::tempdir()?);
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text);
+    let drain = |kubeconfig: &str| {
+        let mut command = tokio::process::Command::new(crate::CLM);
+        command.current_dir(&folder).args(["drain", "a", "--dry-run"]).env("KUBECONFIG", kubeconfig);
+        command.env("HOME", folder.path()).env("HTTPS_PROXY", "http://127.0.0.1:1").env("NO_PROXY", ",127.0.0.1,");
+        command
+    };
+    let [certificate, key] = version_1_certificate(&cluster.plane, "clm")?;
+    write("token", "clm\n").and(write("client.crt", &certificate)).and(write("client.key", &key))?;
+    let mut config: Value = serde_json::from_slice(&std::fs::read(cluster.plane.kubeconfig("clm"))?)?;
+    for user in [json!({"tokenFile": "token"}), json!({"client-certificate": "client.crt", "client-key": "client.key"})]
+    {
+        config["users"][0]["user"] = user;
+        write("config", &config.to_string())?;
+        run(&mut drain("absent:config"), "").await?;
+    }
+    assert!(fail(drain("config").env("NO_PROXY", ",")).await?.contains("tunnel"));
+    write("broken", "clusters: [")?;
+    for (files, words) in [("broken", "kubeconfig"), ("absent", "none of the files in KUBECONFIG")] {
+        assert!(fail(&mut drain(files)).await?.contains(words), "{files}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_token_is_not_sent_in_the_clear_beyond_loopback() {
+    let (tokens, processes) = (Arc::new(Expired::default()), Processes::new(1, Duration::from_secs(60)));
+    let connector = KubeConnector { kubeconfig: None, tokens, processes };
+    // To connect sends nothing yet.
+    for (url, is_refused) in [
+        ("http://api.example.org", true),
+        ("HTTP://127.0.0.1.example.org", true),
+        ("http://localhost@api.example.org", true),
+        ("http://127.0.0.1:1", false),
+        ("http://[::1]:1", false),
+        ("https://api.example.org", false),
+    ] {
+        let cluster = clm_core::cluster::Cluster { api_server_url: url.into(), ..Default::default() };
+        assert_eq!(connector.connect(&cluster, None).await.is_err(), is_refused, "{url}");
+    }
 }

@@ -122,10 +122,11 @@ async fn it_waits_for_a_volume_attachment_to_go() -> Result<()> {
         "apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttachment", "metadata": {"name": "disk-1"}, "spec": spec,
     })]).await?;
     let mut process = drain(&cluster, "a --force --drain-volume-timeout 10m").kill_on_drop(true).spawn()?;
-    eventually("two looks", async || {
-        Ok(cluster.plane.requests("clm")?.iter().filter(|(_, path, _)| path.contains("volumeattachments")).count() >= 2)
-    })
-    .await?;
+    let looks =
+        || cluster.plane.requests("clm").unwrap().iter().filter(|(_, path, _)| path.contains("volumeattach")).count();
+    eventually("a list and a watch", async || Ok(looks() >= 2)).await?;
+    tokio::time::sleep(std::time::Duration::from_secs(4)).await;
+    assert_eq!(looks(), 2);
     assert!(process.try_wait()?.is_none());
     cluster.plane.kubectl("delete volumeattachment disk-1").await?;
     assert!(process.wait().await?.success());

@@ -255,7 +255,7 @@ async fn watch(events: &'static [usize]) -> Result<clm_engine::ports::Result<()>
     let _server =
         AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future()));
     write(&folder, "kubeconfig", kubeconfig(&url, json!({"token": "t"})))?;
-    let session = clm_kube::Session::for_user(Some(&folder.path().join("kubeconfig")), Some("k")).await?;
+    let session = clm_kube::Session::for_user(Some(&folder.path().join("kubeconfig")), Some("k"))?;
     let mut ends = session.watch_nodes(None).filter(|event| ready(matches!(event, Err(_) | Ok(Event::Remove(_)))));
     Ok(ends.next().await.context("the watch has ended")?.map(drop))
 }
@@ -328,7 +328,7 @@ async fn stages_and_unknown_keys_are_counted() -> Result<()> {
 #[tokio::test]
 async fn a_gate_fails_on_an_answer_that_is_too_large() -> Result<()> {
     let (url, _server) = verbose_server(20).await?;
-    let gate = clm_core::policy::Check::Prometheus { url, query: "up".into(), min: None, max: None };
+    let gate = clm_core::policy::Check::Prometheus { url, query: "up".into(), min: None, max: None, login: None };
     let checker = clm_sources::Checker::new(clm_engine::Processes::new(1, PATIENCE));
     let fault = checker.check(&gate, &[Default::default()], "abc").await.err().context("it has passed")?;
     assert!(fault.message.contains("larger than 16 MiB"), "{fault:?}");

@@ -1,6 +1,7 @@
 //! The real binary, in the lab.
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod addons;
 mod agent;
 mod applying;
@@ -26,6 +27,7 @@ mod offline;
 mod planning;
 mod plugins;
 mod rollouts;
+mod sources;
 mod stacks;
 mod survival;
 mod takeover;

@@ -41,6 +41,14 @@ async fn a_bare_metal_pool_is_installed_and_rolled_in_place_over_ipmi() -> Resul
     lab.records[0]["lifecycle_status"] = json!("ready");
     lab.save_registry()?;
     lab.repository.commit(&[("flatcar_version", "4459.2.2")]).await?;
+    let right = lab.records[0]["config_items"]["ipmi_machines"].take();
+    let swapped = right.as_str().unwrap().replace("node-1", "@").replace("node-2", "node-1").replace('@', "node-2");
+    lab.records[0]["config_items"]["ipmi_machines"] = json!(swapped);
+    lab.save_registry()?;
+    assert!(fail(&mut clm(&lab, "provision")).await?.contains("machine node-1 leads to the hardware of node node-2"));
+    assert_eq!(events(), [""; 0]);
+    lab.records[0]["config_items"]["ipmi_machines"] = right;
+    lab.save_registry()?;
     assert!(attempt(&mut clm(&lab, "plan"), "").await?.stdout.contains("pool default rolls 3 of 3 nodes"));
     let roll = attempt(&mut clm(&lab, "provision --debug"), "").await?;
     assert!(roll.succeeded && lab.sites[0].cluster.watchdog.fewest_ready("web") == 6, "{}", roll.stderr);

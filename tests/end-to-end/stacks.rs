@@ -41,6 +41,12 @@ async fn stacks_fail_with_their_reason_recover_and_go_through_s3_when_large() ->
     lock(&account).faults =
         clm_sim::aws::Faults { failing_resource: Some("Group0".into()), rollbacks_fail: true, ..Default::default() };
     assert!(fail(&mut lab.clm(CLM, "provision")).await?.contains("UPDATE_ROLLBACK_FAILED: Group0"));
+    lock(&account).faults = clm_sim::aws::Faults { invalid_resource: Some("Group0".into()), ..Default::default() };
+    assert!(
+        fail(&mut lab.clm(CLM, "provision"))
+            .await?
+            .contains("Group0 (AWS::AutoScaling::AutoScalingGroup): Unsupported")
+    );
     lock(&account).faults = Default::default();
     run(&mut lab.clm(CLM, "provision"), "").await?;
     assert!(lock(&account).instances().all(|(_, instance)| instance.image == "ami-v2"));
@@ -88,6 +94,10 @@ async fn pools_change_market_and_type_shrink_and_go() -> Result<()> {
         "min_size": 2, "max_size": 2,
     });
     lab.save_registry()?;
+    let refusal = fail(&mut lab.clm(CLM, "provision")).await?;
+    let (_, consent) = refusal.split_once("allow_destructive_changes to ").expect(&refusal);
+    lab.records[0]["config_items"] = json!({"allow_destructive_changes": consent.lines().next()});
+    lab.save_registry()?;
     lock(&site.account).faults.impaired_zones.insert("eu-central-1a".into());
     assert!(fail(&mut lab.clm(CLM, "provision")).await?.contains("zone eu-central-1a is impaired"));
     lock(&site.account).faults = Default::default();
@@ -121,5 +131,31 @@ async fn the_scaling_activities_tell_whether_a_machine_that_is_gone_has_repaid_t
         run(&mut lab.clm(CLM, "provision"), "").await?;
         assert_eq!(size(), Some((3, 3)), "{was_repaid}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_policy_on_the_role_does_not_replace_the_cluster_and_a_plan_has_the_values() -> Result<()> {
+    let mut lab = Lab::start(&["test"], &[]).await?;
+    let mut commit = async |role: &str, version: &str| {
+        let plane = format!(
+            "{{Type: AWS::EKS::Cluster, Properties: {{Name: it, Version: '{version}', RoleArn: !GetAtt Role.Arn}} }}"
+        );
+        let resources = format!("  Role: {{Type: AWS::IAM::Role, Properties: {{ {role} }} }}\n  Plane: {plane}");
+        lab.repository
+            .write("cluster/cf-manifests/eks.yaml", format!("Metadata: {{StackName: eks}}\nResources:\n{resources}"));
+        lab.repository.commit(&[]).await?;
+        let plan = clm_lab::programs::attempt(&mut lab.clm(CLM, "plan"), "").await?.stdout;
+        anyhow::Ok((plan, clm_lab::programs::attempt(&mut lab.clm(CLM, "provision"), "").await?))
+    };
+    assert!(commit("RoleName: a", "1.35").await?.1.succeeded);
+    let (plan, update) = commit("RoleName: a, ManagedPolicyArns: [more]", "1.36").await?;
+    assert!(update.succeeded && plan.contains("Version: 1.35") && plan.contains("Version: 1.36"), "{plan}");
+    let (_, update) = commit("RoleName: b, ManagedPolicyArns: [more]", "1.36").await?;
+    assert!(
+        update.stderr.contains("it would replace Plane") && update.stderr.contains("eks/Plane"),
+        "{}",
+        update.stderr
+    );
     Ok(())
 }

@@ -2,3 +2,5 @@
 prune: true
 # With `repair`, an object that someone has changed or deleted is put back.
 drift: report
+# Change it with kubernetes_version. No cluster then skips a minor version, or is taken back across one.
+milestone: kubernetes-1.35

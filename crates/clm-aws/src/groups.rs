@@ -12,7 +12,7 @@ use jiff::Timestamp;
 
 use crate::account::Account;
 use crate::errors::Fault;
-use crate::launch::{Resolved, configuration};
+use crate::launch::{Resolved, configuration, market};
 use crate::text;
 
 const LEDGER_TAG: &str = "clm/ledger";
@@ -66,6 +66,8 @@ impl Account {
                 zone: member.availability_zone().unwrap_or_default().to_owned(),
                 configuration: configuration(member),
                 current: self.is_current(group, member, births.get(id), resolved).await?,
+                // One that is too new to be listed is not counted on for the on-demand base.
+                is_spot: births.get(id).is_none_or(|birth| birth.spot),
                 in_service: state(member) == "InService"
                     && member.health_status().is_some_and(|health| health.eq_ignore_ascii_case("healthy")),
                 balancing: standings.of(id),
@@ -101,6 +103,7 @@ impl Account {
             max: size(group.max_size())?,
             desired,
             zones: group.availability_zones().to_vec(),
+            market: market(group).unwrap_or_default(),
             suspended: Process::ALL.into_iter().filter(is_suspended).collect(),
             autoscaled: tag(AUTOSCALER_TAG).is_some(),
             ledger: ledger.unwrap_or_default(),

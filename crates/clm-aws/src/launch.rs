@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use aws_sdk_autoscaling::types::{AutoScalingGroup, Instance, LaunchTemplateSpecification};
 use aws_sdk_ec2::types::{Filter, InstanceLifecycleType, MarketType, ResponseLaunchTemplateData};
+use clm_core::roll::groups::Market;
 use clm_engine::lock;
 use clm_engine::ports::{Error, Result};
 use jiff::Timestamp;
@@ -27,11 +28,19 @@ pub struct Launches {
 #[derive(Debug, Clone, Copy)]
 pub struct Birth {
     pub at: Timestamp,
-    spot: bool,
+    pub spot: bool,
 }
 
 pub fn configuration(instance: &Instance) -> String {
     instance.launch_template().map(key).or(instance.launch_configuration_name().map(str::to_owned)).unwrap_or_default()
+}
+
+pub fn market(group: &AutoScalingGroup) -> Option<Market> {
+    let distribution = group.mixed_instances_policy()?.instances_distribution()?;
+    Some(Market {
+        on_demand_base: distribution.on_demand_base_capacity().unwrap_or(0).unsigned_abs(),
+        on_demand_percent: distribution.on_demand_percentage_above_base_capacity().unwrap_or(100).unsigned_abs(),
+    })
 }
 
 fn key(template: &LaunchTemplateSpecification) -> String {
@@ -152,10 +161,7 @@ impl Account {
             is_wanted |= data == Some(self.version(template, resolved).await?.ok_or_else(missing)?);
         }
         let Some(data) = data.filter(|_| is_wanted) else { return Ok(false) };
-        let distribution = group.mixed_instances_policy().and_then(|policy| policy.instances_distribution());
-        let spot = match distribution.map(|it| {
-            (it.on_demand_base_capacity().unwrap_or(0), it.on_demand_percentage_above_base_capacity().unwrap_or(100))
-        }) {
+        let spot = match market(group).map(|it| (it.on_demand_base, it.on_demand_percent)) {
             Some((0, 0)) => Some(true),
             Some((_, 100)) => Some(false),
             Some(_) => None,

@@ -3,8 +3,8 @@
 use async_trait::async_trait;
 use aws_sdk_cloudformation::Client;
 use aws_sdk_cloudformation::types as sdk;
-use clm_core::Strings;
 use clm_core::stack::{Change, Effect, GROUP_TYPE, Stack};
+use clm_core::{Strings, list_briefly};
 use clm_engine::ports::{Error, Proposal, Result, StackStep, Stacks, Submission, Template};
 
 use crate::account::{Account, partition};
@@ -27,18 +27,36 @@ fn stack(stack: &sdk::Stack) -> Stack {
     }
 }
 
-fn change(change: &sdk::ResourceChange) -> Change {
+/// Whether it may be recreated only for a name or an id of another resource that is changed in place, and so keeps
+/// them. CloudFormation cannot tell that beforehand.
+fn is_false_alarm(detail: &sdk::ResourceChangeDetail, all: &[sdk::ResourceChange]) -> bool {
+    let Some(cause) = detail.causing_entity() else { return false };
+    let (resource, attribute) = cause.split_once('.').unwrap_or((cause, "Id"));
+    let stays = |other: &sdk::ResourceChange| {
+        other.logical_resource_id() == Some(resource)
+            && other.action() == Some(&sdk::ChangeAction::Modify)
+            && other.replacement() == Some(&sdk::Replacement::False)
+    };
+    detail.evaluation() == Some(&sdk::EvaluationType::Dynamic)
+        && (attribute.ends_with("Arn") || attribute.ends_with("Id"))
+        && !attribute.contains('.')
+        && all.iter().any(stays)
+}
+
+fn change(change: &sdk::ResourceChange, all: &[sdk::ResourceChange]) -> Change {
     let targets = || change.details().iter().filter_map(|detail| detail.target());
-    let may_recreate = targets().any(|target| target.requires_recreation() == Some(&sdk::RequiresRecreation::Always));
+    let recreation = |detail: &sdk::ResourceChangeDetail| detail.target()?.requires_recreation().cloned();
+    let real = || change.details().iter().filter(|detail| !is_false_alarm(detail, all)).map(recreation);
+    let may_recreate = if change.resource_type() == Some(GROUP_TYPE) {
+        real().any(|how| how == Some(sdk::RequiresRecreation::Always))
+    } else {
+        change.details().is_empty() || real().any(|how| how != Some(sdk::RequiresRecreation::Never))
+    };
     let effect = match (change.action(), change.replacement()) {
         (Some(sdk::ChangeAction::Add | sdk::ChangeAction::Import), _) => Effect::Add,
         (Some(sdk::ChangeAction::Remove), _) => Effect::Remove,
         (Some(sdk::ChangeAction::Modify), None | Some(sdk::Replacement::False)) => Effect::Modify,
-        (Some(sdk::ChangeAction::Modify), Some(sdk::Replacement::Conditional))
-            if change.resource_type() == Some(GROUP_TYPE) && !may_recreate =>
-        {
-            Effect::Modify
-        }
+        (Some(sdk::ChangeAction::Modify), Some(sdk::Replacement::Conditional)) if !may_recreate => Effect::Modify,
         _ => Effect::Replace,
     };
     let name = |target: &sdk::ResourceTargetDefinition| {
@@ -50,6 +68,7 @@ fn change(change: &sdk::ResourceChange) -> Change {
         resource_type: text(change.resource_type()),
         effect,
         properties: targets().map(name).collect(),
+        values: Vec::new(),
     }
 }
 
@@ -67,6 +86,22 @@ const REPEATED: &[&str] = &["TokenAlreadyExistsException"];
 impl Account {
     fn stack_writer(&self) -> Client {
         Client::new(&self.writing)
+    }
+
+    /// The change set's own reason names no resource.
+    async fn validation_failures(&self, change_set: &str, reason: &str) -> String {
+        let pages = self.clients.stacks.describe_events().change_set_name(change_set).into_paginator().items().send();
+        let failure = |event: &sdk::OperationEvent| {
+            let (id, kind) = (event.logical_resource_id()?, event.resource_type().unwrap_or_default());
+            let path = event.validation_path().map(|path| format!(" at {path}")).unwrap_or_default();
+            let is_warning = event.validation_failure_mode() == Some(&sdk::HookFailureMode::Warn);
+            Some(format!("{id} ({kind}){path}: {}", event.validation_status_reason().filter(|_| !is_warning)?))
+        };
+        match pages.try_collect().await.map(|events| list_briefly(events.iter().filter_map(failure))) {
+            Ok(failures) if failures.is_empty() => reason.to_owned(),
+            Ok(failures) => failures,
+            Err(error) => format!("{reason} Its details cannot be read: {}", error.into_error()),
+        }
     }
 
     /// The body, or else the URL.
@@ -228,6 +263,9 @@ impl Stacks for Account {
                 {
                     return Ok(Proposal::Empty);
                 }
+                (Some(Status::Failed), _) if reason.contains("EarlyValidation") => {
+                    return Ok(Proposal::Failed(self.validation_failures(change_set, reason).await));
+                }
                 (Some(Status::Failed), _) => return Ok(Proposal::Failed(reason.to_owned())),
                 (_, Some(Execution::Obsolete)) => {
                     return Ok(Proposal::Failed("someone else has updated it meanwhile".to_owned()));
@@ -235,10 +273,10 @@ impl Stacks for Account {
                 (Some(Status::CreateComplete), Some(Execution::Available)) => {}
                 _ => return Ok(Proposal::Pending),
             }
-            changes.extend(page.changes().iter().filter_map(sdk::Change::resource_change).map(change));
+            changes.extend(page.changes().iter().filter_map(sdk::Change::resource_change).cloned());
             next = page.next_token;
             if next.is_none() {
-                return Ok(Proposal::Ready(changes));
+                return Ok(Proposal::Ready(changes.iter().map(|it| change(it, &changes)).collect()));
             }
         }
     }

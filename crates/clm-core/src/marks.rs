@@ -20,6 +20,8 @@ pub const TAINT: &str = "decommission-pending";
 pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// Karpenter puts it on its Nodes, and as a tag on their machines.
 pub const KARPENTER_LABEL: &str = "karpenter.sh/nodepool";
+/// An annotation of a pod or a Node.
+pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 pub const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
 /// These five belong to one drain, and go when the Node returns to service.
@@ -225,6 +227,11 @@ impl<'a> Marker<'a> {
         put(&mut self.node.annotations, self.list, Some(list.as_str()).filter(|list| !list.is_empty()));
         NodePatch::between(before, &self.node)
     }
+}
+
+/// Its owner wants no roll to take it. That does not keep pods on a node that has failed.
+pub fn is_protected(node: &Node) -> bool {
+    node.annotations.get(DO_NOT_DISRUPT).is_some_and(|value| value == "true") && !is_quarantined(node)
 }
 
 #[cfg(test)]

@@ -56,6 +56,8 @@ pub struct Node {
     pub has_volumes: bool,
     /// It changes when the machine reboots.
     pub boot_id: String,
+    /// Of its hardware, as its firmware tells it.
+    pub system_uuid: String,
     pub kubelet_version: String,
     pub allocatable: Resources,
     pub labels: Strings,

@@ -1,11 +1,13 @@
 //! Keeps secrets out of logs and errors.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 /// Text that `Debug` does not show.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Secret(String);
 
 impl Secret {
@@ -28,17 +30,37 @@ impl fmt::Debug for Secret {
 
 pub const MASK: &str = "<secret>";
 
-/// As it is, as JSON and Go quote it, and as it stands in a URL's query.
-fn spellings(text: &str) -> [String; 4] {
+fn json_quoted(text: &str) -> String {
     let quoted = serde_json::Value::from(text).to_string();
-    let quoted = quoted[1..quoted.len() - 1].to_owned();
-    let for_html = quoted.replace('&', r"\u0026").replace('<', r"\u003c").replace('>', r"\u003e");
+    quoted[1..quoted.len() - 1].to_owned()
+}
+
+/// As Go's `%q` has it, which is how the API server quotes a value.
+fn go_quoted(text: &str) -> String {
+    // Rust escapes an accent only at the start of a text.
+    let is_printable = |c: char| c == '\'' || format!("a{c}").escape_debug().count() == 2;
+    let escape = |c: char| match (c, "\x07\x08\t\n\x0b\x0c\r\"\\".find(c)) {
+        (_, Some(at)) => format!("\\{}", &"abtnvfr\"\\"[at..=at]),
+        _ if is_printable(c) => c.to_string(),
+        ('\0'..='\x7f', _) => format!("\\x{:02x}", u32::from(c)),
+        ('\0'..='\u{ffff}', _) => format!("\\u{:04x}", u32::from(c)),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// As it is, as it stands in a URL's query, and as JSON, Go and Rust quote it, once or twice.
+fn spellings(text: &str) -> Vec<String> {
+    let (json, rust) = (json_quoted(text), format!("{text:?}"));
+    let for_html = json.replace('&', r"\u0026").replace('<', r"\u003c").replace('>', r"\u003e");
+    let once = [json, for_html, go_quoted(text), rust[1..rust.len() - 1].to_owned()];
+    let twice = once.each_ref().map(|quoted| json_quoted(quoted));
     let in_query = |byte: u8| match byte {
         b' ' => "+".to_owned(),
         _ if byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte) => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
-    [text.to_owned(), quoted, for_html, text.bytes().map(in_query).collect()]
+    [text.to_owned(), text.bytes().map(in_query).collect()].into_iter().chain(once).chain(twice).collect()
 }
 
 /// What the base64 of a longer text has in common with the secret's, at each of the three positions that it can have.
@@ -50,7 +72,7 @@ fn within_base64(secret: &str) -> impl Iterator<Item = String> {
 
 /// Masks known secrets in text from elsewhere, such as an API server's complaint that quotes a value.
 #[derive(Debug, Clone, Default)]
-pub struct Redactor(Vec<Secret>);
+pub struct Redactor(BTreeSet<Secret>);
 
 impl Redactor {
     /// Masking shorter text would garble messages, and give the text away by where the mask stands.
@@ -65,16 +87,34 @@ impl Redactor {
             }
         }
         self.0.extend(within_base64(secret).map(Secret));
-        self.0.sort_by(|one, other| other.0.len().cmp(&one.0.len()).then_with(|| one.0.cmp(&other.0)));
-        self.0.dedup();
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    pub fn is_in(&self, text: &str) -> bool {
+        self.0.iter().any(|secret| text.contains(secret.expose()))
+    }
+
+    /// Where in the text there are secrets, in bytes.
+    pub fn places(&self, text: &str) -> Vec<Range<usize>> {
+        let found = self.0.iter().flat_map(|secret| text.match_indices(secret.expose()));
+        found.map(|(at, secret)| at..at + secret.len()).collect()
+    }
+
+    /// Secrets that overlap get one mask, so that hiding one does not leave the rest of the other.
     pub fn mask(&self, text: &str) -> String {
-        self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret.expose(), MASK))
+        let mut places = self.places(text);
+        places.sort_by_key(|place| place.start);
+        let (mut masked, mut done) = (String::new(), 0);
+        for Range { start, end } in places {
+            if start >= done {
+                masked.extend([&text[done..start], MASK]);
+            }
+            done = done.max(end);
+        }
+        masked + &text[done..]
     }
 }
 
@@ -93,6 +133,10 @@ mod tests {
         for start in ["a:", "ab:", "abc:"] {
             assert!(redactor.mask(&BASE64_STANDARD.encode(format!("{start}top/secret&<\"1@host"))).contains(MASK));
         }
+        redactor.learn("a\"b\u{a0}\x01'é");
+        assert_eq!(redactor.mask(r#""a\"b\u00a0\x01'é" "a\\\"b\\u00a0\\x01'é""#), r#""<secret>" "<secret>""#);
+        redactor.learn("ter2-and-more");
+        assert_eq!(redactor.mask("hunter2-and-more"), MASK);
         assert!(!format!("{redactor:?}").contains("hunter2"));
     }
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use crate::selector::{Requirement, Selector};
+use crate::time::Alarm;
 use crate::{Strings, time};
 
 /// A Deployment's ReplicaSet selects its pods by this label.
@@ -70,7 +71,8 @@ pub struct Pod {
     pub mirror: bool,
     /// It has one of the system priority classes.
     pub critical: bool,
-    pub do_not_disrupt: bool,
+    /// Until when its annotation `karpenter.sh/do-not-disrupt` protects it. `true` does so for ever.
+    pub protected_until: Option<Timestamp>,
     /// It asks for its replacement to be ready before it goes.
     pub wants_surge: bool,
     pub has_local_data: bool,
@@ -79,6 +81,10 @@ pub struct Pod {
 }
 
 impl Pod {
+    pub fn is_protected(&self, alarm: &mut Alarm) -> bool {
+        self.protected_until.is_some_and(|until| until == Timestamp::MAX || !alarm.reached(until))
+    }
+
     pub fn is_owned_by(&self, kind: &str) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.kind == kind)
     }

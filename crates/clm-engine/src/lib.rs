@@ -19,6 +19,7 @@ mod sources;
 mod state_cell;
 pub mod status;
 mod task;
+mod tokens;
 pub mod update;
 mod watch_cache;
 
@@ -30,6 +31,7 @@ pub use records::Records;
 pub use sources::Sources;
 pub use state_cell::StateCell;
 pub use task::{Task, TaskError};
+pub use tokens::{FixedToken, TokenFile};
 
 /// Locks a mutex whose data stays usable even if a holder panicked. One cluster's panic must not stop the others.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

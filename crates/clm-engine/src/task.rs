@@ -96,6 +96,10 @@ impl Task {
         lock(&self.redactor).learn(secret);
     }
 
+    pub fn secrets(&self) -> Redactor {
+        lock(&self.redactor).clone()
+    }
+
     pub fn has_secrets(&self) -> bool {
         !lock(&self.redactor).is_empty()
     }

@@ -1,6 +1,8 @@
 //! Keeps of Kubernetes objects only what the planners need.
 
+use clm_core::marks::DO_NOT_DISRUPT;
 use clm_core::node::{Node, Readiness, Taint};
+use clm_core::time;
 use clm_core::workload::{Budget, DETACHED_FROM, DETACHED_LABEL, Owner, Phase, Pod, Requirement, Selector};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -49,6 +51,7 @@ pub fn node(node: core::Node) -> Node {
         has_volumes: status.volumes_attached.is_some_and(|volumes| !volumes.is_empty()),
         allocatable: crate::pod_spec::resources(status.allocatable.as_ref()),
         boot_id: info.boot_id,
+        system_uuid: info.system_uuid,
         kubelet_version: info.kubelet_version,
         labels: meta.labels.unwrap_or_default(),
         annotations: meta.annotations.unwrap_or_default(),
@@ -89,6 +92,7 @@ pub fn pod(pod: core::Pod) -> Pod {
     let wait = waits.clone().min_by_key(|wait| wait.reason.as_deref() == Some("PodInitializing"));
     let unschedulable = condition("PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"));
     let created = meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let started = status.start_time.as_ref().map_or(created, |time| time.0);
     let is_detached = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(DETACHED_LABEL));
     let (name, volumes) = (meta.name.clone().unwrap_or_default(), spec.volumes.unwrap_or_default());
     let claim = |volume: &core::Volume| match &volume.persistent_volume_claim {
@@ -118,7 +122,11 @@ pub fn pod(pod: core::Pod) -> Pod {
         detached_from: annotation(DETACHED_FROM).filter(|_| is_detached).map(str::to_owned),
         mirror: annotation("kubernetes.io/config.mirror").is_some(),
         critical: spec.priority.is_some_and(|priority| priority >= CRITICAL_PRIORITY),
-        do_not_disrupt: annotation("karpenter.sh/do-not-disrupt") == Some("true"),
+        protected_until: match annotation(DO_NOT_DISRUPT) {
+            Some("true") => Some(jiff::Timestamp::MAX),
+            Some(text) => time::positive_duration(text).ok().map(|duration| time::after(started, duration)),
+            None => None,
+        },
         wants_surge: annotation("clm/surge-on-drain") == Some("true"),
         has_local_data: volumes.iter().any(|volume| volume.empty_dir.is_some()),
         claims: volumes.iter().filter_map(claim).collect(),

@@ -39,9 +39,31 @@ pub struct Context {
     pub server: Option<String>,
 }
 
+pub(crate) fn absent() -> Error {
+    Error::permanent("there is no kubeconfig; give --kubeconfig, or set KUBECONFIG")
+}
+
+/// A file, or else those that kubectl would read. `None` if none is named, and the home directory has none.
+pub(crate) fn read(path: Option<&Path>) -> Result<Option<Kubeconfig>> {
+    let mut paths: Vec<PathBuf> = match (path, std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
+        (Some(path), _) => return Kubeconfig::read_from(path).map(Some).map_err(unusable),
+        (None, Some(list)) => std::env::split_paths(&list).collect(),
+        (None, None) => match std::env::home_dir().map(|home| home.join(".kube/config")) {
+            Some(path) if path.symlink_metadata().is_ok() => return read(Some(&path)),
+            _ => return Ok(None),
+        },
+    };
+    paths.retain(|path| path.try_exists().unwrap_or(true));
+    if paths.is_empty() {
+        return Err(Error::permanent("none of the files in KUBECONFIG exists"));
+    }
+    let merged = paths.iter().try_fold(Kubeconfig::default(), |all, path| all.merge(Kubeconfig::read_from(path)?));
+    merged.map(Some).map_err(unusable)
+}
+
 /// Those of a file, or else of the files that kubectl would read.
 pub fn contexts(path: Option<&Path>) -> Result<Vec<Context>> {
-    let all = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(unusable)?;
+    let all = read(path)?.ok_or_else(absent)?;
     let clusters = by_name(all.clusters, |it| &it.name);
     let context = |named: NamedContext| Context {
         server: named.context.and_then(|context| clusters.get(&context.cluster)?.cluster.as_ref()?.server.clone()),

@@ -1,8 +1,10 @@
 //! The Kubernetes adapter.
 
 mod apply;
+mod attachments;
 mod body;
 mod bounds;
+mod config;
 mod connector;
 mod controllers;
 mod convert;
@@ -24,6 +26,7 @@ mod records;
 mod rejection;
 mod session;
 mod state;
+mod transport;
 mod unchanged;
 mod volumes;
 mod workloads;

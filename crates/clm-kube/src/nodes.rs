@@ -4,7 +4,6 @@ use async_trait::async_trait;
 use clm_core::node::{Node, NodePatch};
 use clm_engine::ports::{Nodes, Result, Watch};
 use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
-use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::Api;
 use serde_json::json;
 
@@ -42,10 +41,7 @@ impl Nodes for Session {
 
     /// The Node's own status drops a volume before it is detached, so only the attachments tell.
     async fn volumes(&self, node: &str, except: &[(String, String)]) -> Result<Vec<String>> {
-        let attachments: Vec<VolumeAttachment> = self.pages(&all::<VolumeAttachment>(), labelled("")).await?;
-        let here = attachments.into_iter().filter(|attachment| attachment.spec.node_name == node);
-        let mut volumes: Vec<String> =
-            here.filter_map(|attachment| attachment.spec.source.persistent_volume_name).collect();
+        let mut volumes = self.attached_volumes(node).await?;
         for (namespace, name) in if volumes.is_empty() { &[] } else { except } {
             let claim: Option<PersistentVolumeClaim> =
                 self.lookup(&within::<PersistentVolumeClaim>(namespace), name).await?;

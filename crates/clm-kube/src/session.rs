@@ -19,6 +19,7 @@ use kube::{Api, Client, Config};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::attachments::Attachments;
 use crate::bounds::{Overflow, for_watching, read_body, too_large};
 use crate::discovery::Catalogue;
 
@@ -73,6 +74,7 @@ struct Inner {
     credentials: Option<Box<dyn Credentials>>,
     client: Mutex<Option<(Option<Credential>, Client)>>,
     catalogue: Catalogue,
+    attachments: Attachments,
 }
 
 pub struct Reply {
@@ -152,11 +154,10 @@ pub fn escape(text: &str) -> String {
 
 impl Session {
     pub(crate) fn new(mut config: Config, credentials: Option<Box<dyn Credentials>>) -> Self {
-        // The client would otherwise retry a refused eviction for minutes, and tell nobody.
-        config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
         config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 15));
-        Self(Arc::new(Inner { config, credentials, client: Mutex::default(), catalogue: Catalogue::default() }))
+        let (client, catalogue, attachments) = Default::default();
+        Self(Arc::new(Inner { config, credentials, client, catalogue, attachments }))
     }
 
     pub fn server(&self) -> String {
@@ -175,6 +176,10 @@ impl Session {
 
     pub(crate) fn catalogue(&self) -> &Catalogue {
         &self.0.catalogue
+    }
+
+    pub(crate) fn attachments(&self) -> &Attachments {
+        &self.0.attachments
     }
 
     async fn credential(&self, refused: bool) -> Result<Option<Credential>> {
@@ -225,8 +230,7 @@ impl Session {
         if let Some((_, client)) = cached.as_ref().filter(|(used, _)| *used == credential && !refused) {
             return Ok(client.clone());
         }
-        let config = self.config_with(credential.clone());
-        let client = Client::try_from(config).map_err(|error| Error::chain(Kind::Permanent, &error))?;
+        let client = crate::transport::client(&self.config_with(credential.clone()))?;
         Ok(cached.insert((credential, client)).1.clone())
     }
 

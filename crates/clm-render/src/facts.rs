@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use clm_core::Strings;
+use clm_core::secret::Redactor;
 use serde::{Deserialize, Serialize};
 
 /// A question that a template has asked.
@@ -74,6 +75,8 @@ pub struct Facts {
     pub unanswerable: BTreeMap<Lookup, String>,
     /// Why a key of `.Values` or a discovered item is absent. It is an error only for a template that uses the key.
     pub missing: Strings,
+    /// What has been decrypted so far.
+    pub secrets: Redactor,
 }
 
 impl FactsFile {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::rc::Rc;
 
+use clm_core::secret::Secret;
 use clm_core::yaml;
 use gotemplate::{Cause, Cost, Functions, Rendered, Template, Value, exactly};
 use serde::Serialize;
@@ -17,6 +18,9 @@ use crate::functions::Library;
 const KEY_FUNCTIONS: [&str; 3] = ["publicKey", "certificateExpiry", "generateJWKSDocument"];
 /// Alerting rules and dashboards have templates of their own.
 const AS_IT_IS: &str = "to keep text as it is, put it between {{` and `}}, or use an add-on with files";
+/// In place of a parser's words, which can quote any piece of the line.
+const NEAR_A_SECRET: &str =
+    "this line has a secret, and is not valid with it; quote the secret, as `printf \"%q\"` does";
 
 // For all the files of one rendering together, since it holds all their results at once.
 const MOST_STEPS: usize = 10_000_000;
@@ -62,6 +66,8 @@ pub struct Findings {
     pub warnings: Vec<String>,
     /// With answers to these, some of the faults may go away.
     pub lookups: BTreeSet<Lookup>,
+    /// What the templates have made of secrets.
+    pub secrets: Vec<Secret>,
 }
 
 /// A file of one of the sources.
@@ -125,7 +131,7 @@ impl<'a> Files<'a> {
         let mut findings = self.findings.into_inner();
         let mut seen = BTreeSet::new();
         findings.faults.retain(|fault| seen.insert(fault.clone()));
-        Findings { lookups: self.library.asked.into_inner(), ..findings }
+        Findings { lookups: self.library.asked.into_inner(), secrets: self.library.taint.into_derived(), ..findings }
     }
 
     pub fn name(&self, place: &SourcePath) -> String {
@@ -234,7 +240,10 @@ impl<'a> Files<'a> {
         let (result, cost) = template.render_with_cost(root, functions);
         self.charge(&name, cost)?;
         match result {
-            Ok(rendered) => Some(Output { name, rendered, provisional }),
+            Ok(rendered) => {
+                self.library.taint.follow_output(&rendered.bytes);
+                Some(Output { name, rendered, provisional })
+            }
             Err(error) => {
                 let mut fault = Fault::new(&name, Some(error.line as usize), error.message);
                 match &error.cause {
@@ -268,7 +277,12 @@ impl<'a> Files<'a> {
     pub fn parse<T>(&self, output: &Output, read: impl FnOnce(&str) -> Result<T, yaml::Error>) -> Option<T> {
         match yaml::decode(output.bytes()).and_then(|text| read(&text)) {
             Ok(value) => Some(value),
-            Err(error) => self.fault(&output.name, Some(output.source_line(error.line)), error.message),
+            Err(error) => {
+                let text = String::from_utf8_lossy(output.bytes());
+                let line = text.lines().nth(error.line.saturating_sub(1)).unwrap_or_default();
+                let message = if self.library.taint.is_in(line) { NEAR_A_SECRET.to_owned() } else { error.message };
+                self.fault(&output.name, Some(output.source_line(error.line)), message)
+            }
         }
     }
 
@@ -303,6 +317,10 @@ struct Hasher<'a> {
 impl Functions for Hasher<'_> {
     fn has(&self, name: &str) -> bool {
         self.files.library.has(name)
+    }
+
+    fn review(&self, name: &str, args: &[Value], result: Result<Value, String>) -> Result<Value, String> {
+        self.files.library.review(name, args, result)
     }
 
     fn call(&self, name: &str, args: &[Value]) -> Result<Value, String> {

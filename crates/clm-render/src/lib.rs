@@ -18,6 +18,7 @@ mod objects;
 mod records;
 mod rules;
 pub mod sops;
+mod taint;
 mod user_data;
 
 pub use boot::BootSpec;

@@ -54,6 +54,7 @@ fn group(account: &Account, group: &aws::Group) -> Result<Group> {
         zone: instance.zone.clone(),
         configuration: format!("{:?}", instance.template),
         current: data(&instance.template) == data(&group.template) && group.zones.contains(&instance.zone),
+        is_spot: instance.spot,
         in_service: instance.in_service,
         balancing: match instance.target {
             _ if !group.is_balanced() => Balancing::Unused,
@@ -71,6 +72,10 @@ fn group(account: &Account, group: &aws::Group) -> Result<Group> {
         max: group.max,
         desired: group.desired,
         zones: group.zones.clone(),
+        market: clm_core::roll::groups::Market {
+            on_demand_base: group.on_demand_base,
+            on_demand_percent: group.mixed.as_ref().map_or(100, |(_, percent)| *percent),
+        },
         instances: group.instances.iter().map(instance).collect(),
         suspended: Process::ALL.into_iter().filter(|process| group.suspended.contains(process.as_str())).collect(),
         autoscaled: group.tags.contains_key(AUTOSCALER_TAG),
@@ -163,6 +168,7 @@ impl Stacks for World {
                 _ => Effect::Modify,
             },
             properties: difference.properties.clone(),
+            values: Vec::new(),
         };
         self.read(|state| {
             Ok(match state.aws.change_set(change_set) {

@@ -84,6 +84,7 @@ impl State {
             zone: String::new(),
             version: Some(boot.version()),
             running: true,
+            uuid: None,
         };
         self.metal.machines.insert(id.clone(), machine);
         self.metal.images.insert(id.clone(), boot.files.values().cloned().collect());

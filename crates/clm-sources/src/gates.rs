@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
-use clm_core::policy::Check;
-use clm_engine::Processes;
-use clm_engine::ports::{Error, Gates, Kind, Result};
+use clm_core::policy::{Check, Login};
+use clm_engine::ports::{Error, Gates, Kind, Result, Tokens};
+use clm_engine::{Processes, TokenFile};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -61,10 +61,23 @@ fn in_query(value: &str) -> String {
 }
 
 /// An address can hold a password, so errors leave it out. A redirect could lead to a login page that answers 200.
-async fn get(url: &str, query: &[(&str, &str)]) -> Result<(reqwest::StatusCode, Vec<u8>)> {
+async fn get(url: &str, query: &[(&str, &str)], login: Option<&Login>) -> Result<(reqwest::StatusCode, Vec<u8>)> {
+    let login = match login {
+        None => None,
+        Some(Login::Bearer { token_file }) => Some((None, TokenFile(token_file.into()).token(false).await?)),
+        Some(Login::Basic { username, password_file }) => {
+            Some((Some(username), TokenFile(password_file.into()).token(false).await?))
+        }
+    };
     let exchange = async {
         let client = reqwest::Client::builder().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none()).build()?;
-        let (mut response, mut body) = (client.get(url).query(query).send().await?, Vec::new());
+        let request = client.get(url).query(query);
+        let request = match &login {
+            None => request,
+            Some((None, token)) => request.bearer_auth(token.expose()),
+            Some((Some(username), password)) => request.basic_auth(username, Some(password.expose())),
+        };
+        let (mut response, mut body) = (request.send().await?, Vec::new());
         while let Some(chunk) = response.chunk().await?.filter(|_| body.len() <= MOST_BYTES) {
             body.extend(chunk);
         }
@@ -102,8 +115,9 @@ struct Series {
 type Sample = (IgnoredAny, Box<str>);
 
 /// Every sample must be within the bounds. Without bounds, it must not be 0, so that both `a < b` and `a < bool b` work.
-async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>) -> Result<()> {
-    let (status, body) = get(&format!("{}/api/v1/query", url.trim_end_matches('/')), &[("query", query)]).await?;
+async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>, login: Option<&Login>) -> Result<()> {
+    let url = format!("{}/api/v1/query", url.trim_end_matches('/'));
+    let (status, body) = get(&url, &[("query", query)], login).await?;
     if body.len() > MOST_BYTES {
         return Err(Error::permanent(format!("the answer is larger than {} MiB", MOST_BYTES >> 20)));
     }
@@ -161,11 +175,11 @@ impl Checker {
 
     async fn ask(&self, gate: &Check, cluster: &Cluster, revision: &str) -> Result<()> {
         let result = match gate {
-            Check::Prometheus { url, query, min, max } => prometheus(url, query, *min, *max)
+            Check::Prometheus { url, query, min, max, login } => prometheus(url, query, *min, *max, login.as_ref())
                 .await
                 .map_err(|error| error.during(format_args!("the query {query}"))),
-            Check::Http { url } => {
-                let status = get(url, &[]).await.map(|(status, _)| status);
+            Check::Http { url, login } => {
+                let status = get(url, &[], login.as_ref()).await.map(|(status, _)| status);
                 status
                     .and_then(|status| {
                         if status.is_success() { Ok(()) } else { Err(Error::transient(format!("it answers {status}"))) }
@@ -189,11 +203,17 @@ impl Gates for Checker {
         for cluster in clusters {
             let variables = variables(cluster, revision);
             let (key, filled) = match gate {
-                Check::Prometheus { url, query, min, max } => {
+                Check::Prometheus { url, query, min, max, login } => {
                     let (url, query) = (fill(url, &variables, in_url)?, fill(query, &variables, in_query)?);
-                    (format!("{url} {query}"), Check::Prometheus { url, query, min: *min, max: *max })
+                    (
+                        format!("{url} {query}"),
+                        Check::Prometheus { url, query, min: *min, max: *max, login: login.clone() },
+                    )
                 }
-                Check::Http { url } => fill(url, &variables, in_url).map(|url| (url.clone(), Check::Http { url }))?,
+                Check::Http { url, login } => {
+                    let url = fill(url, &variables, in_url)?;
+                    (url.clone(), Check::Http { url, login: login.clone() })
+                }
                 Check::Command { .. } => (cluster.id.to_string(), gate.clone()),
             };
             distinct.entry(key).or_insert((filled, cluster));

@@ -11,7 +11,6 @@ mod notifier;
 mod policy_file;
 mod rest_registry;
 mod state_file;
-mod tokens;
 mod whole_file;
 
 use std::io::Write;
@@ -27,7 +26,6 @@ pub use notifier::Webhook;
 pub use policy_file::WatchedPolicy;
 pub use rest_registry::RestRegistry;
 pub use state_file::{ReadOnly, StateFile};
-pub use tokens::{FixedToken, TokenFile};
 
 use clm_engine::ports::{Error, Kind, Result};
 

@@ -150,3 +150,93 @@ async fn a_directory_keeps_the_revisions_that_are_needed_and_the_newest_and_dele
     assert!(source.descends_from(&ids[14], &ids[0]).await.unwrap());
     assert_eq!(source.log(&ids[2], None, 1).await.unwrap()[0].subject, "Changed cluster/file");
 }
+
+fn mirror_in(folder: &Path) -> std::path::PathBuf {
+    let entries = std::fs::read_dir(folder.join("work")).unwrap().map(|entry| entry.unwrap().path());
+    entries.into_iter().find(|path| path.is_dir()).unwrap()
+}
+
+#[tokio::test]
+async fn a_damaged_mirror_is_made_again_whenever_it_is_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    repository.write("cluster/channel.yaml", "milestone: one");
+    let head = repository.commit(&[]).await.unwrap();
+    let mut files = ["HEAD", "config", "refs/heads/main"].map(str::to_owned).to_vec();
+    for object in ["main", "main^{tree}", "main:cluster", "main:cluster/channel.yaml", "main:cluster/cluster.yaml"] {
+        let id = repository.git(&format!("rev-parse {object}")).await.unwrap();
+        files.push(format!("objects/{}/{}", &id[..2], &id[2..]));
+    }
+    for file in &files {
+        for (content, is_fetched_first) in [(None, true), (Some(""), true), (Some("[damaged"), false)] {
+            let source = git(&repository.path, folder.path());
+            source.refresh().await.unwrap();
+            let path = mirror_in(folder.path()).join(file);
+            std::fs::remove_file(&path).unwrap();
+            content.into_iter().for_each(|content| std::fs::write(&path, content).unwrap());
+            let case = format!("{file} as {content:?}");
+            if is_fetched_first {
+                source.refresh().await.expect(&case);
+            }
+            let found = source.resolve("main").await.expect(&case);
+            assert_eq!((&found.id, found.milestone.as_str()), (&head, "one"), "{case}");
+            assert!(source.load(&head).await.expect(&case).read("cluster/cluster.yaml").unwrap().is_some());
+            std::fs::remove_dir_all(mirror_in(folder.path())).unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_fetch_that_fails_leaves_no_pack_and_costs_no_commit() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    let head = repository.commit(&[]).await.unwrap();
+    let source = git(&repository.path, folder.path());
+    source.refresh().await.unwrap();
+    let partial = mirror_in(folder.path()).join("objects/pack/tmp_pack_x");
+    std::fs::write(&partial, "PACK").unwrap();
+    std::fs::remove_dir_all(&repository.path).unwrap();
+    assert!(source.refresh().await.is_err() && !partial.exists());
+    assert_eq!(source.resolve("main").await.unwrap().id, head);
+}
+
+#[tokio::test]
+async fn a_new_mirror_gets_a_commit_that_was_forced_away_but_not_as_a_channel() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    let first = repository.commit(&[]).await.unwrap();
+    let lost = repository.commit(&[("release", "lost")]).await.unwrap();
+    repository.git(&format!("reset --hard {first}")).await.unwrap();
+    let source = git(&repository.path, folder.path());
+    source.refresh().await.unwrap();
+    assert_eq!(source.resolve(&lost).await.unwrap_err().kind, Kind::Permanent);
+    assert!(source.load(&lost).await.is_ok() && source.descends_from(&lost, &first).await.unwrap());
+    assert_eq!(source.load(&"1".repeat(40)).await.err().unwrap().kind, Kind::Permanent);
+}
+
+#[tokio::test]
+async fn a_branch_counts_before_a_tag_and_a_source_may_be_shallow_or_of_sha_256() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut repository = Repository::new(&folder.path().join("channel")).await.unwrap();
+    repository.commit(&[]).await.unwrap();
+    repository.git("tag main").await.unwrap();
+    let head = repository.commit(&[]).await.unwrap();
+    let (shallow, long) = (folder.path().join("shallow"), folder.path().join("long"));
+    let clone = format!("clone --depth 1 file://{} {}", repository.path.display(), shallow.display());
+    repository.git(&clone).await.unwrap();
+    let in_long = format!("--git-dir {}", long.display());
+    repository
+        .git(&format!("init --bare --object-format=sha256 --initial-branch=main {}", long.display()))
+        .await
+        .unwrap();
+    for step in ["add cluster", "commit --message first"] {
+        repository.git(&format!("{in_long} --work-tree . {step}")).await.unwrap();
+    }
+    let long_head = repository.git(&format!("{in_long} rev-parse main")).await.unwrap();
+    for (path, head) in [(&repository.path, &head), (&shallow, &head), (&long, &long_head)] {
+        let source = git(path, folder.path());
+        source.refresh().await.and(source.refresh().await).unwrap();
+        assert_eq!(source.resolve("main").await.unwrap().id, *head);
+        assert!(source.load(head).await.is_ok() && source.milestones(head).await.is_ok());
+    }
+}

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::cluster::Cluster;
-use clm_core::policy::Check;
+use clm_core::policy::{Check, Policy};
 use clm_engine::Processes;
 use clm_engine::ports::Gates;
 use clm_lab::programs::{free_port, serve};
 use clm_sources::Checker;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 async fn check(gate: Check, id: &str) -> Result<(), String> {
     let checker = Checker::new(Processes::new(1, Duration::from_secs(60)));
@@ -28,8 +29,13 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
         format!("{{url: 'http://127.0.0.1:{}', read_recent: true, required_matchers: {{store: far}}}}", free_port());
     let config = format!("scrape_configs: [{scrape}]\nremote_read: [{dead_store}]");
     std::fs::write(folder.path().join("prometheus.yml"), config).unwrap();
-    let query =
-        |query: &str, min, max| Check::Prometheus { url: format!("http://{address}"), query: query.into(), min, max };
+    let query = |query: &str, min, max| Check::Prometheus {
+        url: format!("http://{address}"),
+        query: query.into(),
+        min,
+        max,
+        login: None,
+    };
     let up = || query("up{cluster=\"${cluster}\"}", None, None);
     assert!(check(up(), "aws:1").await.is_err());
     let _prometheus = serve("prometheus", folder.path(), &format!("--web.listen-address {address}")).unwrap();
@@ -46,9 +52,9 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
         (query("up or up{store='far'}", None, None), Some("Prometheus warns")),
         (query("up{", None, None), Some("400")),
         (query("up[1m]", None, None), Some("matrix")),
-        (Check::Http { url: format!("http://{address}/-/ready") }, None),
-        (Check::Http { url: format!("http://{address}/${{revision}}") }, Some("404")),
-        (Check::Http { url: format!("http://{address}/${{clutser}}") }, Some("no variable")),
+        (Check::Http { url: format!("http://{address}/-/ready"), login: None }, None),
+        (Check::Http { url: format!("http://{address}/${{revision}}"), login: None }, Some("404")),
+        (Check::Http { url: format!("http://{address}/${{clutser}}"), login: None }, Some("no variable")),
     ] {
         let result = check(gate.clone(), "aws:1").await;
         assert!(
@@ -67,4 +73,29 @@ async fn a_command_is_told_its_cluster_and_has_a_timeout() {
     assert_eq!(check(command("test \"$CLM_CLUSTER $CLM_REVISION\" = 'a; b abc'", 60), "a; b").await, Ok(()));
     assert!(check(command("echo 3 tests failed >&2; exit 1", 60), "a").await.unwrap_err().ends_with("3 tests failed"));
     assert!(check(command("sleep 600", 1), "a").await.unwrap_err().contains("did not finish"));
+}
+
+#[tokio::test]
+async fn a_gate_logs_in_with_the_secret_that_its_file_has_now() {
+    let (folder, address) = (tempfile::tempdir().unwrap(), format!("127.0.0.1:{}", free_port()));
+    let listener = tokio::net::TcpListener::bind(&address).await.unwrap();
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let (mut stream, mut head) = (BufReader::new(stream), String::new());
+            while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap() > 0 {}
+            let is_known = head.contains("Bearer right\r") || head.contains("Basic Y2xtOnJpZ2h0\r");
+            let answer = format!("HTTP/1.1 {} -\r\ncontent-length: 0\r\n\r\n", if is_known { 200 } else { 401 });
+            stream.write_all(answer.as_bytes()).await.unwrap();
+        }
+    });
+    let file = folder.path().join("secret");
+    for login in [format!("token_file: {file:?}"), format!("username: clm, password_file: {file:?}")] {
+        let text =
+            format!("stages: [{{name: a, match: {{}}, gates: [{{http: {{url: 'http://{address}', {login}}}}}]}}]");
+        let gate = Policy::parse("policy.yaml", text.as_bytes()).unwrap().stages[0].gates[0].clone();
+        std::fs::write(&file, "hunter2\n").unwrap();
+        assert!(check(gate.clone(), "a").await.unwrap_err().ends_with("401 Unauthorized"));
+        std::fs::write(&file, "\u{feff}right\r\n").unwrap();
+        assert_eq!(check(gate, "a").await, Ok(()));
+    }
 }

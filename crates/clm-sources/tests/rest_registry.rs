@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use clm_core::state::{Record, Transition};
 use clm_core::status::Status;
+use clm_engine::TokenFile;
 use clm_engine::ports::{Registry, RegistryWriter};
 use clm_lab::lock;
-use clm_sources::{RestRegistry, TokenFile};
+use clm_sources::RestRegistry;
 use serde_json::json;
 
 #[tokio::test]

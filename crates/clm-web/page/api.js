@@ -1,5 +1,7 @@
 // Reads the controller's API, about once a second.
 
+import { authorization } from "./token.js";
+
 /** @import {Cluster, Row, Status} from "./types.js" */
 
 /**
@@ -33,12 +35,31 @@ function silence() {
   return new Fault("The controller does not answer.", "It may be stuck or overloaded, or the network may be slow.");
 }
 
-/** @param {string} path */
-export async function get(path) {
+/**
+ * @param {string} path
+ * @param {string} [token] In place of the one that is signed in with.
+ */
+export function get(path, token) {
+  return call(path, { headers: authorization(token) });
+}
+
+/**
+ * @param {string} path
+ * @param {object} body
+ */
+export function post(path, body) {
+  return call(path, { method: "POST", headers: authorization(), body: JSON.stringify(body) });
+}
+
+/**
+ * @param {string} path
+ * @param {RequestInit} request
+ */
+async function call(path, request) {
   const signal = AbortSignal.timeout(TIMEOUT_MS);
   let response, text;
   try {
-    response = await fetch(`api/v1/${path}`, { cache: "no-store", signal });
+    response = await fetch(`api/v1/${path}`, { ...request, cache: "no-store", signal });
     text = await response.text();
   } catch {
     if (signal.aborted) throw silence();
@@ -50,7 +71,8 @@ export async function get(path) {
     throw new Fault("The answer is not the controller's.", "If a proxy wants you to sign in, reload the page.");
   }
   const why = typeof body?.error === "string" ? `: ${body.error}` : "";
-  throw new Fault("The controller cannot be read.", `The answer is HTTP ${response.status}${why}.`, response.status);
+  const headline = response.status === 401 ? "Sign in with a token." : "The controller cannot be read.";
+  throw new Fault(headline, `The answer is HTTP ${response.status}${why}.`, response.status);
 }
 
 /** @param {string} text */

@@ -34,7 +34,7 @@ function cause(blocker) {
     case "several_budgets":
       return ["It is under the budgets ", h("code", {}, blocker.budgets.join(", ")), ". Kubernetes allows only one."];
     case "do_not_disrupt":
-      return ["It has the annotation ", h("code", {}, "karpenter.sh/do-not-disrupt"), "."];
+      return ["It or its node has the annotation ", h("code", {}, "karpenter.sh/do-not-disrupt"), "."];
     case "job":
       return [`Its Job may run until ${moment(blocker.until)}.`];
     case "replacement":

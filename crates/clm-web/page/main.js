@@ -2,6 +2,7 @@
 
 import { Fault, poll } from "./api.js";
 import { absentCluster, clusterView } from "./cluster.js";
+import * as controls from "./controls.js";
 import { byId, render } from "./dom.js";
 import * as filters from "./filters.js";
 import { banners, vitals } from "./health.js";
@@ -45,6 +46,7 @@ function draw() {
     app.classList.toggle("has-filter", Boolean(route.state || route.stage || route.reason));
     render(byId("banners"), banners(reading?.status, fault));
     render(byId("vitals"), vitals(reading, fault));
+    render(byId("account"), controls.account());
     drawCluster();
     if (reading) drawFleet(reading);
   });
@@ -105,6 +107,11 @@ const pollNow = poll(() => route.cluster, (result) => {
   draw();
 });
 
+controls.listen(() => {
+  draw();
+  pollNow();
+});
+
 /** @param {boolean} isTyped */
 function startSearch(isTyped) {
   main.scrollTop = 0;
@@ -139,7 +146,7 @@ addEventListener("hashchange", () => {
 });
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
   if (event.target === search) {
     if (event.key !== "Enter" && event.key !== "ArrowDown") return;
     table.focusRow();

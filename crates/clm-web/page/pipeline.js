@@ -1,5 +1,6 @@
 // The stages of each track, side by side.
 
+import { orderButtons } from "./controls.js";
 import { h } from "./dom.js";
 import { between, count, duration, number } from "./format.js";
 import { holdNotes } from "./holds.js";
@@ -62,6 +63,7 @@ export function pipeline(tracks, status, releases) {
 function card(stage, track, { orders, now }, releases) {
   const rollback = rollbackOf(stage, orders);
   const subject = releases.find(({ id }) => id === stage.target)?.subject;
+  const isHalted = releases.some(({ id, halt }) => id === stage.target && halt);
   const look = stageLook(stage);
   const { done, updating, failed, waiting } = progressOf(stage);
   const others = Object.entries({ updating, failed, waiting }).filter(([, size]) => size);
@@ -83,7 +85,13 @@ function card(stage, track, { orders, now }, releases) {
       others.map(([state, size]) => ` · ${number(size)}\u00a0${state}`).join("")),
     h("dl", {}, fact("Soak", soak(stage, now)), fact("Gates", gates(stage))),
     holdNotes(stage, now),
-    notes(stage, releases));
+    notes(stage, releases),
+    orderButtons([
+      ["approve", stage.awaiting_approval, stage.stage],
+      ["halt", !stage.pinned && !isHalted && stage.target],
+      ["rollback", !stage.pinned && stage.target, stage.stage],
+      ["resume", rollback ? releaseOf(rollback.revision) : isHalted && stage.target],
+    ]));
 }
 
 /**

@@ -1,5 +1,6 @@
 // The release that the search names: what it is, where it stands, what failed, and who ordered what.
 
+import { orderButtons } from "./controls.js";
 import { h } from "./dom.js";
 import { count, number } from "./format.js";
 import { orderList } from "./orders.js";
@@ -58,6 +59,7 @@ function card(release, query, stages, status) {
       seenAt
         ? h("span", {}, "first seen ", relative(seenAt, now))
         : h("span", {}, "The history lacks it, so it is unknown which later releases include it.")),
+    orderButtons([[halt ? "resume" : "halt", id]]),
     h("ul", { class: "standings" }, stageLines(release, stages, status)),
     part("Errors", errors(release.clusters, now)),
     part("Unfinished", unfinished.length > 0 && [

@@ -1,5 +1,6 @@
 //! A standby passes requests on to the leader, so that one Service can stand in front of all the replicas.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Request, State};
@@ -8,9 +9,11 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use clm_engine::status::StatusWatch;
+use clm_tls::Verifier;
 
-use crate::LARGEST_PUSH;
+use crate::connections::IDLE_TIMEOUT;
 use crate::status::refuse;
+use crate::{LARGEST_PUSH, ServingCertificate};
 
 /// Marks a request that has been passed on. Two replicas that each take the other for the leader would never end.
 const FORWARDED: &str = "x-clm-forwarded";
@@ -20,19 +23,27 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Forwarder {
     status: StatusWatch,
     client: reqwest::Client,
+    scheme: &'static str,
 }
 
 impl Forwarder {
-    /// It speaks plain HTTP, and so needs no certificates to be installed.
-    pub fn new(status: StatusWatch) -> reqwest::Result<Self> {
-        let client =
-            reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
-        Ok(Self { status, client: client.connect_timeout(Duration::from_secs(3)).timeout(TIMEOUT).build()? })
+    /// No certificate has a pod's address, so with TLS the leader is known by having the same one as this replica.
+    pub fn new(status: StatusWatch, certificate: Option<Arc<ServingCertificate>>) -> std::io::Result<Self> {
+        let scheme = if certificate.is_some() { "https" } else { "http" };
+        let verifier = Verifier::pinned(move |shown| certificate.as_ref().is_some_and(|own| own.has_held(shown)));
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_backend_preconfigured(verifier.into_client_config().map_err(std::io::Error::other)?)
+            .redirect(reqwest::redirect::Policy::none())
+            .pool_idle_timeout(IDLE_TIMEOUT / 2)
+            .connect_timeout(Duration::from_secs(3))
+            .timeout(TIMEOUT);
+        Ok(Self { status, client: client.build().map_err(std::io::Error::other)?, scheme })
     }
 }
 
 pub async fn to_leader(
-    State(Forwarder { status, client }): State<Forwarder>,
+    State(Forwarder { status, client, scheme }): State<Forwarder>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -42,12 +53,12 @@ pub async fn to_leader(
     let Ok(body) = axum::body::to_bytes(body, LARGEST_PUSH).await else {
         return refuse(StatusCode::PAYLOAD_TOO_LARGE, "the body is too large, or broke off");
     };
-    for name in ["host", "connection", "transfer-encoding", "content-length", "expect"] {
+    for name in ["connection", "transfer-encoding", "content-length", "expect"] {
         parts.headers.remove(name);
     }
     parts.headers.insert(FORWARDED, HeaderValue::from_static("true"));
     let ask = async {
-        let url = format!("http://{leader}{}", parts.uri.path_and_query().map_or("", |path| path.as_str()));
+        let url = format!("{scheme}://{leader}{}", parts.uri.path_and_query().map_or("", |path| path.as_str()));
         let answer = client.request(parts.method, url).headers(parts.headers).body(body).send().await?;
         let kind = answer.headers().get(CONTENT_TYPE).map(|kind| [(CONTENT_TYPE, kind.clone())]);
         reqwest::Result::Ok((answer.status(), kind, answer.bytes().await?).into_response())

@@ -1,5 +1,8 @@
 //! Health, status and metrics over HTTP.
 
+mod access;
+mod certificate;
+mod connections;
 mod control;
 mod fleet;
 mod forward;
@@ -7,8 +10,8 @@ mod metrics;
 mod page;
 mod revisions;
 mod status;
+mod tokens;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
@@ -18,7 +21,10 @@ use clm_engine::controller::Handle;
 use clm_engine::{Clock, Processes};
 use tokio::net::TcpListener;
 
+pub use access::{Access, Readers};
+pub use certificate::ServingCertificate;
 pub use metrics::Metrics;
+pub use tokens::TokenList;
 
 /// What GitHub sends at the most.
 const LARGEST_PUSH: usize = 25 << 20;
@@ -30,14 +36,14 @@ pub struct Web {
     pub metrics: Arc<Metrics>,
     pub processes: Option<Processes>,
     pub clock: Clock,
-    pub token_file: Option<PathBuf>,
-    pub webhook_secret_file: Option<PathBuf>,
+    pub access: Access,
 }
 
 impl Web {
     /// Serves until the future is dropped.
     pub async fn serve(self, listener: TcpListener) -> std::io::Result<()> {
-        let forwarder = forward::Forwarder::new(self.controller.status.clone()).map_err(std::io::Error::other)?;
+        let certificate = self.access.certificate.clone();
+        let forwarder = forward::Forwarder::new(self.controller.status.clone(), certificate.clone())?;
         let routes = Router::new()
             .route("/api/v1/status", get(status::controller))
             .route("/api/v1/fleet", get(fleet::rows))
@@ -49,13 +55,14 @@ impl Web {
             .route("/api/v1/orders/{command}", post(control::order))
             .route(WEBHOOK, post(control::webhook).layer(DefaultBodyLimit::max(LARGEST_PUSH)))
             .route_layer(axum::middleware::from_fn_with_state(forwarder, forward::to_leader))
-            .route_layer(axum::middleware::from_fn_with_state(self.clone(), control::admit))
+            .route_layer(axum::middleware::from_fn_with_state(self.clone(), access::admit))
+            .route("/api/v1/token", get(access::holder))
             .route("/api/v1/openapi.json", get(page::openapi))
             .route("/", get(page::index))
             .route("/page/{name}", get(page::asset))
             .route("/healthz", get(async || ()))
             .route("/readyz", get(status::ready))
             .route("/metrics", get(metrics::scrape));
-        axum::serve(listener, routes.with_state(self)).await
+        connections::serve(listener, routes.with_state(self), certificate).await
     }
 }

@@ -7,10 +7,11 @@ use clm_engine::status::Snapshot;
 use include_dir::{Dir, include_dir};
 
 use crate::Web;
+use crate::status::challenge;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/page");
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-    img-src 'self' data:; base-uri 'none'; form-action 'none'";
+    img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 fn serve(name: &str, body: impl IntoResponse) -> Response {
     let kind = match name.rsplit('.').next() {
@@ -38,14 +39,20 @@ fn summary(snapshot: &Snapshot) -> String {
 }
 
 /// The page holds a line for each cluster, for whoever runs no script. `Accept: text/plain` gives those alone.
+/// Whoever may not read gets the page with the reason in their place, and can sign in there.
 pub async fn index(State(web): State<Web>, headers: HeaderMap) -> Response {
     let snapshot = web.controller.status.borrow().clone();
-    let text = summary(&snapshot);
-    if headers.get("accept").is_some_and(|accept| accept.as_bytes().starts_with(b"text/plain")) {
-        return serve("summary.txt", text);
-    }
-    let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    serve("index.html", include_str!("../page/index.html").replace("{{summary}}", &format!("\n{escaped}")))
+    let (status, text) = match web.access.check_reading(&headers) {
+        Ok(()) => (StatusCode::OK, summary(&snapshot)),
+        Err((status, why)) => (status, format!("{why}\n")),
+    };
+    let content = if headers.get("accept").is_some_and(|accept| accept.as_bytes().starts_with(b"text/plain")) {
+        serve("summary.txt", text)
+    } else {
+        let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        serve("index.html", include_str!("../page/index.html").replace("{{summary}}", &format!("\n{escaped}")))
+    };
+    (status, challenge(status), content).into_response()
 }
 
 pub async fn asset(Path(name): Path<String>) -> Response {

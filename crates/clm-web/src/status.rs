@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use clm_engine::status::{ClusterView, Snapshot};
 use jiff::Timestamp;
@@ -13,8 +13,13 @@ use serde_json::json;
 
 use crate::Web;
 
+/// The header that a 401 must have.
+pub fn challenge(status: StatusCode) -> Option<[(&'static str, &'static str); 1]> {
+    (status == StatusCode::UNAUTHORIZED).then_some([("www-authenticate", "Bearer")])
+}
+
 pub fn refuse(status: StatusCode, message: impl ToString) -> Response {
-    (status, Json(json!({"error": message.to_string()}))).into_response()
+    (status, challenge(status), Json(json!({"error": message.to_string()}))).into_response()
 }
 
 #[derive(Serialize)]
@@ -29,9 +34,11 @@ fn shown(cluster: &ClusterView) -> Shown {
     Shown { cluster: ClusterView { waiting: cluster.wait(), ..cluster.clone() }, summary: cluster.to_string() }
 }
 
-pub async fn ready(State(web): State<Web>) -> Response {
+/// Only who may read the status is told why it is not.
+pub async fn ready(State(web): State<Web>, headers: HeaderMap) -> Response {
     let snapshot = web.controller.status.borrow().clone();
     let why = snapshot.problems.values().next().map_or("the first poll has not finished", String::as_str);
+    let why = if web.access.check_reading(&headers).is_ok() { why } else { "it is not ready; the log says why" };
     if snapshot.ready {
         "ok\n".into_response()
     } else {

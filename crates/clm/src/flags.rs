@@ -255,9 +255,18 @@ pub struct Daemon {
         help_heading = "Controller",
     )]
     pub interval: Duration,
-    /// Where to serve the status and the metrics
-    #[arg(long, value_name = "ADDRESS", default_value = ":9090", help_heading = "Controller")]
+    /// Where to serve the status and the metrics; :9090 is every interface
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090", help_heading = "Controller")]
     pub listen: String,
+    /// Let anyone who can reach --listen read the status; otherwise that needs a token beyond loopback
+    #[arg(long, help_heading = "Controller")]
+    pub open_status: bool,
+    /// Serve HTTPS with this certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key_file", help_heading = "Controller")]
+    pub tls_cert_file: Option<PathBuf>,
+    /// The key of that certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert_file", help_heading = "Controller")]
+    pub tls_key_file: Option<PathBuf>,
     /// How many clusters may be updated at once
     #[arg(
         long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..),
@@ -294,7 +303,7 @@ pub struct Daemon {
     /// Take over clusters that another state has managed; that state's halts no longer hold
     #[arg(long, help_heading = "Controller")]
     pub init_state: bool,
-    /// The bearer token for approve, halt, resume, rollback, override and sync; without it they are refused
+    /// One token, or lines of NAME ROLE TOKEN with the role read or order; without it, orders are refused
     #[arg(long, value_name = "FILE", help_heading = "Controller")]
     pub api_token_file: Option<PathBuf>,
     /// The secret of GitHub's or GitLab's webhook, which sets off a poll at /api/v1/webhook

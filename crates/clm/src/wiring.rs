@@ -11,12 +11,12 @@ use clm_core::settings::RollSettings;
 use clm_engine::controller::{Config, Filter, Parts};
 use clm_engine::ports::{ConfigSource, PolicySource, Provider, Registry, StateStore, Tokens};
 use clm_engine::update::{Options, Provisioner};
-use clm_engine::{Clock, Fence, Processes, Records, Sources, StateCell};
+use clm_engine::{Clock, Fence, FixedToken, Processes, Records, Sources, StateCell, TokenFile};
 use clm_external::{Plugins, Programs};
 use clm_kube::{ConfigMapStore, KubeConnector, KubeconfigFile, Lease, Session};
 use clm_sources::{
-    Checker, Directory, FileRegistry, FixedToken, Git, GitFile, GitOptions, GitRegistry, RestRegistry, StateFile,
-    TokenFile, WatchedPolicy, Webhook,
+    Checker, Directory, FileRegistry, Git, GitFile, GitOptions, GitRegistry, RestRegistry, StateFile, WatchedPolicy,
+    Webhook,
 };
 
 use crate::flags::{Daemon, Inputs, SourceFlag, Updates};
@@ -265,7 +265,7 @@ impl Daemon {
             ));
         };
         let session = match &self.lease_kubeconfig {
-            Some(path) => Session::for_user(Some(path), None).await?,
+            Some(path) => Session::for_user(Some(path), None)?,
             None => Session::in_cluster().context("--lease needs --lease-kubeconfig outside a cluster")?,
         };
         let (namespace, name) = lease.split_once('/').unwrap_or((session.default_namespace(), lease));

@@ -289,7 +289,7 @@ impl<'a> Machine<'a> {
         self.spend(args.iter().skip(unread).map(steps).sum())?;
         let result =
             if self.functions.has(name) { self.functions.call(name, &args) } else { builtins::call(name, &args) };
-        let value = result.map_err(|reason| {
+        let value = self.functions.review(name, &args, result).map_err(|reason| {
             self.cause = Cause::Function(name.to_owned());
             format!("{name}: {reason}")
         })?;

@@ -65,6 +65,11 @@ pub trait Functions {
 
     /// A piped value is the last argument.
     fn call(&self, name: &str, args: &[Value]) -> Result<Value, String>;
+
+    /// Sees the result of each call, also of a built-in function, and may reword its error.
+    fn review(&self, _name: &str, _args: &[Value], result: Result<Value, String>) -> Result<Value, String> {
+        result
+    }
 }
 
 /// Only Go's built-in functions.

@@ -18,6 +18,10 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
+{{- define "clm.scheme" -}}
+{{- if .Values.tlsSecret }}https{{ else }}http{{ end -}}
+{{- end -}}
+
 {{- define "clm.image" -}}
 {{- with .Values.image -}}
 {{- .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end -}}
@@ -59,8 +63,8 @@ helmRegistries: helm-registries.json
 {{- $faults = append $faults "Give configSources, such as [{name: main, url: 'git@example.org:ops/channel.git'}]." -}}
 {{- end -}}
 {{- range .configSources -}}
-{{- if regexMatch "^[a-z+]+://[^/@]*:[^/@]*@" .url -}}
-{{- $faults = append $faults (printf "Move the password of the config source %s to secrets.gitConfig." .name) -}}
+{{- if regexMatch "^[a-z+]+://[^/@]*:[^/@]*@|^https?://.*[?]" .url -}}
+{{- $faults = append $faults (printf "Move the password or the query of the config source %s to secrets.gitConfig." .name) -}}
 {{- end -}}
 {{- end -}}
 {{- if and .secrets.sshKey.name (not .knownHosts) -}}

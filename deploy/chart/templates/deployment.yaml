@@ -1,5 +1,6 @@
 {{- include "clm.check" . -}}
 {{- $files := include "clm.secretFiles" . | fromYaml -}}
+{{- $mounted := dict "tls" .Values.tlsSecret "gates" .Values.gateSecret -}}
 {{- $secrets := dict -}}
 {{- range $purpose, $secret := .Values.secrets -}}
 {{- if $secret.name }}{{ $_ := set $secrets $purpose $secret }}{{ end -}}
@@ -84,6 +85,13 @@ spec:
             {{- else if .Values.policyInGit }}
             - {{ printf "--rollout-policy=git:%s" .Values.policyInGit | quote }}
             {{- end }}
+            {{- if .Values.openStatus }}
+            - --open-status
+            {{- end }}
+            {{- if .Values.tlsSecret }}
+            - --tls-cert-file=/etc/clm/tls/tls.crt
+            - --tls-key-file=/etc/clm/tls/tls.key
+            {{- end }}
             {{- if .Values.initState }}
             - --init-state
             {{- end }}
@@ -127,11 +135,11 @@ spec:
           ports:
             - {name: http, containerPort: 9090}
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ include "clm.scheme" . | upper }}}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ include "clm.scheme" . | upper }}}
             periodSeconds: 5
             timeoutSeconds: 5
           terminationMessagePolicy: FallbackToLogsOnError
@@ -147,6 +155,9 @@ spec:
             {{- if $secrets }}
             - {name: secrets, mountPath: /etc/clm/secrets, readOnly: true}
             {{- end }}
+            {{- range $name, $secret := $mounted }}{{ if $secret }}
+            - {name: {{ $name }}, mountPath: /etc/clm/{{ $name }}, readOnly: true}
+            {{- end }}{{ end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -168,6 +179,10 @@ spec:
                   items: [{key: {{ quote $secret.key }}, path: {{ get $files $purpose }}}]
               {{- end }}
         {{- end }}
+        {{- range $name, $secret := $mounted }}{{ if $secret }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote $secret }}, defaultMode: 288}
+        {{- end }}{{ end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

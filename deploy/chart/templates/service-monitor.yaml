@@ -12,6 +12,11 @@ spec:
       {{- include "clm.selector" . | nindent 6 }}
   endpoints:
     - port: http
+      scheme: {{ include "clm.scheme" . }}
+      {{- with .Values.serviceMonitor.tlsConfig }}
+      tlsConfig:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       interval: {{ .Values.serviceMonitor.interval }}
       # The labels pod and cluster name what clm works on, and not where it runs.
       honorLabels: true

@@ -23,6 +23,8 @@ pub struct ControlPlane {
     pub server: String,
     /// PEM.
     pub authority: String,
+    /// It signs the certificates of clients.
+    pub client_authority: rcgen::CertifiedIssuer<'static, rcgen::KeyPair>,
     /// With its flags.
     api_server: (Child, String),
     _programs: Vec<Child>,
@@ -59,6 +61,10 @@ impl ControlPlane {
         let identity = rcgen::generate_simple_self_signed([address.to_owned(), API_SERVICE_ADDRESS.to_owned()])?;
         let (server, authority) = (format!("https://{address}:{port}"), identity.cert.pem());
         write("server.crt", authority.clone())?;
+        let mut for_clients = rcgen::CertificateParams::default();
+        for_clients.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        let client_authority = rcgen::CertifiedIssuer::self_signed(for_clients, rcgen::KeyPair::generate()?)?;
+        write("clients.crt", client_authority.pem())?;
         write("server.key", identity.signing_key.serialize_pem())?;
         write(
             "tokens.csv",
@@ -81,7 +87,8 @@ impl ControlPlane {
         let api = format!(
             "--etcd-servers {etcd} --bind-address {address} --advertise-address {address} --secure-port {port}
              --endpoint-reconciler-type {reconciler} --kubelet-preferred-address-types InternalIP --enable-aggregator-routing
-             --tls-cert-file server.crt --tls-private-key-file server.key --token-auth-file tokens.csv --authorization-mode RBAC
+             --tls-cert-file server.crt --tls-private-key-file server.key --token-auth-file tokens.csv
+             --client-ca-file clients.crt --authorization-mode RBAC
              --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer {server} --service-account-key-file server.crt
              --service-account-signing-key-file server.key --allow-privileged --audit-policy-file audit.json --audit-log-path audit.log"
         );
@@ -115,7 +122,7 @@ impl ControlPlane {
             answers("/api/v1/namespaces/default/serviceaccounts/default").await
         })
         .await?;
-        let plane = Self { client, server, authority, api_server, _programs: programs, folder };
+        let plane = Self { client, server, authority, client_authority, api_server, _programs: programs, folder };
         plane.apply_shipped("clm-rbac.yaml").await.map(|()| plane)
     }
 

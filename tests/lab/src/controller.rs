@@ -17,13 +17,19 @@ pub struct Controller {
 
 impl Controller {
     pub async fn start(command: &mut Command) -> Result<Self> {
-        let (address, log) = (format!("127.0.0.1:{}", crate::programs::free_port()), NamedTempFile::new()?);
-        let child = command.args(["--listen", &address]).stderr(log.reopen()?).kill_on_drop(true).spawn()?;
+        Self::start_with(command, "127.0.0.1", "http").await
+    }
+
+    /// Whatever `host` it listens on, it is reached on loopback. Any certificate passes.
+    pub async fn start_with(command: &mut Command, host: &str, scheme: &str) -> Result<Self> {
+        let (port, log) = (crate::programs::free_port(), NamedTempFile::new()?);
+        let child =
+            command.args(["--listen", &format!("{host}:{port}")]).stderr(log.reopen()?).kill_on_drop(true).spawn()?;
         let mut controller = Self {
-            url: format!("http://{address}"),
+            url: format!("{scheme}://127.0.0.1:{port}"),
             child,
             log,
-            client: reqwest::Client::builder().no_proxy().build()?,
+            client: reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true).build()?,
         };
         crate::eventually("the controller", async || {
             Ok(controller.child.try_wait()?.is_some() || controller.text("/healthz").await.is_ok())

@@ -108,6 +108,11 @@ impl Kubelets {
         Ok(true)
     }
 
+    pub async fn set_system_uuid(&self, name: &str, uuid: &str) -> Result<()> {
+        let patch = Patch::Merge(json!({"status": {"nodeInfo": {"systemUUID": uuid}}}));
+        Ok(Api::<Node>::all(self.client.clone()).patch_status(name, &PatchParams::default(), &patch).await.map(drop)?)
+    }
+
     pub async fn label(&self, name: &str, key: &str, value: &str) -> Result<()> {
         nodes::label(&self.client, name, key, value).await
     }

@@ -33,6 +33,7 @@ pub struct Rack {
 
 struct Machine {
     name: String,
+    uuid: String,
     folder: PathBuf,
     boot_files: PathBuf,
     kubelets: Arc<Kubelets>,
@@ -67,6 +68,7 @@ impl Machine {
             if !self.kubelets.set_ready(name, true).await? {
                 self.kubelets.join(name, "", "default").await?;
             }
+            self.kubelets.set_system_uuid(name, &self.uuid).await?;
             self.kubelets.label(name, "clm/node-version", version).await?;
         }
         Ok(())
@@ -114,6 +116,7 @@ impl Rack {
             let boot_files = folder.join("boot").join(cluster).join(name);
             let machine = Machine {
                 name: (*name).to_owned(),
+                uuid: format!("{port:032}"),
                 folder: own,
                 boot_files,
                 kubelets: kubelets.clone(),

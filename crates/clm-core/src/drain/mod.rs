@@ -46,7 +46,11 @@ impl DrainOrder {
 
     /// The machine ends after the drain.
     pub fn of_roll(node: Node, settings: DrainSettings) -> Self {
-        let protections = Protections { local_volumes: !settings.allow_local_volume_loss, ..Protections::default() };
+        let protections = Protections {
+            local_volumes: !settings.allow_local_volume_loss,
+            annotated_nodes: true,
+            ..Protections::default()
+        };
         Self { protections, awaits_workloads: true, ..Self::new(node, settings) }
     }
 }
@@ -57,6 +61,8 @@ pub struct Protections {
     pub ownerless_pods: bool,
     pub empty_dirs: bool,
     pub local_volumes: bool,
+    /// A Node with the annotation `karpenter.sh/do-not-disrupt`.
+    pub annotated_nodes: bool,
 }
 
 impl Protections {

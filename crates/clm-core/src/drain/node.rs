@@ -87,6 +87,15 @@ impl Drain {
             };
         }
         let overdue = pass.alarm.reached(deadline);
+        if pass.order.protections.annotated_nodes && marks::is_protected(node) {
+            return Report {
+                stage: if overdue { DrainStage::TimedOut } else { DrainStage::Evicting },
+                blockers: vec![Blocker::new("any pod".to_owned(), Cause::DoNotDisrupt, self.started)],
+                stalled_since: Some(self.started),
+                pods_gone: self.gone,
+                ..report
+            };
+        }
         let all = pass.input.pods.get(node.name.as_str()).copied();
         let left = all.map(|all| self.holding(all, pass)).unwrap_or_default();
 
@@ -174,7 +183,8 @@ impl Drain {
                 late: true,
                 ..Tracked::default()
             });
-            tracked.late && (pod.do_not_disrupt || pass.budgets(pod).is_none_or(|budgets| budgets.iter().any(needed)))
+            tracked.late
+                && (pod.is_protected(pass.alarm) || pass.budgets(pod).is_none_or(|budgets| budgets.iter().any(needed)))
         });
         left
     }

@@ -34,7 +34,7 @@ pub fn judge<'a>(
     if let Some(flag) = protections.missing_flags(pod) {
         return Verdict::Held(Cause::NeedsFlag { flag });
     }
-    if pod.do_not_disrupt {
+    if pod.is_protected(alarm) {
         return Verdict::Held(Cause::DoNotDisrupt);
     }
     if pod.phase == Phase::Pending {

@@ -12,11 +12,12 @@ const ITEM: &str = "config_items.";
 
 /// They say how to reach a cluster, when to leave it alone, and which risks are accepted.
 /// `clm` writes the last three itself.
-const IMMEDIATE_ITEMS: [&str; 8] = [
+const IMMEDIATE_ITEMS: [&str; 9] = [
     "kubeconfig_context",
     "cluster_update_block",
     "maintenance_window",
     "allow_destructive_changes",
+    "allow_wipe",
     "check_waivers",
     "eks_endpoint",
     "eks_certificate_authority_data",

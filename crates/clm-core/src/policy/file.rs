@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Check, Match, Policy, Stage};
+use super::{Check, Login, Match, Policy, Stage};
 use crate::calendar::{self, Freeze};
 use crate::settings::{Amount, parse_switch};
 use crate::time::{parse_duration, positive_duration};
@@ -114,16 +114,18 @@ fn gate(node: &Node) -> Result<Check, Error> {
     };
     match (node.get("prometheus"), node.get("http"), node.get("command"), node.get("timeout")) {
         (Some(inner), None, None, None) => {
-            let it = Record::new(inner, "prometheus", "url query min max")?;
+            let it = Record::new(inner, "prometheus", "url query min max token_file username password_file")?;
             Ok(Check::Prometheus {
                 url: it.required("url", url)?,
                 query: it.required("query", with_variables)?,
                 min: it.optional("min", number)?,
                 max: it.optional("max", number)?,
+                login: login(&it, inner)?,
             })
         }
         (None, Some(inner), None, None) => {
-            Ok(Check::Http { url: Record::new(inner, "http", "url")?.required("url", url)? })
+            let it = Record::new(inner, "http", "url token_file username password_file")?;
+            Ok(Check::Http { url: it.required("url", url)?, login: login(&it, inner)? })
         }
         (None, None, Some(line), _) if line.text().is_some_and(|line| line.contains(' ')) => {
             Err(Error::at(line.line, "a command is a list of words, like [./e2e, --quick]"))
@@ -135,6 +137,15 @@ fn gate(node: &Node) -> Result<Check, Error> {
         _ => {
             Err(Error::at(node.line, "a gate is one of prometheus, http and command, and only a command has a timeout"))
         }
+    }
+}
+
+fn login(it: &Record, node: &Node) -> Result<Option<Login>, Error> {
+    match (it.optional("token_file", text)?, it.optional("username", text)?, it.optional("password_file", text)?) {
+        (None, None, None) => Ok(None),
+        (Some(token_file), None, None) => Ok(Some(Login::Bearer { token_file })),
+        (None, Some(username), Some(password_file)) => Ok(Some(Login::Basic { username, password_file })),
+        _ => Err(Error::at(node.line, "give either token_file, or both username and password_file")),
     }
 }
 

@@ -34,6 +34,13 @@ pub struct Stage {
     pub gate_interval: Duration,
 }
 
+/// How a gate's requests are authenticated. Each names the file that has the secret.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Login {
+    Bearer { token_file: String },
+    Basic { username: String, password_file: String },
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Check {
     Prometheus {
@@ -41,9 +48,11 @@ pub enum Check {
         query: String,
         min: Option<f64>,
         max: Option<f64>,
+        login: Option<Login>,
     },
     Http {
         url: String,
+        login: Option<Login>,
     },
     /// It runs once, at the end of the soak.
     Command {

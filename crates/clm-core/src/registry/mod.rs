@@ -16,7 +16,7 @@ use crate::roll::hosts;
 use crate::yaml::{self, suggestion};
 pub use places::Places;
 use proofread::Proofreader;
-pub use proofread::item_warning;
+pub use proofread::{GUARDS, item_warning};
 
 /// Records in one registry.
 pub const MAX_CLUSTERS: usize = 100_000;

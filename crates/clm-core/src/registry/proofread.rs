@@ -26,12 +26,12 @@ const VITAL_KEYS: [&str; 2] = ["node_pools", "config_items"];
 /// One of these given twice is two records that have run together, for want of a dash.
 const NAMING_KEYS: [&str; 2] = ["id", "name"];
 /// The config items that hold an update back. They count only in a cluster's own `config_items`.
-const GUARDS: [&str; 2] = ["cluster_update_block", "maintenance_window"];
+pub const GUARDS: [&str; 2] = ["cluster_update_block", "maintenance_window"];
 
 /// The config items that `clm` itself reads. Any other may be the channel's own.
-const OWN_ITEMS: &str = "allow_destructive_changes allow_local_volume_loss ami_release_version availability_zones \
-    check_waivers cluster_update_block decommission_node_no_schedule_taint deregistration_timeout dns_owner_id \
-    dns_txt_prefix drain_force drain_force_evict_interval drain_grace_period drain_job_grace \
+const OWN_ITEMS: &str = "allow_destructive_changes allow_local_volume_loss allow_wipe ami_release_version \
+    availability_zones check_waivers cluster_update_block decommission_node_no_schedule_taint deregistration_timeout \
+    dns_owner_id dns_txt_prefix drain_force drain_force_evict_interval drain_grace_period drain_job_grace \
     drain_min_healthy_sibling_lifetime drain_min_pod_lifetime drain_min_unhealthy_sibling_lifetime drain_poll_interval \
     drain_ready_timeout drain_stall_timeout drain_surge drain_surge_single_replicas drain_timeout drain_volume_timeout \
     eks_oidc_issuer_url etcd_instance_type etcd_stack_name health_timeout host_upgrade_timeout \

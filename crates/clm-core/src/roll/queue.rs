@@ -353,7 +353,13 @@ impl<'a> DrainQueue<'a> {
         }
         found.sort_by_key(|entry| {
             let was_tried = entry.node.is_some_and(|node| node.annotations.contains_key(marks::DRAIN_START));
-            (!was_probed(entry), parked_at(entry), was_tried, entry.is_ready)
+            (
+                entry.node.is_some_and(marks::is_protected),
+                !was_probed(entry),
+                parked_at(entry),
+                was_tried,
+                entry.is_ready,
+            )
         });
         found
     }

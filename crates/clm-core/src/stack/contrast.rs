@@ -11,6 +11,8 @@ use crate::yaml;
 const LAUNCHERS: [&str; 2] = ["AWS::EC2::LaunchTemplate", "AWS::AutoScaling::LaunchConfiguration"];
 /// The properties of a group that say where and how it launches.
 const PLACING: [&str; 4] = ["LaunchTemplate", "MixedInstancesPolicy", "VPCZoneIdentifier", "AvailabilityZones"];
+const PLAIN_SERVICES: [&str; 4] = ["AWS::AutoScaling::", "AWS::EC2::", "AWS::EKS::", "AWS::Logs::"];
+const FREE_TEXT: [&str; 5] = ["Tag", "Description", "ConfigurationValues", "Metadata", "Key"];
 const LONGEST_VALUE: usize = 60;
 
 #[derive(Debug, Default, PartialEq)]
@@ -40,6 +42,17 @@ fn tell(Field { path, before, after }: &Field) -> String {
     }
 }
 
+/// Nothing tells whether an earlier value was a secret, so it is shown only where secrets have no place.
+fn fit_to_show(mut field: Field, resource_type: &str) -> Option<Field> {
+    let is_setting = PLAIN_SERVICES.iter().any(|start| resource_type.starts_with(start))
+        && !FREE_TEXT.iter().any(|name| field.path.contains(name));
+    let is_trivial = |text: &String| text.len() < 4 || text.parse::<bool>().is_ok();
+    if !is_setting && !field.before.iter().all(is_trivial) {
+        field.hide_earlier_value();
+    }
+    (!field.path.contains("UserData")).then_some(field)
+}
+
 impl Change {
     /// The machines that are launched after it differ from those before.
     pub fn relaunches(&self) -> bool {
@@ -49,6 +62,15 @@ impl Change {
 }
 
 impl Contrast {
+    /// A change set names only the properties.
+    pub fn with_values(&self, mut changes: Vec<Change>) -> Vec<Change> {
+        for change in &mut changes {
+            let own = self.changes.iter().find(|own| own.logical_id == change.logical_id);
+            change.values = own.map(|own| own.values.clone()).unwrap_or_default();
+        }
+        changes
+    }
+
     pub fn between(deployed: &str, wanted: &str, mask: impl Fn(&str) -> String) -> Self {
         let (before, after, mut contrast) = (resources(deployed), resources(wanted), Self::default());
         let ids: BTreeSet<&String> =
@@ -70,6 +92,7 @@ impl Contrast {
                 resource_type,
                 effect,
                 properties: Vec::from_iter(properties),
+                values: Vec::new(),
             };
             if change.relaunches() {
                 contrast
@@ -80,7 +103,9 @@ impl Contrast {
                     fields.iter().filter(|field| PLACING.contains(&property(field).as_str()) && !field.only_adds());
                 contrast.displaces.extend(placing.map(tell));
             }
-            contrast.changes.push(change);
+            let values = fields.into_iter().filter(|_| effect == Effect::Modify);
+            let values = values.filter_map(|field| fit_to_show(field, &change.resource_type)).collect();
+            contrast.changes.push(Change { values, ..change });
         }
         contrast
     }
@@ -100,6 +125,17 @@ mod tests {
         let Contrast { relaunches, displaces, .. } =
             Contrast::between(&deployed, &template(data, group), str::to_owned);
         (relaunches, displaces)
+    }
+
+    #[test]
+    fn a_change_has_its_values_but_for_an_earlier_one_that_may_be_a_secret() {
+        let template = |version: &str, password: &str| {
+            let cluster = format!("C: {{Type: AWS::EKS::Cluster, Properties: {{Version: '{version}'}}}}");
+            format!("Resources: {{{cluster}, D: {{Type: AWS::RDS::DBInstance, Properties: {{Password: {password}}}}}}}")
+        };
+        let contrast = Contrast::between(&template("1.35", "hunter2"), &template("1.38", "none"), str::to_owned);
+        let told: Vec<String> = contrast.changes.iter().flat_map(|change| &change.values).map(tell).collect();
+        assert_eq!(told, ["Version changes from 1.35 to 1.38", "Password changes from <secret> to none"]);
     }
 
     #[test]

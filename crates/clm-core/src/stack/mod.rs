@@ -9,6 +9,7 @@ pub use contrast::Contrast;
 pub use outline::{GroupOutline, Outline, without_desired_capacity};
 
 use crate::Strings;
+use crate::difference::Field;
 
 /// A cluster's own stack has this tag, and hands it on to its resources.
 pub const MAIN_STACK_TAG: &str = "cluster-lifecycle-controller.zalando.org/main-stack";
@@ -101,6 +102,8 @@ pub struct Change {
     pub effect: Effect,
     /// The names of the properties that change.
     pub properties: Vec<String>,
+    /// In a plan, what the template's text says that they change from and to.
+    pub values: Vec<Field>,
 }
 
 /// Losing one of these loses machines that nobody drained, a control plane, or its data.
@@ -198,7 +201,8 @@ mod tests {
             ("AWS::IAM::Role", Effect::Replace, "", Purpose::General, false, false),
         ] {
             let (logical_id, physical_id, properties) = ("G".into(), "g".into(), vec![property.to_owned()]);
-            let change = Change { logical_id, physical_id, resource_type: kind.into(), effect, properties };
+            let change =
+                Change { logical_id, physical_id, resource_type: kind.into(), effect, properties, values: Vec::new() };
             assert_eq!(change.hazard(&outline, purpose, populated).is_some(), hazard, "{change:?}");
         }
     }

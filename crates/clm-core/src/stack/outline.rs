@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::GROUP_TYPE;
 use crate::Strings;
+use crate::roll::groups::Market;
 use crate::yaml::{self, Error, Node};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -15,12 +16,16 @@ pub struct Outline {
     pub outputs: Vec<String>,
     /// By logical id.
     pub groups: BTreeMap<String, GroupOutline>,
+    /// The version of each EKS add-on, where the template has both as plain text.
+    pub eks_addons: Strings,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct GroupOutline {
     /// `None` when CloudFormation computes it.
     pub max_size: Option<u32>,
+    /// Likewise.
+    pub market: Option<Market>,
     /// It sets `DesiredCapacity` although its size may vary.
     pub fixes_capacity: bool,
     /// Its `UpdatePolicy` has CloudFormation replace the instances.
@@ -51,20 +56,27 @@ impl Outline {
             tags: tags.collect::<Result<_, _>>()?,
             outputs: entries(&root, &["Outputs"]).map(|(name, _)| name.to_owned()).collect(),
             groups: groups(&root).map(|(id, group)| (id.to_owned(), GroupOutline::of(group))).collect(),
+            eks_addons: of_type(&root, "AWS::EKS::Addon").filter_map(|(_, addon)| addon_version(addon)).collect(),
         }))
     }
 }
 
 impl GroupOutline {
     fn of(group: &Node) -> Self {
-        let size =
-            |name| group.at(&["Properties", name]).filter(|node| node.tag.is_none())?.text()?.parse::<u32>().ok();
+        let size = |name| plain(group.at(&["Properties", name])?)?.parse::<u32>().ok();
         let policy = |path: &[&str]| group.get("UpdatePolicy").and_then(|policy| policy.at(path));
         let replaces =
             policy(&["AutoScalingReplacingUpdate", "WillReplace"]).is_some_and(|will| will.text() != Some("false"));
         let is_fixed = size("MaxSize").is_some() && size("MinSize") == size("MaxSize");
+        let share = |name, usual| match group.at(&["Properties", "MixedInstancesPolicy", "InstancesDistribution", name])
+        {
+            Some(node) => plain(node)?.parse().ok(),
+            None => Some(usual),
+        };
+        let shares = share("OnDemandBaseCapacity", 0).zip(share("OnDemandPercentageAboveBaseCapacity", 100));
         Self {
             max_size: size("MaxSize"),
+            market: shares.map(|(on_demand_base, on_demand_percent)| Market { on_demand_base, on_demand_percent }),
             fixes_capacity: group.at(&["Properties", "DesiredCapacity"]).is_some() && !is_fixed,
             rolls_itself: replaces
                 || ["AutoScalingRollingUpdate", "AutoScalingInstanceRefresh"]
@@ -78,8 +90,22 @@ fn entries<'a>(root: &'a Node, path: &[&str]) -> impl Iterator<Item = (&'a str, 
     root.at(path).into_iter().flat_map(Node::entries).map(|(key, value)| (key.text().unwrap_or_default(), &**value))
 }
 
+/// Its text, unless a function computes it.
+fn plain(node: &Node) -> Option<&str> {
+    node.text().filter(|text| node.tag.is_none() && !text.contains("{{resolve:"))
+}
+
+fn addon_version(addon: &Node) -> Option<(String, String)> {
+    let property = |name| plain(addon.at(&["Properties", name])?).map(str::to_owned);
+    property("AddonName").zip(property("AddonVersion"))
+}
+
+fn of_type<'a>(root: &'a Node, kind: &'a str) -> impl Iterator<Item = (&'a str, &'a Node)> {
+    entries(root, &["Resources"]).filter(move |(_, resource)| resource.get("Type").and_then(Node::text) == Some(kind))
+}
+
 fn groups(root: &Node) -> impl Iterator<Item = (&str, &Node)> {
-    entries(root, &["Resources"]).filter(|(_, resource)| resource.get("Type").and_then(Node::text) == Some(GROUP_TYPE))
+    of_type(root, GROUP_TYPE)
 }
 
 /// The template with `DesiredCapacity` cut out of its groups. An update that leaves it out keeps the current size;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Check, Finding, PodSpec};
 use crate::eks::Insight;
+use crate::eks::addons::Offer;
 use crate::eks::node_groups::{Image, NodeGroup, TEMPLATE_ITEM};
 use crate::kube_version::KubeVersion;
 use crate::node::Node;
@@ -49,6 +50,19 @@ pub fn insights(insights: &[Insight], target: KubeVersion) -> Vec<Finding> {
         Check::EKS_INSIGHT.finds("Insight", name, format!("has not passed: {}", insight.reason), remedy)
     };
     insights.iter().filter(|it| it.target.is_none_or(|version| version.minor <= target.minor)).map(finding).collect()
+}
+
+/// For a version that a stack asks for. `offers` are those for `target`.
+pub fn unfit_addon(name: &str, version: &str, offers: &[Offer], target: KubeVersion) -> Option<Finding> {
+    let detail = format!("is to have the version {version}, which EKS does not offer for Kubernetes {target}");
+    let remedy = match offers.iter().find(|offer| offer.is_default).or(offers.first()) {
+        Some(offer) => format!("have the cluster's stack ask for one that it does, such as {}", offer.version),
+        None => "take the add-on out of the cluster's stack".to_owned(),
+    };
+    offers
+        .iter()
+        .all(|offer| offer.version != version)
+        .then(|| Check::EKS_ADDON.finds("EKS add-on", name, detail, remedy))
 }
 
 /// EKS moves a control plane on only once all its managed node groups are at its present version. `clm` brings those

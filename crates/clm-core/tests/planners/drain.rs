@@ -200,7 +200,7 @@ fn the_kind_of_a_pod_decides_whether_and_when_it_is_evicted() {
         },
         Case {
             description: "do-not-disrupt blocks only its own pod",
-            input: draining(&[Pod { do_not_disrupt: true, ..pod("web-1") }, pod("api-1")], &[]),
+            input: draining(&[Pod { protected_until: Some(jiff::Timestamp::MAX), ..pod("web-1") }, pod("api-1")], &[]),
             expected: &["evict api-1", "default/web-1 has do-not-disrupt", "node-1: evicting"],
         },
         Case {

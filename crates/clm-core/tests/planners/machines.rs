@@ -77,8 +77,14 @@ fn run(input: &Pool) -> Vec<String> {
         inventory.machines.push(Machine { running: spare == Spare::Running, ..machine("spare") });
     }
     let name = "workers".to_owned();
-    let wanted =
-        WantedPool { prefix: name.clone(), name, version: "v2".to_owned(), size: input.size, is_cluster_new: false };
+    let wanted = WantedPool {
+        consent: "spare".to_owned(),
+        prefix: name.clone(),
+        name,
+        version: "v2".to_owned(),
+        size: input.size,
+        is_cluster_new: false,
+    };
     let mut planner = MachinePlanner::new(wanted, inventory);
     let Pool { goal, own_node, unhealthy_cluster, .. } = *input;
     let settings = &input.settings;

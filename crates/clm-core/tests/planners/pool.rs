@@ -66,6 +66,7 @@ fn run(input: &Pool) -> Vec<String> {
         for (index, &state) in states.iter().enumerate() {
             let name = format!("{age}-{}", index + 1);
             instances.push(Instance {
+                is_spot: false,
                 id: machine_id(&name),
                 zone: "zone-a".to_owned(),
                 configuration: age.to_owned(),

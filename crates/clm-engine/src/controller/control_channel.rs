@@ -18,6 +18,9 @@ pub enum Refusal {
     Unavailable(String),
 }
 
+/// A part, such as the registry, and what is wrong with it.
+pub type Problem = (&'static str, String);
+
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
 pub enum Message {
@@ -57,27 +60,18 @@ impl ControlChannel {
         self.handle.clone()
     }
 
-    /// Shows that this process does not act, and turns away what was still to be answered.
-    pub async fn stand_by(&self, problem: Option<String>) {
-        self.stand_by_for(None, problem).await;
-    }
-
     /// Shows that this process has yet to reach the Lease, so that it cannot pass for one that could take over.
     pub fn await_lease(&self, problem: Option<String>) {
         let problems = problem.map(|problem| ("lease", problem)).into_iter().collect();
         self.status.send_replace(Arc::new(Snapshot { standby: true, problems, ..Snapshot::default() }));
     }
 
-    /// [`Self::stand_by`], with the address of the leader.
-    pub async fn stand_by_for(&self, leader: Option<String>, problem: Option<String>) {
-        let problems = problem.map(|problem| ("lease", problem)).into_iter().collect();
-        self.status.send_replace(Arc::new(Snapshot {
-            ready: true,
-            standby: true,
-            leader,
-            problems,
-            ..Snapshot::default()
-        }));
+    /// Shows that this process does not act, and turns away what was still to be answered. With a source that it has
+    /// never been able to read, it is not ready.
+    pub async fn stand_by_for(&self, leader: Option<String>, problem: Option<String>, unread: Option<Problem>) {
+        let ready = unread.is_none();
+        let problems = problem.map(|problem| ("lease", problem)).into_iter().chain(unread).collect();
+        self.status.send_replace(Arc::new(Snapshot { ready, standby: true, leader, problems, ..Snapshot::default() }));
         while self.commands.lock().await.try_recv().is_ok() {}
     }
 }

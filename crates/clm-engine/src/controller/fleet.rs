@@ -83,6 +83,7 @@ impl Fleet {
             known.same_pools =
                 if is_same { (known.same_pools.0, known.same_pools.1.saturating_add(1)) } else { (now, 1) };
             known.may_be_cut = cut.as_ref() == Some(&cluster.id);
+            known.keep_vanished_guards(parts, &mut cluster);
             known.fault = fault.or(parts.provisioner.sources.track(&cluster).err());
             (known.listed, known.absent) = (moment, None);
             known.set(parts, cluster);

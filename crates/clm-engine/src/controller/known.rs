@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use clm_core::cluster::{Cluster, Lifecycle};
 use clm_core::edits::{EditLog, Hashes};
 use clm_core::fleet::Failure;
-use clm_core::registry::MAY_BE_CUT;
+use clm_core::registry::{GUARDS, MAY_BE_CUT};
 use clm_core::state::ClusterState;
 use clm_core::version::{Revision, Version, cluster_hash};
 use clm_core::waiting::{Reason, Wait};
@@ -39,6 +39,8 @@ pub struct Known {
     pub same_pools: (Timestamp, u32),
     /// The registry may have been cut off in its record.
     pub may_be_cut: bool,
+    /// Since when such a record has lacked a block or a window that it had, and in how many polls.
+    pub guard_vanished: Option<(Timestamp, u32)>,
     /// The registry has just stopped listing these, which is no edit yet.
     pub kept_pools: Vec<String>,
     pub failure: Option<Failure>,
@@ -82,6 +84,27 @@ impl Known {
         if is_news {
             self.derive(parts);
         }
+    }
+
+    /// A record that may be cut off keeps its block and its window, until further polls agree that they are gone.
+    pub fn keep_vanished_guards(&mut self, parts: &Parts, listed: &mut Cluster) {
+        let lost = |key: &&str| {
+            let (had, has) = (self.cluster.item(key)?, listed.item(key));
+            has.is_none_or(|has| has != had && had.starts_with(has)).then(|| ((*key).to_owned(), had.to_owned()))
+        };
+        let vanished: Vec<_> = GUARDS.iter().filter(|_| self.may_be_cut).filter_map(lost).collect();
+        let (now, earlier) = (parts.clock.now(), self.guard_vanished.take());
+        let (since, polls) = earlier.unwrap_or((now, 0));
+        let is_agreed = polls >= GRACE_POLLS && time::between(since, now) >= parts.config.interval * GRACE_POLLS;
+        if vanished.is_empty() || is_agreed {
+            return;
+        }
+        if earlier.is_none() {
+            let keys = list_briefly(vanished.iter().map(|(key, _)| key));
+            tracing::warn!(cluster = %listed.id, "{keys} is gone, but holds until {GRACE_POLLS} more polls agree; {MAY_BE_CUT}");
+        }
+        self.guard_vanished = Some((since, polls + 1));
+        listed.config_items.extend(vanished);
     }
 
     /// Shows what has been written since.

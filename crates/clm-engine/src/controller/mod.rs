@@ -38,7 +38,7 @@ use crate::ports::Result;
 use crate::status::Snapshot;
 pub use config::{Config, Filter, Parts};
 use control_channel::Message;
-pub use control_channel::{ControlChannel, Handle, Refusal};
+pub use control_channel::{ControlChannel, Handle, Problem, Refusal};
 pub use drift::SyncOptions;
 use fleet::Fleet;
 use job::{Done, Job};

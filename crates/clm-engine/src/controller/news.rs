@@ -43,7 +43,14 @@ impl Controller {
                 ("peers", peers.map(|peers| self.fleet.peers = peers))
             }
             News::Heads { heads, revisions, error } => {
-                self.fleet.heads.extend(heads);
+                for (track, head) in heads {
+                    match (self.fleet.heads.insert(track.clone(), head.clone()), head) {
+                        (Some(Err(before)), Err(fault)) if before == fault => {}
+                        (_, Err(fault)) => tracing::warn!("the clusters on channel {track} get no update: {fault}"),
+                        (Some(Err(_)), Ok(_)) => tracing::info!("channel {track} is back"),
+                        _ => {}
+                    }
+                }
                 let current = self.fleet.clusters.values().map(|known| &known.cluster.status.current_version);
                 let running = self.jobs.values().map(|job| job.release.id.as_str());
                 let in_use: BTreeSet<&str> = current.map(|it| Version::revision_of(it)).chain(running).collect();

@@ -32,7 +32,7 @@ async fn check_pools(update: &UpdateContext<'_>, rendering: &Rendering, contents
         change = change.or(pools.backend.check(&pools.specs(&rendering.pools)).await?);
     }
     match change {
-        Some(change) => update.check_version_change(change, contents).await,
+        Some(change) => update.check_version_change(change, rendering.cluster_stack.as_ref(), contents).await,
         None => Ok(()),
     }
 }

@@ -66,6 +66,7 @@ impl<'a> Backend<'a> for Plugin<'a> {
                 plan.refuse(why);
             }
             let planner = MachinePlanner::new(self.wanted(name, Some(spec)), inventory.clone());
+            planner.objections(&nodes, Goal::Replace).into_iter().for_each(|why| plan.refuse(why));
             let mut members = planner.members(&nodes);
             let wanted = if surges { spec.pool.min_size as usize } else { members.len() };
             members.retain(|member| surges || nodes.of(&member.id).is_some());
@@ -184,6 +185,7 @@ impl Plugin<'_> {
             version: spec.and_then(boot_of).map(BootSpec::version).unwrap_or_default(),
             size: self.listed(name).and_then(|pool| pool.min_size.try_into().ok()).unwrap_or(u32::MAX),
             is_cluster_new: self.update.is_new(),
+            consent: self.update.cluster().item(machines::CONSENT_ITEM).unwrap_or_default().to_owned(),
         }
     }
 

@@ -196,18 +196,23 @@ impl<'a> UpdateContext<'a> {
         })
     }
 
-    /// The operator has put this revision's id, or with one source the start of it, in the config item.
-    pub fn allows_hazards(&self) -> bool {
+    /// The operator has put this revision's id, or with one source the start of it, in the config item. If resources
+    /// follow it, this must be one of them. `resource` is a stack's name, or that and a logical id with `/` between.
+    pub fn allows_hazard(&self, resource: &str) -> bool {
         const SHORTEST_ID: usize = 7;
         let revision = &self.request.revision;
-        let names =
-            |id: &str| id == revision || id.len() >= SHORTEST_ID && revision.starts_with(id) && !revision.contains(';');
-        self.request.cluster.item("allow_destructive_changes").is_some_and(|id| names(id.trim()))
+        let item = self.request.cluster.item("allow_destructive_changes").unwrap_or_default();
+        let words: Vec<&str> =
+            item.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty()).collect();
+        let Some((id, named)) = words.split_first() else { return false };
+        let is_revision =
+            id == revision || id.len() >= SHORTEST_ID && revision.starts_with(id) && !revision.contains(';');
+        is_revision && (named.is_empty() || named.contains(&resource))
     }
 
-    pub fn refusal(&self, what: &str, hazards: &str) -> TaskError {
-        let advice =
-            format!("To allow that, set the config item allow_destructive_changes to {}", self.request.revision);
+    pub fn refusal(&self, what: &str, hazards: &str, resources: &[String]) -> TaskError {
+        let value = format!("{} {}", self.request.revision, resources.join(" "));
+        let advice = format!("To allow that, set the config item allow_destructive_changes to {value}");
         format!("{what} is refused: {hazards}. {advice}").into()
     }
 }

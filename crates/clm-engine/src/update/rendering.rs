@@ -20,6 +20,7 @@ fn heavy<T>(work: impl FnOnce() -> T) -> T {
 impl UpdateContext<'_> {
     pub(super) async fn gather_facts(&mut self) -> Result<(), TaskError> {
         loop {
+            self.input.facts.secrets = self.task.secrets();
             let findings = heavy(|| self.input.settle_items()).findings;
             if self.is_final(&findings).await? {
                 break;
@@ -39,6 +40,7 @@ impl UpdateContext<'_> {
 
     pub(super) async fn render(&mut self, provisional: bool) -> Result<Rendering, TaskError> {
         loop {
+            self.input.facts.secrets = self.task.secrets();
             let rendering = heavy(|| self.input.render(provisional));
             if self.is_final(&rendering.findings).await? {
                 return Ok(rendering);
@@ -49,6 +51,7 @@ impl UpdateContext<'_> {
     /// Answers the lookups. Only a rendering that had none is judged.
     async fn is_final(&mut self, findings: &Findings) -> Result<bool, TaskError> {
         let task = self.task;
+        findings.secrets.iter().for_each(|secret| task.keep_secret(secret.expose()));
         for lookup in &findings.lookups {
             let what = format!("look up {lookup}");
             let failure = match (self.account().map(|it| it.cloud), lookup) {

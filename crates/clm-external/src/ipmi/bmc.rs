@@ -40,34 +40,35 @@ impl Bmc {
     }
 
     /// ipmitool ends with 0 after some failures, so its words are what counts.
-    async fn chassis(&self, words: &[&str], success: &str) -> Result<String, String> {
+    async fn run(&self, words: &[&str], success: &str) -> Result<String, String> {
         let mut command = tokio::process::Command::new("ipmitool");
-        command.args(&self.arguments).arg("chassis").args(words).stdin(Stdio::null()).kill_on_drop(true);
+        command.args(&self.arguments).args(words).stdin(Stdio::null()).kill_on_drop(true);
         let output = command.output().await.map_err(|error| format!("cannot run ipmitool: {error}; install it"))?;
         let [stdout, stderr] =
             [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
         if output.status.success() && stdout.contains(success) {
             return Ok(stdout);
         }
-        Err(format!(
-            "`chassis {}` failed on {}: {}",
-            words.join(" "),
-            self.id,
-            stderr.lines().last().unwrap_or(&stdout)
-        ))
+        Err(format!("`{}` failed on {}: {}", words.join(" "), self.id, stderr.lines().last().unwrap_or(&stdout)))
     }
 
     pub async fn is_on(&self) -> Result<bool, String> {
-        Ok(!self.chassis(&["power", "status"], "Chassis Power is").await?.ends_with("off"))
+        Ok(!self.run(&["chassis", "power", "status"], "Chassis Power is").await?.ends_with("off"))
+    }
+
+    /// The system's GUID in hex, with its bytes as they come. It is empty if the controller has none to give.
+    pub async fn uuid(&self) -> String {
+        let bytes = self.run(&["raw", "0x06", "0x37"], "").await.unwrap_or_default();
+        Some(bytes.split_whitespace().collect::<String>()).filter(|hex| hex.len() == 32).unwrap_or_default()
     }
 
     /// For the next boot only. A controller may refuse to cycle a machine that is off.
     pub async fn boot_from_network(&self, is_on: bool) -> Result<(), String> {
-        self.chassis(&[&["bootdev", "pxe"], self.boot_options].concat(), "Set Boot Device to pxe").await?;
-        self.chassis(&["power", if is_on { "cycle" } else { "on" }], "Chassis Power Control").await.map(drop)
+        self.run(&[&["chassis", "bootdev", "pxe"], self.boot_options].concat(), "Set Boot Device to pxe").await?;
+        self.run(&["chassis", "power", if is_on { "cycle" } else { "on" }], "Chassis Power Control").await.map(drop)
     }
 
     pub async fn power_off(&self) -> Result<(), String> {
-        self.chassis(&["power", "off"], "Chassis Power Control").await.map(drop)
+        self.run(&["chassis", "power", "off"], "Chassis Power Control").await.map(drop)
     }
 }

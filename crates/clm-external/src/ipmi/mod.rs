@@ -14,6 +14,8 @@ use rack::Slot;
 
 /// In a machine's folder: what it was last installed with.
 const VERSION_FILE: &str = ".version";
+/// Likewise, the UUID of the hardware that was installed.
+const UUID_FILE: &str = ".uuid";
 const ASKED_AT_ONCE: usize = 16;
 
 /// They come from the environment, so that no registry record can name a file.
@@ -24,22 +26,38 @@ pub struct Folders {
 }
 
 /// Each file is whole or as it was, since a machine may be fetching it.
-fn write_files(folder: &Path, machine: &str, pool: &PoolPart) -> std::io::Result<()> {
+fn write_files(folder: &Path, machine: &str, uuid: &str, pool: &PoolPart) -> std::io::Result<()> {
     std::fs::create_dir_all(folder)?;
-    for (name, text) in
-        pool.files.iter().map(|(name, text)| (name.as_str(), text)).chain([(VERSION_FILE, &pool.version)])
+    for (name, text) in pool
+        .files
+        .iter()
+        .map(|(name, text)| (name.as_str(), text.as_str()))
+        .chain([(UUID_FILE, uuid), (VERSION_FILE, &pool.version)])
     {
         let (path, new) = (folder.join(Path::new(name).file_name().unwrap_or_default()), folder.join(".new"));
         std::fs::write(&new, text.replace("@MACHINE@", machine).replace("@VERSION@", &pool.version))?;
         std::fs::rename(new, path)?;
     }
     for entry in std::fs::read_dir(folder)? {
-        let (entry, is_wanted) = (entry?, |name: &str| name == VERSION_FILE || pool.files.contains_key(name));
+        let (entry, is_wanted) =
+            (entry?, |name: &str| [VERSION_FILE, UUID_FILE].contains(&name) || pool.files.contains_key(name));
         if entry.file_type()?.is_file() && !entry.file_name().to_str().is_some_and(is_wanted) {
             std::fs::remove_file(entry.path())?;
         }
     }
     Ok(())
+}
+
+/// Whether it is on, and its UUID.
+async fn inspect(bmc: &Bmc) -> Result<(bool, String), String> {
+    Ok((bmc.is_on().await?, bmc.uuid().await))
+}
+
+/// `None` also if the id has come to lead to other hardware since.
+fn installed_version(folder: &Path, uuid: &str) -> Option<String> {
+    let installed = std::fs::read_to_string(folder.join(UUID_FILE)).unwrap_or_default();
+    let is_same = installed.is_empty() || uuid.is_empty() || installed == uuid;
+    std::fs::read_to_string(folder.join(VERSION_FILE)).ok().filter(|_| is_same)
 }
 
 impl Folders {
@@ -59,17 +77,16 @@ impl Folders {
         match (request.command, &request.pool) {
             (Command::List, _) => {
                 let bmcs = slots.iter().map(bmc).collect::<Result<Vec<_>, _>>()?;
-                let power: Vec<_> = stream::iter(&bmcs).map(Bmc::is_on).buffered(ASKED_AT_ONCE).collect().await;
+                let power: Vec<_> = stream::iter(&bmcs).map(inspect).buffered(ASKED_AT_ONCE).collect().await;
                 // One dead controller must not stop the rack, and a wrong password must not wait for a drained node.
                 if let Some(Err(why)) = power.first().filter(|_| power.iter().all(Result::is_err)) {
                     return Err(format!("no machine's controller answers: {why}"));
                 }
-                let machine = |(slot, power): (&Slot, Result<bool, String>)| Machine {
-                    id: slot.id.clone(),
-                    pool: slot.pool.clone(),
-                    zone: String::new(),
-                    version: std::fs::read_to_string(folder(slot).join(VERSION_FILE)).ok(),
-                    running: power.unwrap_or(true),
+                let machine = |(slot, found): (&Slot, Result<(bool, String), String>)| {
+                    let (running, uuid) = found.unwrap_or((true, String::new()));
+                    let (id, pool, version) =
+                        (slot.id.clone(), slot.pool.clone(), installed_version(&folder(slot), &uuid));
+                    Machine { id, pool, zone: String::new(), version, running, uuid: Some(uuid) }
                 };
                 Ok(Some(Inventory {
                     replacement: Replacement::InPlace,
@@ -79,8 +96,8 @@ impl Folders {
             (Command::Install, Some(pool)) => {
                 let (slot, controller) = named().map_err(str::to_owned).and_then(|slot| Ok((slot, bmc(slot)?)))?;
                 // Asked first, so that a controller which does not answer leaves the files as they were.
-                let is_on = controller.is_on().await?;
-                write_files(&folder(slot), &slot.id, pool)
+                let (is_on, uuid) = inspect(&controller).await?;
+                write_files(&folder(slot), &slot.id, &uuid, pool)
                     .map_err(|error| format!("cannot write to {}: {error}", folder(slot).display()))?;
                 controller.boot_from_network(is_on).await.map(|()| None)
             }

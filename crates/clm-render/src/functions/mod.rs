@@ -17,6 +17,7 @@ pub use keys::json_string;
 pub use text::decode_base64;
 
 use crate::facts::{Facts, InstanceType, Lookup};
+use crate::taint::Taint;
 
 type Outcome = Result<Value, String>;
 type Function = fn(&[Value]) -> Outcome;
@@ -34,11 +35,12 @@ pub struct Library<'a> {
     facts: &'a Facts,
     /// The questions that the facts did not answer.
     pub(crate) asked: RefCell<BTreeSet<Lookup>>,
+    pub(crate) taint: Taint,
 }
 
 impl<'a> Library<'a> {
     pub fn new(facts: &'a Facts) -> Self {
-        Self { facts, asked: RefCell::default() }
+        Self { facts, asked: RefCell::default(), taint: Taint::new(&facts.secrets) }
     }
 
     fn ask(&self, lookup: Lookup) -> String {
@@ -76,5 +78,9 @@ impl Functions for Library<'_> {
             }
             _ => pure(name).ok_or("only a component's manifests can call it")?(args),
         }
+    }
+
+    fn review(&self, name: &str, args: &[Value], result: Outcome) -> Outcome {
+        self.taint.follow_call(name, args, result)
     }
 }

@@ -57,6 +57,8 @@ impl Default for Delays {
 pub struct Faults {
     /// A resource with this logical id cannot be created or updated.
     pub failing_resource: Option<String>,
+    /// A change set with this logical id fails its early validation.
+    pub invalid_resource: Option<String>,
     pub rollbacks_fail: bool,
     pub zones_without_capacity: BTreeSet<String>,
     pub impaired_zones: BTreeSet<String>,

@@ -19,6 +19,7 @@ pub struct Group {
     pub template: (String, usize),
     /// With a mixed instances policy: the types, and the share that is on demand.
     pub mixed: Option<(Vec<String>, u32)>,
+    pub on_demand_base: u32,
     pub classic_balancers: Vec<String>,
     pub target_groups: Vec<String>,
     pub tags: Strings,
@@ -106,6 +107,10 @@ impl Group {
         !self.classic_balancers.is_empty() || !self.target_groups.is_empty()
     }
 
+    fn on_demand(&self) -> u32 {
+        self.instances.iter().filter(|instance| !instance.spot).count() as u32
+    }
+
     fn in_zone(&self, zone: &str) -> usize {
         self.instances.iter().filter(|instance| instance.zone == zone).count()
     }
@@ -147,6 +152,7 @@ impl Account {
         let rolls = rolls_itself && std::mem::replace(&mut group.template, template.clone()) != template;
         let on_demand = number(&mixed["InstancesDistribution"]["OnDemandPercentageAboveBaseCapacity"]).unwrap_or(100);
         (group.name, group.template) = (name.to_owned(), template);
+        group.on_demand_base = number(&mixed["InstancesDistribution"]["OnDemandBaseCapacity"]).unwrap_or(0);
         group.mixed = mixed.is_object().then(|| (texts(&mixed["LaunchTemplate"]["Overrides"]), on_demand));
         group.zones = Some(texts(&properties["AvailabilityZones"]))
             .filter(|zones| !zones.is_empty())
@@ -239,8 +245,8 @@ impl Account {
             .or(data["InstanceType"].as_str())
             .unwrap_or_default()
             .to_owned();
-        let spot =
-            (self.serial * 50 % 100) as u32 >= on_demand || data["InstanceMarketOptions"]["MarketType"] == "spot";
+        let spot = (self.serial * 50 % 100) as u32 >= on_demand && group.on_demand() >= group.on_demand_base
+            || data["InstanceMarketOptions"]["MarketType"] == "spot";
         let (template, joins) = (group.template.clone(), !image.contains("broken") && !fails_to_boot);
         group.instances.push(Instance {
             id: self.next_id("i"),
@@ -291,6 +297,12 @@ impl Account {
                 .is_some_and(|(most, fewest)| most - fewest > 1);
             if is_uneven && launches && !group.suspended.contains("AZRebalance") && self.launch(group) {
                 self.scale_in(group, "AZRebalance");
+            }
+            let lacks_base = launches && group.launching.is_empty() && group.on_demand() < group.on_demand_base;
+            if let Some(at) = group.instances.iter().position(|instance| instance.spot && lacks_base)
+                && self.launch(group)
+            {
+                self.ended.push(Ended { instance: group.instances.remove(at), cause: "the on-demand base" });
             }
             let is_balanced = group.is_balanced();
             for instance in &mut group.instances {

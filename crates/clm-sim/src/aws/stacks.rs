@@ -57,6 +57,12 @@ impl Difference {
         NAMING.contains(&property)
     }
 
+    /// For a property whose own text is the same, the first resource that it refers to.
+    pub fn cause(&self, property: &str) -> Option<&str> {
+        let (before, after) = (&self.before.as_ref()?.properties[property], &self.after.as_ref()?.properties[property]);
+        references(after).into_iter().next().filter(|_| before == after)
+    }
+
     pub fn replaces(&self) -> bool {
         self.before.is_some() && self.properties.iter().any(|property| Self::recreates(property))
     }

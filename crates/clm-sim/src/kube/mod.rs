@@ -29,6 +29,8 @@ pub struct App {
     pub spreads: bool,
     /// Its claims are bound to volumes on its pods' nodes.
     pub has_local_volumes: bool,
+    /// Its claims are bound to volumes in this zone.
+    pub zone: Option<String>,
 }
 
 impl App {
@@ -41,7 +43,15 @@ impl App {
             owner = Owner { kind: "ReplicaSet".to_owned(), name: format!("{name}-h"), ..owner };
         }
         let template = Pod { namespace: "default".to_owned(), labels, owner: Some(owner), ..Pod::default() };
-        Self { replicas, template, crashes: false, max_unavailable: 0, spreads: false, has_local_volumes: false }
+        Self {
+            replicas,
+            template,
+            crashes: false,
+            max_unavailable: 0,
+            spreads: false,
+            has_local_volumes: false,
+            zone: None,
+        }
     }
 }
 

@@ -70,6 +70,7 @@ impl Cluster {
             node.is_ready()
                 && node.labels.get("pool").is_none_or(|pool| pool != "master")
                 && (pod.tolerates_cordon || is_open)
+                && self.app_of(pod).and_then(|app| app.zone.as_ref()).is_none_or(|zone| node.provider_id.contains(zone))
                 && !(spreads && has_sibling())
         };
         let load = |node: &Node| self.pods.iter().filter(|pod| pod.node == node.name).count();

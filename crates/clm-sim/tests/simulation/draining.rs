@@ -186,7 +186,7 @@ async fn pods_that_keep_arriving_do_not_keep_the_drain_alive() {
 async fn a_job_gets_its_time_and_do_not_disrupt_blocks_with_a_warning_up_front() {
     let scene = Scene::new(&["a"], |cluster| {
         add(cluster, "batch", "Job", 1, None);
-        cluster.place(Pod { do_not_disrupt: true, ..bare("precious") });
+        cluster.place(Pod { protected_until: Some(jiff::Timestamp::MAX), ..bare("precious") });
     })
     .await;
     let (report, _) = scene
@@ -268,7 +268,7 @@ async fn what_would_be_lost_is_refused_before_anything_changes() {
         (true, false, &["default/loose needs --force"]),
         (false, true, &["default/cache-0 needs --delete-emptydir-data"]),
     ] {
-        scene.protections = Protections { ownerless_pods, empty_dirs, local_volumes: false };
+        scene.protections = Protections { ownerless_pods, empty_dirs, ..Protections::default() };
         let refusal = scene.try_drain(&["a"]).await.unwrap_err().to_string();
         let mut named: Vec<&str> = refusal.lines().skip(1).flat_map(|line| line.trim().split(':').next()).collect();
         named.sort();
@@ -290,4 +290,15 @@ async fn a_blocked_pod_shows_when_forcing_will_take_it() {
         .await;
     let forced = scene.world.look(|state| state.changes.iter().find(|(_, what)| what == "force web-0").unwrap().0);
     assert!(forced >= shown.unwrap() && between(shown.unwrap(), forced).as_secs() <= 1, "{shown:?} {forced}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_is_protected_for_a_time_goes_when_that_is_over() {
+    let scene = Scene::new(&["a"], |cluster| {
+        let protected_until = Some(clm_core::time::after(cluster.now, crate::support::minutes(10)));
+        cluster.place(Pod { protected_until, ..bare("precious") });
+    })
+    .await;
+    let (reports, seconds) = scene.drain(&["a"]).await;
+    assert!(reports[0].stage == DrainStage::Drained && (400..700).contains(&seconds), "{seconds}");
 }

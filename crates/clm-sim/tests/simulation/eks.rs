@@ -273,3 +273,28 @@ async fn a_pool_that_leaves_the_registry_during_its_roll_is_released() {
     rig.reach(&rig.first).await;
     assert_eq!(rig.world.look(|state| (own_images(state).len(), state.violations.len())), (3, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stack_with_an_add_on_that_does_not_fit_is_refused_before_its_control_plane_moves() {
+    let cluster = clm_core::cluster::Cluster { provider: "eks".into(), ..clm_sim::sample::cluster("test", Vec::new()) };
+    let rig =
+        Rig::unborn(vec![cluster], &[("kubernetes_version", "'1.34'"), ("proxy", "v1.34.0-eksbuild.1")], |_| {}).await;
+    let resources = "  Plane: {Type: AWS::EKS::Cluster, Properties: {Name: test, Version: '{{ .Cluster.ConfigItems.kubernetes_version }}'} }
+  Proxy:
+    Type: AWS::EKS::Addon
+    Properties: {ClusterName: !Ref Plane, AddonName: kube-proxy, AddonVersion: {{ .Cluster.ConfigItems.proxy }} }
+Outputs:";
+    let first = rig.fleet.repository.commit("main", |files| {
+        files.insert("cluster/cluster.yaml".into(), files["cluster/cluster.yaml"].replace("Outputs:", resources));
+    });
+    rig.world.edit(|state| state.aws.addon_versions.push(("kube-proxy", "v1.35.0-eksbuild.7", 35..=35)));
+    rig.reach(&first).await;
+    let minor = || rig.world.look(|state| state.aws.eks_clusters["test"].minor);
+    set(&rig, &[("kubernetes_version", "'1.35'"), ("proxy", "v1.35.0-eksbuild.99")]);
+    let problem = rig.failure("test").await;
+    assert!(problem.contains("does not offer for Kubernetes 1.35") && problem.contains("eksbuild.7"), "{problem}");
+    assert_eq!(minor(), 34);
+    rig.reach(&set(&rig, &[("proxy", "v1.35.0-eksbuild.7")])).await;
+    set(&rig, &[("kubernetes_version", "'1.34'")]);
+    assert!(rig.failure("test").await.contains("as in version:kube-apiserver") && minor() == 35);
+}

@@ -7,13 +7,14 @@ use serde_json::json;
 
 use crate::support::{Rig, pass, pool};
 
+/// As the Go CLM's channels have it.
 const PROVISIONERS: &str = "
 {apiVersion: karpenter.sh/v1, kind: NodePool, metadata: {name: {{ .NodePool.Name }} }}
 ---
 apiVersion: karpenter.k8s.aws/v1
 kind: EC2NodeClass
 metadata: {name: {{ .NodePool.Name }} }
-spec: {userData: boot, amiSelectorTerms: [{id: {{ .NodePool.ConfigItems.node_image }} }]}
+spec: {tags: {node.kubernetes.io/node-pool: burst}, userData: boot, amiSelectorTerms: [{id: {{ .NodePool.ConfigItems.node_image }} }]}
 ";
 
 /// With three machines in the pool `burst`, and a NodePool that is someone else's.
@@ -80,31 +81,103 @@ async fn nodes_unlike_their_class_are_drained_one_at_a_time() {
     rig.assert_clean();
 }
 
+/// The status that Karpenter would write is in the template, since the simulation keeps objects as they are applied.
+const WITH_ALIAS: &str = "
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata: {name: burst, annotations: {karpenter.sh/nodepool-hash: new, karpenter.sh/nodepool-hash-version: v4} }
+status: {conditions: [{type: Ready, status: 'True'}]}
+---
+apiVersion: karpenter.k8s.aws/v1
+kind: EC2NodeClass
+metadata: {name: burst}
+spec: {userData: wrapped, amiSelectorTerms: [{alias: al2023@latest}] TAGS}
+status:
+  amis: [{id: {{ .NodePool.ConfigItems.node_image }} }]
+  conditions: [{type: Ready, status: '{{ if eq .NodePool.ConfigItems.node_image \"none\" }}False{{ else }}True{{ end }}', message: no AMI}]
+";
+
+/// Each machine has a NodeClaim with the hash of an earlier Karpenter.
+async fn with_claims(items: &[(&str, &str)], is_tagged: bool) -> Rig {
+    let rig = rig(items).await;
+    rig.world.edit(|state| {
+        if !is_tagged {
+            state.aws.group("burst").unwrap().tags.remove("node.kubernetes.io/node-pool");
+        }
+        for instance in state.aws.groups["burst"].instances.clone() {
+            let hash = json!({"karpenter.sh/nodepool-hash": "old", "karpenter.sh/nodepool-hash-version": "v3"});
+            let claim = json!({
+                "metadata": {"labels": {"karpenter.sh/nodepool": "burst"}, "annotations": hash},
+                "spec": {"nodeClassRef": {"name": "burst"}},
+                "status": {"providerID": format!("aws:///a/{}", instance.id), "imageID": instance.image},
+            });
+            state.kube.objects.insert(("NodeClaim".into(), String::new(), instance.id), claim);
+        }
+    });
+    let text = WITH_ALIAS.replace("TAGS", if is_tagged { ", tags: {node.kubernetes.io/node-pool: burst}" } else { "" });
+    let commit = rig.fleet.repository.commit("main", |files| {
+        files.insert("cluster/node-pools/worker-karpenter/provisioners.yaml".into(), text);
+    });
+    rig.reach(&commit).await;
+    rig
+}
+
+fn disruption(rig: &Rig) -> serde_json::Value {
+    let key = ("NodePool".to_owned(), String::new(), "burst".to_owned());
+    rig.world.look(|state| state.kube.objects[&key]["spec"]["disruption"].clone())
+}
+
 #[tokio::test(start_paused = true)]
-async fn where_karpenter_picks_the_image_only_drifted_claims_count_and_clc_only_marks() {
-    let rig = rig(&[("karpenter_ami_family_alias", "al2023@latest"), ("update_strategy", "clc")]).await;
+async fn by_default_the_claims_decide_and_karpenter_is_kept_from_replacing_nodes_itself() {
+    assert!(disruption(&rig(&[]).await).is_null(), "the Go CLM's pools stay as they are");
+    for is_tagged in [false, true] {
+        let rig = with_claims(&[], is_tagged).await;
+        assert_eq!(rig.times("terminate"), []);
+        let budgets = json!([{"nodes": "10%"}, {"nodes": "0", "reasons": ["Drifted"]}]);
+        assert_eq!(disruption(&rig), json!({"consolidateAfter": "0s", "budgets": budgets}));
+        rig.image("none");
+        assert!(rig.failure("test").await.contains("EC2NodeClass burst is not Ready: no AMI"));
+        rig.reach(&rig.image("ami-v2")).await;
+        assert_eq!(rig.images(), ["ami-v2", "ami-v2", "ami-v2", "ami-v1"]);
+        rig.assert_clean();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_clc_a_drifted_claim_is_only_marked() {
+    let rig = with_claims(&[("update_strategy", "clc")], false).await;
     let drifted = rig.world.edit(|state| {
         let id = state.aws.groups["burst"].instances[1].id.clone();
-        let status =
-            json!({"providerID": format!("aws:///a/{id}"), "conditions": [{"type": "Drifted", "status": "True"}]});
-        state.kube.objects.insert(
-            ("NodeClaim".into(), String::new(), "c".into()),
-            json!({"metadata": {"labels": {"karpenter.sh/nodepool": "burst"}}, "status": status}),
-        );
+        let claim = state.kube.objects.get_mut(&("NodeClaim".into(), String::new(), id.clone())).unwrap();
+        claim["status"]["conditions"] = json!([{"type": "Drifted", "status": "True"}]);
         id
     });
-    rig.image("ami-v2");
+    rig.release("v2");
     rig.until_waiting("test", Reason::Delegated).await;
-    let marked = rig.world.look(|state| {
-        state
-            .kube
-            .nodes
-            .values()
-            .filter(|node| !node.taints.is_empty())
-            .map(|node| node.machine_id().to_owned())
-            .collect::<Vec<_>>()
+    let marked: Vec<String> = rig.world.look(|state| {
+        let tainted = state.kube.nodes.values().filter(|node| !node.taints.is_empty());
+        tainted.map(|node| node.machine_id().to_owned()).collect()
     });
     assert_eq!((marked, rig.times("terminate")), (vec![drifted], vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_not_to_be_disrupted_stays_until_its_annotation_goes() {
+    let rig = rig(&[]).await;
+    let name = rig.world.look(|state| clm_sim::node_name(&state.aws.groups["burst"].instances[0].id));
+    let annotate = |value: &str| {
+        let annotation = [("karpenter.sh/do-not-disrupt".to_owned(), value.to_owned())];
+        rig.world.edit(|state| state.kube.edit_node(&name, |node| node.annotations.extend(annotation)));
+    };
+    let pods = || rig.world.look(|state| state.kube.pods.iter().filter(|pod| pod.node == name).count());
+    annotate("true");
+    let (before, commit) = (pods(), rig.image("ami-v2"));
+    pass(30).await;
+    assert!(rig.times("terminate").len() == 2 && pods() >= before);
+    assert!(rig.view("test").to_string().contains("karpenter.sh/do-not-disrupt"), "{}", rig.view("test"));
+    annotate("false");
+    rig.reach(&commit).await;
+    assert_eq!(rig.times("terminate").len(), 3);
 }
 
 #[tokio::test(start_paused = true)]

@@ -19,6 +19,7 @@ mod karpenter;
 mod lost_state;
 mod machines;
 mod places;
+mod placing;
 mod planning;
 mod promotion;
 mod proving;

@@ -95,9 +95,12 @@ async fn a_change_that_would_end_machines_is_refused_unless_allowed_for_that_rev
         edit(&rig, WORKER_STACK, from, to);
         let commit = rig.image("ami-v2");
         let problem = rig.failure("test").await;
-        assert!(problem.contains(words) && problem.ends_with(&commit), "{problem}");
+        assert!(problem.contains(words) && problem.ends_with(&format!("{commit} {POOL_STACK}/Group0")), "{problem}");
+        rig.set_item("test", "allow_destructive_changes", &format!("{commit} {POOL_STACK}/LaunchTemplate"));
+        pass(45).await;
         assert!(rig.world.look(|state| state.ended.is_empty() && state.aws.change_sets.is_empty()));
-        rig.set_item("test", "allow_destructive_changes", &commit);
+        let named = if words.contains("delete") { String::new() } else { format!(", {POOL_STACK}/Group0") };
+        rig.set_item("test", "allow_destructive_changes", &format!("{commit}{named}"));
         rig.reach(&commit).await;
         assert!(rig.world.look(|state| !state.violations.is_empty()), "the checker sees what the refusal prevents");
     }

@@ -54,7 +54,7 @@ enum Command {
 async fn run(Cli { command, kubeconfig, .. }: Cli) -> anyhow::Result<ExitCode> {
     let task = Task::new(Clock::System, clm::signals::on_signal()?, Arc::new(()));
     let api: Arc<dyn ClusterApi> = Arc::new(match kubeconfig {
-        Some(path) => Session::for_user(Some(&path), None).await?,
+        Some(path) => Session::for_user(Some(&path), None)?,
         None => Session::in_cluster().map_err(|error| error.during("give --kubeconfig outside a cluster"))?,
     });
     let groups = AutoScaling::from_environment().await?;

@@ -1,16 +1,18 @@
 //! `clm controller`.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use clm_engine::controller::{ControlChannel, Controller};
+use anyhow::{Context, Result, anyhow};
+use clm_engine::controller::{ControlChannel, Controller, Problem};
 use clm_engine::ports::StateStore;
 use clm_engine::status::Observer;
 use clm_engine::{Clock, Fence};
 use clm_kube::Lease;
 use clm_sources::ReadOnly;
-use clm_web::Web;
+use clm_web::{Access, Readers, ServingCertificate, TokenList, Web};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::flags::{Daemon, Inputs, Updates};
@@ -18,6 +20,7 @@ use crate::wiring::{Archive, Wiring};
 
 /// Between a term that could not begin and the next attempt, which leaves the other replicas their chance.
 const RETRY: Duration = Duration::from_secs(5);
+const SOURCE_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,17 +42,30 @@ struct Process {
     shutdown: CancellationToken,
 }
 
+fn access(daemon: &Daemon, bound: SocketAddr) -> Result<Access> {
+    if let Some(path) = &daemon.api_token_file {
+        TokenList::read(path).map_err(|fault| anyhow!(fault))?;
+    }
+    let files = daemon.tls_cert_file.clone().zip(daemon.tls_key_file.clone());
+    let certificate = files.map(|(chain, key)| ServingCertificate::new(chain, key)).transpose();
+    Ok(Access {
+        readers: match bound.ip().is_loopback() {
+            _ if daemon.open_status => Readers::Anybody,
+            true => Readers::Local,
+            false => Readers::Nobody,
+        },
+        token_file: daemon.api_token_file.clone(),
+        webhook_secret_file: daemon.webhook_secret_file.clone(),
+        certificate: certificate.map_err(|fault| anyhow!("cannot serve TLS: {fault}"))?.map(Arc::new),
+    })
+}
+
 pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     let (shutdown, dry_run) = (super::on_signal()?, updates.dry_run);
     let state_dir = if dry_run { inputs.state_dir(&daemon)? } else { inputs.settled_state_dir(&daemon)? };
     let wiring =
         inputs.wire(Some(&updates), if dry_run { Archive::Read(&state_dir) } else { Archive::Keep(&state_dir) })?;
-    let files = [
-        inputs.registry_file()?,
-        daemon.api_token_file.as_deref(),
-        daemon.webhook_secret_file.as_deref(),
-        daemon.notify_url_file.as_deref(),
-    ];
+    let files = [inputs.registry_file()?, daemon.webhook_secret_file.as_deref(), daemon.notify_url_file.as_deref()];
     for path in files.into_iter().flatten() {
         std::fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
     }
@@ -58,17 +74,25 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     }
     let (metrics, control, listener) =
         (super::metrics()?, ControlChannel::default(), super::listen(&daemon.listen).await?);
-    let address = daemon.address_for_replicas(listener.local_addr()?.port());
+    let bound = listener.local_addr()?;
+    let access = access(&daemon, bound)?;
+    // No other pod could reach an address on loopback.
+    let address = if bound.ip().is_loopback() && std::env::var("POD_IP") != Ok(bound.ip().to_string()) {
+        daemon.advertise_address.clone()
+    } else {
+        daemon.address_for_replicas(bound.port())
+    };
     let (store, lease) = daemon.state(&state_dir, !dry_run, address).await?;
-    tracing::info!("listening on http://{}", listener.local_addr()?);
-    let (token_file, webhook_secret_file) = (daemon.api_token_file.clone(), daemon.webhook_secret_file.clone());
+    tracing::info!("listening on {}://{bound}", if access.certificate.is_some() { "https" } else { "http" });
+    if access.readers == Readers::Nobody && access.token_file.is_none() {
+        tracing::warn!("nobody can read the status page or the API; give --api-token-file, or --open-status");
+    }
     let web = Web {
         controller: control.handle(),
         metrics: metrics.clone(),
         processes: Some(wiring.processes.clone()),
         clock: Clock::System,
-        token_file,
-        webhook_secret_file,
+        access,
     };
     let store = if dry_run { Arc::new(ReadOnly(store)) } else { store };
     let process = Process { daemon, wiring, dry_run, store, observer: metrics, control, shutdown };
@@ -87,8 +111,35 @@ impl Process {
         Ok(())
     }
 
+    /// Tries the channel and the registry until each has answered, and tells what has not yet. A replica that could
+    /// not lead must not pass for ready, or an upgrade would put it in the place of one that can.
+    fn try_sources(&self) -> watch::Receiver<Option<Problem>> {
+        let (sender, receiver) = watch::channel(Some(("channel", "it has yet to be fetched".to_owned())));
+        let (sources, registry) = (self.wiring.provisioner.sources.clone(), self.wiring.registry.clone());
+        let pause = self.daemon.interval.min(SOURCE_RETRY);
+        let attempts = async move {
+            loop {
+                let (part, error) = match sources.refresh().await {
+                    Ok(()) => match registry.list().await {
+                        Ok(_) => return sender.send_replace(None),
+                        Err(error) => ("registry", error),
+                    },
+                    Err(error) => ("channel", error),
+                };
+                let problem = Some((part, error.message.clone()));
+                if sender.send_replace(problem.clone()) != problem {
+                    tracing::error!("this replica is not ready, since it cannot read the {part}: {error}");
+                }
+                tokio::time::sleep(pause).await;
+            }
+        };
+        tokio::spawn(self.shutdown.clone().run_until_cancelled_owned(attempts));
+        receiver
+    }
+
     /// Each term starts from the stored state, and remembers nothing of the one before.
     async fn take_turns(&self, mut lease: Lease) -> Result<()> {
+        let sources = self.try_sources();
         let (mut last_problem, mut has_reached_it) = (None, false);
         self.control.await_lease(None);
         while !self.shutdown.is_cancelled() {
@@ -96,22 +147,23 @@ impl Process {
             let attempt = lease.try_acquire(&fence).await;
             has_reached_it |= attempt.is_ok();
             let problem = match attempt {
-                Ok(true) => self.lead(&mut lease, &fence).await.err().map(|error| format!("{error:#}")),
+                Ok(true) => self.lead(&mut lease, &fence, &sources).await.err().map(|error| format!("{error:#}")),
                 other => other.err().map(|error| error.message),
             };
             if std::mem::replace(&mut last_problem, problem) != last_problem {
                 last_problem.iter().for_each(|problem| tracing::error!("{problem}"));
             }
             let leader = lease.rival().and_then(|identity| Some(identity.split_once('@')?.1.to_owned()));
+            let unread = sources.borrow().clone();
             match has_reached_it {
-                true => self.control.stand_by_for(leader, last_problem.clone()).await,
+                true => self.control.stand_by_for(leader, last_problem.clone(), unread).await,
                 false => self.control.await_lease(last_problem.clone()),
             }
         }
         Ok(())
     }
 
-    async fn lead(&self, lease: &mut Lease, fence: &Fence) -> Result<()> {
+    async fn lead(&self, lease: &mut Lease, fence: &Fence, sources: &watch::Receiver<Option<Problem>>) -> Result<()> {
         tracing::info!("this replica is the leader");
         let result = tokio::select! {
             biased;
@@ -123,7 +175,8 @@ impl Process {
         };
         lease.release().await?;
         if let Err(error) = &result {
-            self.control.stand_by(Some(format!("{error:#}"))).await;
+            let unread = sources.borrow().clone();
+            self.control.stand_by_for(None, Some(format!("{error:#}")), unread).await;
             self.shutdown.run_until_cancelled(tokio::time::sleep(RETRY)).await;
         }
         result

@@ -8,7 +8,7 @@ use clm_core::waiting::Reason;
 use clm_engine::Clock;
 use clm_engine::status::{Standing, StatusWatch};
 use clm_sim::demo::Demo;
-use clm_web::Web;
+use clm_web::{Access, Readers, Web};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::output::{self, BARS};
@@ -28,16 +28,10 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = super::listen(&args.listen).await?;
     let address = listener.local_addr()?;
     let demo = Demo::start(clock, metrics.clone()).await.map_err(|fault| anyhow!(fault))?;
+    // Nothing in it is real.
+    let access = Access { readers: Readers::Anybody, ..Access::default() };
     tokio::spawn(
-        Web {
-            controller: demo.daemon.handle.clone(),
-            metrics,
-            processes: None,
-            clock,
-            token_file: None,
-            webhook_secret_file: None,
-        }
-        .serve(listener),
+        Web { controller: demo.daemon.handle.clone(), metrics, processes: None, clock, access }.serve(listener),
     );
     output::print(format_args!("Status: http://{address}/  Metrics: http://{address}/metrics"));
     tokio::select! {

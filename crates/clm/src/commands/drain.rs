@@ -59,8 +59,7 @@ fn node_name(text: &str) -> Result<String, String> {
 pub async fn run(args: Args) -> Result<()> {
     let task = Task::new(Clock::System, super::on_signal()?, Arc::new(()));
     super::on_hangup(task.cancel.clone())?;
-    let api: Arc<dyn ClusterApi> =
-        Arc::new(Session::for_user(args.kubeconfig.as_deref(), args.context.as_deref()).await?);
+    let api: Arc<dyn ClusterApi> = Arc::new(Session::for_user(args.kubeconfig.as_deref(), args.context.as_deref())?);
     let (mut names, mut seen) = (args.nodes, BTreeSet::new());
     if let Some(selector) = &args.selector {
         ensure!(!selector.trim().is_empty(), "an empty --selector would drain every node");
@@ -75,7 +74,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
     names.retain(|name| seen.insert(name.clone()));
     let protections =
-        Protections { ownerless_pods: !args.force, empty_dirs: !args.delete_emptydir_data, local_volumes: false };
+        Protections { ownerless_pods: !args.force, empty_dirs: !args.delete_emptydir_data, ..Protections::default() };
     let how = ManualDrain { settings: args.drains.settings(), protections, hurry_at: None };
     if args.dry_run {
         return show_forecasts(&manual_drain::preview(&api, &task, &names, &how).await?, args.output);

@@ -1,11 +1,13 @@
 //! The commands that talk to a running controller.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clm_core::fleet::{Command, Order, Request};
 use clm_engine::status::label;
+use clm_tls::Verifier;
+use clm_web::TokenList;
 use reqwest::{RequestBuilder, Url};
 use serde_json::Value;
 
@@ -17,6 +19,12 @@ pub struct Server {
     /// The controller's address
     #[arg(long, value_name = "URL", env = "CLM_SERVER", default_value = "http://127.0.0.1:9090")]
     server: String,
+    /// The file with a token that the controller knows; orders need one, and so does reading beyond loopback
+    #[arg(long, value_name = "FILE", env = "CLM_API_TOKEN_FILE")]
+    api_token_file: Option<PathBuf>,
+    /// The authority that has signed the controller's certificate, or that certificate [default: the system's]
+    #[arg(long, value_name = "FILE", env = "CLM_SERVER_CA_FILE")]
+    server_ca_file: Option<PathBuf>,
     #[arg(long, default_value = "text")]
     pub output: Format,
 }
@@ -30,12 +38,9 @@ pub struct Args {
     /// Why, for the record
     #[arg(long)]
     reason: String,
-    /// Who, for the record
+    /// Who, for the record; a token's own name is recorded with it
     #[arg(long, value_name = "NAME", env = "USER")]
-    by: String,
-    /// The file with the token that the controller has in --api-token-file
-    #[arg(long, value_name = "FILE", env = "CLM_API_TOKEN_FILE")]
-    api_token_file: PathBuf,
+    by: Option<String>,
     #[command(flatten)]
     server: Server,
 }
@@ -78,15 +83,26 @@ impl Server {
         self.call(path, |client, url| client.get(url).query(query)).await
     }
 
-    pub async fn post(&self, path: &[&str], token_file: &Path, body: &impl serde::Serialize) -> Result<Value> {
-        let token =
-            std::fs::read_to_string(token_file).with_context(|| format!("cannot read {}", token_file.display()))?;
-        anyhow::ensure!(
-            !token.trim().is_empty() && !token.trim().contains(char::is_control),
-            "{} must hold the token, on one line",
-            token_file.display()
-        );
-        self.call(path, |client, url| client.post(url).bearer_auth(token.trim()).json(body)).await
+    pub async fn post(&self, path: &[&str], body: &impl serde::Serialize) -> Result<Value> {
+        anyhow::ensure!(self.api_token_file.is_some(), "this needs a token; give --api-token-file");
+        self.call(path, |client, url| client.post(url).json(body)).await
+    }
+
+    fn client(&self) -> Result<reqwest::Client> {
+        let mut client = reqwest::Client::builder().timeout(Duration::from_secs(60));
+        if let Some(path) = &self.server_ca_file {
+            let pem = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let authorities = clm_tls::certificates(&pem).map_err(|fault| anyhow!("{}: {fault}", path.display()))?;
+            client = client.tls_backend_preconfigured(Verifier::with_authorities(authorities).into_client_config()?);
+        }
+        Ok(client.build()?)
+    }
+
+    fn with_token(&self, request: RequestBuilder) -> Result<RequestBuilder> {
+        let Some(path) = &self.api_token_file else { return Ok(request) };
+        let tokens = TokenList::read(path).map_err(|fault| anyhow!(fault))?;
+        let token = tokens.only().with_context(|| format!("{} must hold only your own token", path.display()))?;
+        Ok(request.bearer_auth(token.expose()))
     }
 
     async fn call(
@@ -102,14 +118,14 @@ impl Server {
             .pop_if_empty()
             .extend(["api", "v1"])
             .extend(path);
-        let client = reqwest::Client::builder().timeout(Duration::from_secs(60)).build()?;
-        let sent = request(&client, url).send().await;
+        let sent = self.with_token(request(&self.client()?, url))?.send().await;
         let response =
             sent.map_err(reqwest::Error::without_url).context("cannot reach the controller; check --server")?;
         let status = response.status();
         let body: Value = response.json().await.unwrap_or_default();
         if let Some(why) = body["error"].as_str() {
-            bail!("the controller refuses: {why}");
+            let lacks_token = status == reqwest::StatusCode::UNAUTHORIZED && self.api_token_file.is_none();
+            bail!("the controller refuses: {why}{}", if lacks_token { "; give --api-token-file" } else { "" });
         }
         anyhow::ensure!(
             status.is_success() && !body.is_null(),
@@ -135,13 +151,9 @@ pub async fn overrule(OverrideArgs { unproven, duration, order }: OverrideArgs) 
     send(Command::Override, order, Request { unproven, duration, ..Request::default() }).await
 }
 
-async fn send(
-    command: Command,
-    Args { revision, stage, reason, by, api_token_file, server }: Args,
-    rest: Request,
-) -> Result<()> {
-    let request = Request { revision, stage, by, reason, ..rest };
-    let order = server.post(&["orders", &label(command)], &api_token_file, &request).await?;
+async fn send(command: Command, Args { revision, stage, reason, by, server }: Args, rest: Request) -> Result<()> {
+    let request = Request { revision, stage, by: by.unwrap_or_default(), reason, ..rest };
+    let order = server.post(&["orders", &label(command)], &request).await?;
     match server.output {
         Format::Json => return output::print_json(&order),
         Format::Text => output::print(serde_json::from_value::<Order>(order)?),

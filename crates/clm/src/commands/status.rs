@@ -56,7 +56,7 @@ fn wrap(line: &str, columns: usize) -> Vec<String> {
 fn lines(status: &Value, urgent_first: bool) -> Result<Vec<String>> {
     let standby = match status["ready"] == true {
         true => "This replica is a standby. The one that holds the Lease knows the fleet.",
-        false => "This replica has not reached the Lease, and knows of no leader.",
+        false => "This replica is not ready, and knows of no leader.",
     };
     let mut lines = Vec::from_iter((status["standby"] == true).then(|| standby.to_owned()));
     let problems = status["problems"].as_object().into_iter().flatten();

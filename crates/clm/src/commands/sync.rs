@@ -1,7 +1,5 @@
 //! `clm sync`.
 
-use std::path::PathBuf;
-
 use anyhow::{Result, bail};
 use clm_core::drift::DriftReport;
 use clm_engine::controller::SyncOptions;
@@ -19,15 +17,12 @@ pub struct Args {
     /// Ignore windows and freezes
     #[arg(long)]
     now: bool,
-    /// The file with the token that the controller has in --api-token-file
-    #[arg(long, value_name = "FILE", env = "CLM_API_TOKEN_FILE")]
-    api_token_file: PathBuf,
     #[command(flatten)]
     server: Server,
 }
 
-pub async fn run(Args { cluster, dry_run, now, api_token_file, server }: Args) -> Result<()> {
-    let answer = server.post(&["clusters", &cluster, "sync"], &api_token_file, &SyncOptions { dry_run, now }).await?;
+pub async fn run(Args { cluster, dry_run, now, server }: Args) -> Result<()> {
+    let answer = server.post(&["clusters", &cluster, "sync"], &SyncOptions { dry_run, now }).await?;
     let report: DriftReport = serde_json::from_value(answer["drift"].clone())?;
     if server.output == Format::Json {
         output::print_json(&report)?;

@@ -22,7 +22,7 @@ fn group(group: &Group) -> Value {
         let overrides: Vec<Value> = types.iter().map(|kind| json!({"InstanceType": kind})).collect();
         json!({
             "LaunchTemplate": {"LaunchTemplateSpecification": template(&group.template), "Overrides": overrides},
-            "InstancesDistribution": {"OnDemandBaseCapacity": 0, "OnDemandPercentageAboveBaseCapacity": on_demand},
+            "InstancesDistribution": {"OnDemandBaseCapacity": group.on_demand_base, "OnDemandPercentageAboveBaseCapacity": on_demand},
         })
     });
     json!({

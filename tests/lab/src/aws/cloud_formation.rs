@@ -45,12 +45,18 @@ fn event(stack: &Stack, event: &StackEvent) -> Value {
 fn change(difference: &Difference) -> Value {
     let recreation = |name: &str| match name {
         "LaunchTemplate" | "MixedInstancesPolicy" => "Conditionally",
+        "RoleArn" if difference.kind() == "AWS::EKS::Cluster" => "Always",
         _ if Difference::recreates(name) => "Always",
         _ => "Never",
     };
-    let worst = [("Always", "True"), ("Conditionally", "Conditional")]
+    let replacement = |name: &String| match recreation(name) {
+        "Always" if difference.cause(name).is_none() => "True",
+        "Never" => "False",
+        _ => "Conditional",
+    };
+    let worst = ["True", "Conditional"]
         .into_iter()
-        .find(|(how, _)| difference.properties.iter().any(|name| recreation(name) == *how));
+        .find(|it| difference.properties.iter().any(|name| replacement(name) == *it));
     let action = if difference.before.is_none() {
         "Add"
     } else if difference.after.is_none() {
@@ -58,14 +64,25 @@ fn change(difference: &Difference) -> Value {
     } else {
         "Modify"
     };
-    let details = difference.properties.iter().map(
-        |name| json!({"Target": {"Attribute": "Properties", "Name": name, "RequiresRecreation": recreation(name)}}),
-    );
+    let details = difference.properties.iter().map(|name| {
+        let target = json!({"Attribute": "Properties", "Name": name, "RequiresRecreation": recreation(name)});
+        let (Some(cause), Some(after)) = (difference.cause(name), &difference.after) else {
+            return json!({"Target": target, "Evaluation": "Static", "ChangeSource": "DirectModification"});
+        };
+        let is_arn = after.properties[name].to_string().contains("Arn");
+        let cause = format!("{cause}.{}", if is_arn { "Arn" } else { "LatestVersionNumber" });
+        json!({"Target": target, "Evaluation": "Dynamic", "ChangeSource": "ResourceAttribute", "CausingEntity": cause})
+    });
     json!({"Type": "Resource", "ResourceChange": {
         "Action": action, "LogicalResourceId": difference.logical_id, "ResourceType": difference.kind(),
         "PhysicalResourceId": difference.before.as_ref().map(|before| &before.physical_id),
-        "Replacement": worst.map_or("False", |(_, replacement)| replacement), "Details": details.collect::<Vec<_>>(),
+        "Replacement": worst.unwrap_or("False"), "Details": details.collect::<Vec<_>>(),
     }})
+}
+
+fn invalid_in<'a>(account: &'a Account, change_set: &str) -> Result<Option<&'a Difference>, Refusal> {
+    let is_invalid = |it: &&Difference| Some(&it.logical_id) == account.faults.invalid_resource.as_ref();
+    Ok(account.change_set(change_set)?.differences.iter().find(is_invalid))
 }
 
 pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
@@ -103,7 +120,20 @@ pub fn answer(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
         "CreateChangeSet" => {
             Ok(json!({"Id": account.create_change_set(name, change_set, &template(account, query)?, tags)?}))
         }
+        "DescribeEvents" => {
+            let events = invalid_in(account, change_set)?.map(|it| {
+                json!({
+                    "EventType": "VALIDATION_ERROR", "LogicalResourceId": it.logical_id, "ResourceType": it.kind(),
+                    "ValidationFailureMode": "FAIL", "ValidationStatusReason": "Unsupported property [Colour]",
+                })
+            });
+            Ok(json!({"OperationEvents": Vec::from_iter(events)}))
+        }
         "DescribeChangeSet" => Ok(match account.change_set(change_set)? {
+            _ if invalid_in(account, change_set)?.is_some() => json!({
+                "Status": "FAILED", "ExecutionStatus": "UNAVAILABLE",
+                "StatusReason": "The following hook(s)/validation failed: [AWS::EarlyValidation::PropertyValidation].",
+            }),
             found if found.differences.is_empty() => {
                 json!({
                     "Status": "FAILED", "ExecutionStatus": "UNAVAILABLE",

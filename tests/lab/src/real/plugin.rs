@@ -80,7 +80,8 @@ impl Plugin {
         if self.replacement == Replacement::InPlace {
             tokio::spawn(label_once_ready(self.client.clone(), id.clone(), pool.version.clone()));
         }
-        let machine = Listed { id, pool: pool.name, zone: String::new(), version: Some(pool.version), running: true };
+        let machine =
+            Listed { id, pool: pool.name, zone: String::new(), version: Some(pool.version), running: true, uuid: None };
         lock(&self.machines).insert(machine.id.clone(), machine);
         Ok(())
     }

@@ -15,6 +15,7 @@ pub struct Group {
     pub max: u32,
     pub desired: u32,
     pub zones: Vec<String>,
+    pub market: Market,
     /// Without those that are terminating.
     pub instances: Vec<Instance>,
     pub suspended: Vec<Process>,
@@ -33,9 +34,31 @@ pub struct Instance {
     pub configuration: String,
     /// The group would launch it this way today.
     pub current: bool,
+    pub is_spot: bool,
     pub in_service: bool,
     pub balancing: Balancing,
     pub launched: Timestamp,
+}
+
+/// How many of a group's instances are on demand. AWS keeps to it by replacing instances, undrained.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Market {
+    pub on_demand_base: u32,
+    /// Of the instances above the base.
+    pub on_demand_percent: u32,
+}
+
+impl Default for Market {
+    fn default() -> Self {
+        Self { on_demand_base: 0, on_demand_percent: 100 }
+    }
+}
+
+impl Market {
+    pub fn on_demand_among(self, size: u32) -> u32 {
+        let base = self.on_demand_base.min(size);
+        base + (size - base).saturating_mul(self.on_demand_percent).div_ceil(100)
+    }
 }
 
 /// An instance's standing in all the load balancers and target groups of its group.
@@ -104,6 +127,12 @@ pub struct Moved {
 }
 
 impl Group {
+    /// If the group shrank by this instance, AWS would launch another on demand, and end a Spot one to make room.
+    pub fn needs_for_base(&self, instance: &Instance) -> bool {
+        let on_demand = self.instances.iter().filter(|other| !other.is_spot).count();
+        !instance.is_spot && on_demand <= self.market.on_demand_base as usize && on_demand < self.instances.len()
+    }
+
     /// Its maximum once a growth that was begun has happened, be it by a request that lands late.
     pub fn coming_max(&self) -> u32 {
         let pending = self.ledger.min.filter(|_| matches!(self.ledger.intent, Some(Intent::Grow { .. })));

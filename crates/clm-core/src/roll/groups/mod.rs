@@ -10,12 +10,13 @@ mod pool_machines;
 mod retire;
 mod size;
 mod writes;
+mod zones;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-pub use group::{Balancing, Group, GroupChange, Instance, Intent, Ledger, Moved, Process};
+pub use group::{Balancing, Group, GroupChange, Instance, Intent, Ledger, Market, Moved, Process};
 pub use writes::OwnWrites;
 
 use super::go_clm::Delegation;
@@ -70,7 +71,7 @@ impl Pool<'_> {
     }
 }
 
-/// Only clocks. Losing them makes a wait start again, and nothing worse.
+/// Losing it makes a wait start again, or leaves it to the pool's volumes alone to tell which zones it must keep.
 #[derive(Debug, Default)]
 struct GroupMemory {
     progress: Option<Progress>,
@@ -79,6 +80,7 @@ struct GroupMemory {
     since: BTreeMap<(Timer, String), Timestamp>,
     /// The last attempt to even out each group's zones, by the group's position.
     evening_out: BTreeMap<usize, EveningOut>,
+    zones: zones::HeldZones,
     /// How often each termination was asked for, and never happened.
     abandoned: BTreeMap<String, u32>,
     /// The pool has had machines to replace.

@@ -30,7 +30,8 @@ impl<'a> GroupPass<'a> {
     pub fn new(pool: Pool<'a>, memory: &'a mut GroupMemory, queue: &'a mut QueueMemory) -> Self {
         let context = pool.context;
         let mut alarm = Alarm::at(context.cluster.now);
-        let mut machines = PoolMachines::new(pool, &queue.failed_machines);
+        memory.zones.observe(pool);
+        let mut machines = PoolMachines::new(pool, &queue.failed_machines, &memory.zones);
         // Where the configuration boots, an instance that does not come up is replaced, and not waited for in vain.
         if context.goal.replaces() && machines.ready_and_current() > 0 && machines.count(|it| it.to_remove) > 0 {
             for machine in machines.all.iter_mut().filter(|machine| !machine.to_remove) {
@@ -46,7 +47,7 @@ impl<'a> GroupPass<'a> {
             margins: Margins::new(context.settings, pool.groups.iter().map(base).sum()),
             memory,
             editors: pool.groups.iter().map(GroupEditor::new).collect(),
-            queue: DrainQueue::new(context, queue, alarm, machines.entries()),
+            queue: DrainQueue::new(context, queue, alarm, machines.entries(pool.groups)),
             machines,
         }
     }

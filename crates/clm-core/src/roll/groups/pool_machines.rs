@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Pool;
 use super::group::{Balancing, Group, Instance};
+use super::zones::HeldZones;
 use crate::marks;
 use crate::node::Node;
 use crate::roll::Goal;
@@ -62,7 +63,7 @@ pub struct PoolMachines<'a> {
 
 impl<'a> PoolMachines<'a> {
     /// `failed` has the ids of current instances that are to be replaced all the same.
-    pub fn new(pool: Pool<'a>, failed: &BTreeSet<String>) -> Self {
+    pub fn new(pool: Pool<'a>, failed: &BTreeSet<String>, zones: &HeldZones) -> Self {
         let goal = pool.context.goal;
         let instances = pool.groups.iter().flat_map(|group| &group.instances);
         let joined = instances.filter(|it| pool.context.node(&it.id).is_some()).map(|it| it.configuration.as_str());
@@ -86,12 +87,13 @@ impl<'a> PoolMachines<'a> {
             let size = group.instances.len() as u32;
             let leaving = machines.to_remove_in(at);
             let kept = match goal {
+                Goal::Replace | Goal::Boot if leaving == 0 && zones.is_returning(group) => size,
                 Goal::Replace | Goal::Boot if group.ledger.surge > leaving => base(group),
                 Goal::Shrink => pool.limit(group).unwrap_or(size),
                 _ => size,
             };
             for _ in kept..size - leaving {
-                machines.remove_one_more(at, pool);
+                machines.remove_one_more(at, pool, zones);
             }
         }
         machines
@@ -107,7 +109,7 @@ impl<'a> PoolMachines<'a> {
     }
 
     /// Picks the machine that a group which is too large misses least. The choice holds from one pass to the next.
-    fn remove_one_more(&mut self, group: usize, pool: Pool) {
+    fn remove_one_more(&mut self, group: usize, pool: Pool, zones: &HeldZones) {
         let context = pool.context;
         let spared = || self.all.iter().enumerate().filter(|(_, machine)| machine.group == group && !machine.to_remove);
         let choice = spared().min_by_key(|(_, machine)| {
@@ -118,6 +120,8 @@ impl<'a> PoolMachines<'a> {
             let may_never_boot = context.goal == Goal::Shrink && self.never_joined(machine);
             // Where no machine has a Node, only the surge is known to hold no pods.
             let is_spare = !context.cluster.nodes_match && instance.current && pool.groups[group].ledger.surge > 0;
+            let on_demand = spared().filter(|(_, other)| !other.instance.is_spot).count() as u32;
+            let is_base = !instance.is_spot && on_demand <= pool.groups[group].market.on_demand_base;
             (
                 !machine.is_bad,
                 !may_never_boot,
@@ -127,10 +131,10 @@ impl<'a> PoolMachines<'a> {
                     context.goal == Goal::Shrink && context.verdict.idle_nodes.contains(&node.name)
                 }),
                 !machine.is_draining(),
+                is_base,
                 // The fullest zone, or AZRebalance would terminate an undrained node there.
-                Reverse(in_zone),
-                node.is_some(),
-                machine.is_available(),
+                (Reverse(in_zone), zones.need(&pool.groups[group], &instance.zone).filter(|_| in_zone == 1)),
+                (node.is_some(), machine.is_available()),
                 context.is_own(*node),
                 // Of the cordoned ones, only the chosen one has a drain clock. Of the others, one that has it was stuck.
                 was_tried != machine.is_draining(),
@@ -143,8 +147,8 @@ impl<'a> PoolMachines<'a> {
     }
 
     /// For the drain queue. The newest configuration goes first, since that is an abandoned one if any is. Within it,
-    /// the fullest zone does.
-    pub fn entries(&self) -> Vec<Entry<'a>> {
+    /// an on-demand base does, which cannot repay the surge, and then the fullest zone.
+    pub fn entries(&self, groups: &[Group]) -> Vec<Entry<'a>> {
         let mut first_launches = BTreeMap::new();
         let mut available_by_zone = BTreeMap::new();
         for machine in &self.all {
@@ -154,8 +158,14 @@ impl<'a> PoolMachines<'a> {
             *available_by_zone.entry(zone).or_insert(0) += u32::from(machine.is_available());
         }
         let mut sorted: Vec<&Machine<'a>> = self.all.iter().collect();
-        sorted.sort_by_key(|Machine { instance, .. }| {
-            (Reverse(first_launches[&instance.configuration]), Reverse(available_by_zone[&instance.zone]), &instance.id)
+        sorted.sort_by_key(|Machine { instance, group, .. }| {
+            let is_base = groups[*group].needs_for_base(instance);
+            (
+                Reverse(first_launches[&instance.configuration]),
+                !is_base,
+                Reverse(available_by_zone[&instance.zone]),
+                &instance.id,
+            )
         });
         let entry = |machine: &Machine<'a>| Entry {
             id: &machine.instance.id,

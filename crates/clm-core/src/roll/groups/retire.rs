@@ -52,7 +52,8 @@ impl GroupPass<'_> {
 
     fn end_drained(&mut self, machine: &Machine) {
         // With no surge to repay, the group would only launch another bad one, which would attract pods.
-        let is_spare = self.editors[machine.group].group.ledger.surge > 0;
+        let group = &self.editors[machine.group].group;
+        let is_spare = group.ledger.surge > 0 && !group.needs_for_base(machine.instance);
         if self.goal == Goal::Revert && !is_spare || !self.may_remove() && !machine.is_bad {
             return;
         }
@@ -83,9 +84,14 @@ impl GroupPass<'_> {
         // Each abandoned configuration may have added a canary.
         let is_excess = edited.ledger.surge > self.margins.surge.max(1);
         let is_among_last = self.machines.to_remove_in(at) - ended <= edited.ledger.surge || is_excess;
-        // Shrinking here would leave the zones uneven. It is replaced, and a fuller zone repays the surge afterwards.
+        // Shrinking here would leave the zones uneven, a zone empty or the base short. So it is replaced, and another
+        // machine repays the surge afterwards.
         let kept = self.machines.by_zone(at, &self.pool.groups[at], |other| !other.to_remove);
-        let is_needed = !machine.instance.current && short_zones(&kept).contains(&machine.instance.zone.as_str());
+        let zone = machine.instance.zone.as_str();
+        let empties_zone = edited.instances.iter().filter(|other| other.zone == zone).count() == 1
+            && self.memory.zones.need(edited, zone).is_some();
+        let is_needed = !machine.instance.current && (short_zones(&kept).contains(&zone) || empties_zone)
+            || edited.needs_for_base(machine.instance);
         let makes_room = (machine.node.is_none() || machine.is_bad)
             && self.machines.ready_and_current() == 0
             && self.machines.to_remove_in(at) > 1;
@@ -131,7 +137,8 @@ impl GroupPass<'_> {
         for machine in unjoined {
             let is_surge =
                 machine.instance.current || self.machines.is_failed_canary(machine, &self.pool.groups[machine.group]);
-            if is_surge && self.editors[machine.group].group.ledger.surge > 0 {
+            let group = &self.editors[machine.group].group;
+            if is_surge && group.ledger.surge > 0 && !group.needs_for_base(machine.instance) {
                 // It may have evened out the zones since a Spot loss. The next pass resumes this if they are even.
                 self.editors[machine.group].suspend(Process::Rebalance);
                 self.editors[machine.group].terminate(&machine.instance.id, true);

@@ -108,6 +108,11 @@ impl GroupPass<'_> {
                 continue;
             }
             editor.reopen();
+            let is_at_rest = left == 0 && editor.unfilled() == 0 && editor.steps.is_empty();
+            if is_at_rest && self.memory.zones.is_returning(&editor.group) && !self.queue.holds_back(HeldBack::Surge) {
+                self.memory.zones.note_attempt(&editor.group);
+                editor.grow(1);
+            }
             if is_over && surge == 0 && !self.even_out_zones(at) {
                 let editor = &mut self.editors[at];
                 editor.restore_max(self.pool.limit(&editor.group));

@@ -2,6 +2,7 @@
 //!
 //! It keeps no ledger. What is to be done follows from the plugin's list, the pool's size and the Nodes' marks.
 
+mod identity;
 mod in_place;
 mod pass;
 mod surge;
@@ -16,6 +17,7 @@ use super::{Goal, NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner,
 use crate::cluster::NodePool;
 use crate::node::Node;
 use crate::settings::RollSettings;
+pub use identity::CONSENT_ITEM;
 use pass::MachinePass;
 
 /// A machine that is replaced in place puts this on its Node, as the last step of its boot.
@@ -39,6 +41,9 @@ pub struct Machine {
     pub version: Option<String>,
     /// Where that is unknown, it runs.
     pub running: bool,
+    /// In place, the system UUID of the hardware that a call would reach. It is empty if that has not told it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -65,6 +70,8 @@ pub struct WantedPool {
     /// It counts for a pool that surges. The others have the machines that they have.
     pub size: u32,
     pub is_cluster_new: bool,
+    /// The config item [`CONSENT_ITEM`].
+    pub consent: String,
 }
 
 #[derive(Debug)]
@@ -122,6 +129,9 @@ impl PoolPlanner for MachinePlanner {
     }
 
     fn plan(&mut self, context: &PoolContext) -> PoolDecision {
+        if self.memory.failures.is_empty() && (context.goal.replaces() || context.goal == Goal::Remove) {
+            self.memory.failures = self.objections(context.cluster.nodes, context.goal);
+        }
         let mut pass = MachinePass::new(context, &self.wanted, &self.inventory, &mut self.memory, &mut self.queue);
         match (context.goal, self.inventory.replacement) {
             // Its nodes keep the marks that they must keep.

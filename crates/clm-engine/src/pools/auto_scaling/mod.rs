@@ -118,9 +118,9 @@ impl<'a> Backend<'a> for AutoScaling<'a> {
         for name in names {
             let Some(listed) = lock(&self.stacks).remove(name) else { continue };
             let Some(stack) = self.infrastructure.settled(&listed.id).await? else { continue };
-            if is_master(&stack) && !keeps_masters && !self.update.allows_hazards() {
+            if is_master(&stack) && !keeps_masters && !self.update.allows_hazard(&stack.name) {
                 let hazard = "it would leave the cluster with no control plane";
-                return Err(self.update.refusal(&format!("removing stack {}", stack.name), hazard));
+                return Err(self.update.refusal(&format!("removing stack {}", stack.name), hazard, &[stack.name]));
             }
             lock(&self.stacks).insert(name.clone(), stack);
         }

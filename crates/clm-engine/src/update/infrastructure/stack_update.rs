@@ -33,7 +33,8 @@ pub struct ChangeSet {
 
 /// What a stack's changes would do to machines.
 pub struct Risks {
-    pub hazards: Vec<String>,
+    /// Each with the logical id of its resource.
+    pub hazards: Vec<(String, String)>,
     /// The lower `MaxSize` of each group that gets one, by logical id.
     pub limits: BTreeMap<String, u32>,
     /// A group has to be readied: it gets other zones, or is halfway through a change of its size.
@@ -170,8 +171,17 @@ impl Infrastructure<'_> {
             let group = groups.iter().find(|group| group.logical_id == change.logical_id);
             // A group that the answer left out is not known to be empty.
             let populated = group.is_none_or(|group| group.desired > 0 || !group.instances.is_empty());
-            hazards.extend(change.hazard(&spec.outline, purpose, populated));
+            let mut note = |hazard: String| hazards.push((change.logical_id.clone(), hazard));
+            change.hazard(&spec.outline, purpose, populated).into_iter().for_each(&mut note);
             let Some((group, outline)) = group.zip(spec.outline.groups.get(&change.logical_id)) else { continue };
+            let (had, gets) = (group.market, outline.market.unwrap_or(group.market));
+            if had.on_demand_among(group.desired) != gets.on_demand_among(group.desired) {
+                note(format!(
+                    "AWS would replace instances of {} without draining them, to change how many are on demand; \
+                    add a pool with the new settings, and remove this one",
+                    group.logical_id
+                ));
+            }
             unready |= populated
                 && change.properties.iter().any(|name| name == "VPCZoneIdentifier" || name == "AvailabilityZones");
             // Afterwards, a minimum that is still raised could not be told from the one that the stack has set.
@@ -182,10 +192,11 @@ impl Infrastructure<'_> {
                     limits.extend([(group.logical_id.clone(), limit)])
                 }
                 Some(limit) if limit < group.desired => {
-                    hazards.push(format!("it would shrink {} without draining it", group.logical_id))
+                    note(format!("it would shrink {} without draining it", group.logical_id))
                 }
-                None if resizes && populated => hazards
-                    .push(format!("the new MaxSize of {} is computed, and may be below its size", group.logical_id)),
+                None if resizes && populated => {
+                    note(format!("the new MaxSize of {} is computed, and may be below its size", group.logical_id))
+                }
                 _ => {}
             }
         }
@@ -195,12 +206,16 @@ impl Infrastructure<'_> {
     /// Refuses changes that would lose machines. Where the operator has allowed them, it gives a warning.
     pub fn check_hazards(&self, stack: &Stack, risks: &Risks) -> Result<Option<String>, TaskError> {
         let what = format!("the update of stack {}", stack.name);
-        match list_briefly(&risks.hazards) {
-            hazards if hazards.is_empty() => Ok(None),
-            hazards if self.update.allows_hazards() => {
-                Ok(Some(format!("allow_destructive_changes lets {what} go on, although {hazards}")))
-            }
-            hazards => Err(self.update.refusal(&what, &hazards)),
+        let resource = |id: &String| format!("{}/{id}", stack.name);
+        let refused: Vec<_> =
+            risks.hazards.iter().filter(|(id, _)| !self.update.allows_hazard(&resource(id))).collect();
+        if !refused.is_empty() {
+            // Those that are allowed already have to stay so.
+            let mut resources: Vec<String> = risks.hazards.iter().map(|(id, _)| resource(id)).collect();
+            resources.dedup();
+            return Err(self.update.refusal(&what, &list_briefly(refused.iter().map(|(_, why)| why)), &resources));
         }
+        let hazards = list_briefly(risks.hazards.iter().map(|(_, why)| why));
+        Ok((!hazards.is_empty()).then(|| format!("allow_destructive_changes lets {what} go on, although {hazards}")))
     }
 }

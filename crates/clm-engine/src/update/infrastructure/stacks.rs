@@ -210,11 +210,12 @@ impl Infrastructure<'_> {
     pub async fn delete_stack(&self, stack: &Stack) -> Result<(), TaskError> {
         let groups = self.groups_of(stack).await?;
         if let Some(group) =
-            groups.iter().find(|group| !group.instances.is_empty()).filter(|_| !self.update.allows_hazards())
+            groups.iter().find(|group| !group.instances.is_empty()).filter(|_| !self.update.allows_hazard(&stack.name))
         {
             return Err(self.update.refusal(
                 &format!("deleting stack {}", stack.name),
                 &format!("its group {} has instances", group.name),
+                std::slice::from_ref(&stack.name),
             ));
         }
         self.destroy_stack(stack).await

@@ -114,7 +114,7 @@ impl PlanBuilder<'_> {
         let (changes, from_change_set) = match self.ask(infrastructure, &preview.stack, spec, &body).await? {
             Answer::NoChanges => return Ok(Some(preview)),
             Answer::NotAsked => (preview.contrast.changes.clone(), false),
-            Answer::Changes(changes) => (changes, true),
+            Answer::Changes(changes) => (preview.contrast.with_values(changes), true),
         };
         let risks = infrastructure.weigh(&preview.stack, spec, purpose, pool, &changes).await?;
         match infrastructure.check_hazards(&preview.stack, &risks) {

@@ -28,6 +28,20 @@ impl Checker<'_> {
         Ok(choices.into_iter().filter_map(|(_, choice)| choice.err().map(|finding| *finding)).collect())
     }
 
+    /// CloudFormation would move the control plane first, and then be unable to take it back.
+    pub(super) async fn stack_addons(&mut self, versions: &Strings, target: KubeVersion) -> Result<(), TaskError> {
+        let update = self.update;
+        let Some(eks) = update.eks() else { return Ok(()) };
+        for (name, version) in versions {
+            let what = format!("list the versions of the EKS add-on {name}");
+            let offers =
+                update.task.read(what, || eks.cloud.addon_offers(name, KubeVersion::of_minor(target.minor))).await;
+            let found = offers.map(|offers| Vec::from_iter(aws::unfit_addon(name, version, &offers, target)));
+            self.note(Check::EKS_ADDON, "the versions of EKS add-ons", found)?;
+        }
+        Ok(())
+    }
+
     async fn lagging_groups(&self, eks: EksAccess<'_>, server: KubeVersion) -> Result<Vec<Finding>, TaskError> {
         let (cluster, mut findings) = (self.update.cluster(), Vec::new());
         for name in eks.node_group_names().await? {

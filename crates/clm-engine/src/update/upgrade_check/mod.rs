@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clm_core::kube_version::KubeVersion;
 use clm_core::manifest::{Manifest, ObjectKey};
 use clm_core::node::Node;
+use clm_core::stack::StackSpec;
 use clm_core::upgrade_check::{self, Check, Finding, PodSpec, WAIVERS_ITEM, placement, restart, versions, workloads};
 use clm_core::{list_briefly, marks};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -262,6 +263,7 @@ impl UpdateContext<'_> {
     pub(crate) async fn check_version_change(
         &self,
         change: VersionChange,
+        cluster_stack: Option<&StackSpec>,
         contents: &Contents,
     ) -> Result<(), TaskError> {
         let (server, nodes) = (self.server_version().await?, self.nodes().await?);
@@ -275,6 +277,9 @@ impl UpdateContext<'_> {
                 checker.versions(server, change.target, &nodes).await?;
                 checker.channel(Ok(contents), change.target).await?;
                 checker.eks(server, change.target).await?;
+                if let Some(stack) = cluster_stack {
+                    checker.stack_addons(&stack.outline.eks_addons, change.target).await?;
+                }
             }
             // With a node out of service, a finding may be one that only this update can mend.
             if !nodes.iter().any(marks::is_draining) {

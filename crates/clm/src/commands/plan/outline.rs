@@ -41,7 +41,7 @@ impl Outline {
         reasons.iter().for_each(|reason| self.add(' ', 1, format!("because {reason}")));
     }
 
-    fn change(&mut self, Change { logical_id, resource_type, effect, properties, .. }: &Change) {
+    fn change(&mut self, Change { logical_id, resource_type, effect, properties, values, .. }: &Change) {
         let (sign, verb) = match effect {
             Effect::Add => ('+', "add"),
             Effect::Modify => ('~', "modify"),
@@ -50,15 +50,16 @@ impl Outline {
         };
         let properties = if properties.is_empty() { String::new() } else { format!(": {}", properties.join(", ")) };
         self.add(sign, 1, format!("{verb} {logical_id} ({resource_type}){properties}"));
+        values.iter().for_each(|field| self.field(field, 2));
     }
 
-    fn field(&mut self, Field { path, before, after }: &Field) {
+    fn field(&mut self, Field { path, before, after }: &Field, depth: usize) {
         if [before, after].into_iter().flatten().all(|text| !text.trim_end().contains('\n')) {
             let sides =
                 [('-', before), ('+', after)].into_iter().filter_map(|(sign, text)| Some((sign, text.as_ref()?)));
-            return sides.for_each(|(sign, text)| self.add(sign, 1, format!("{path}: {text}")));
+            return sides.for_each(|(sign, text)| self.add(sign, depth, format!("{path}: {text}")));
         }
-        self.add('~', 1, format!("{path}:"));
+        self.add('~', depth, format!("{path}:"));
         let mut config = TextDiff::configure();
         let diff = config
             .timeout(std::time::Duration::from_secs(1))
@@ -69,7 +70,7 @@ impl Outline {
                 ChangeTag::Insert => '+',
                 ChangeTag::Equal => ' ',
             };
-            self.add(sign, 2, line.value());
+            self.add(sign, depth + 1, line.value());
         }
     }
 
@@ -94,7 +95,7 @@ impl Outline {
         }
         for object in &plan.objects {
             outline.add(sign(object.action), 0, format!("{} {object}", label(object.action).replace('_', " ")));
-            object.fields.iter().for_each(|field| outline.field(field));
+            object.fields.iter().for_each(|field| outline.field(field, 1));
         }
         plan.notes.iter().for_each(|note| outline.add('#', 0, format!("note: {note}")));
         outline

@@ -151,14 +151,7 @@ async fn rollouts(days: usize) -> Result<String> {
     }
     ensure!(daemon.is_at(&head), "the fleet is not at the last commit");
     assert_clean(&fleet)?;
-    let web = Web {
-        controller: daemon.handle.clone(),
-        metrics,
-        processes: None,
-        clock,
-        token_file: None,
-        webhook_secret_file: None,
-    };
+    let web = Web { controller: daemon.handle.clone(), metrics, processes: None, clock, access: Default::default() };
     let series = web.exposition()?.lines().filter(|line| !line.starts_with('#')).count();
     let documents: usize = lock(&fleet.documents).values().flat_map(|all| all.values()).map(Vec::len).sum();
     let stored = documents + lock(&fleet.stored).values().map(Vec::len).sum::<usize>();

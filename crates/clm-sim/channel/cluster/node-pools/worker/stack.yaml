@@ -27,6 +27,7 @@ Resources:
   {{- if $pool.IsSpot }}
       MixedInstancesPolicy:
         InstancesDistribution:
+          OnDemandBaseCapacity: {{ or (index $pool.ConfigItems "on_demand_base") 0 }}
           OnDemandPercentageAboveBaseCapacity: 0
         LaunchTemplate:
           LaunchTemplateSpecification:

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use clm_core::secret::Secret;
-use clm_engine::ports::{Error, Result, Tokens};
+use clm_core::yaml;
+
+use crate::ports::{Error, Result, Tokens};
 
 pub struct FixedToken(pub Secret);
 
@@ -22,10 +24,12 @@ pub struct TokenFile(pub PathBuf);
 impl Tokens for TokenFile {
     async fn token(&self, _refused: bool) -> Result<Secret> {
         let path = self.0.display();
-        let text = std::fs::read_to_string(&self.0)
-            .map_err(|error| Error::permanent(format!("cannot read the token in {path}: {error}")))?;
+        let unreadable = |why: String| Error::permanent(format!("cannot read the token in {path}: {why}"));
+        let bytes = std::fs::read(&self.0).map_err(|error| unreadable(error.to_string()))?;
+        let text = yaml::decode(&bytes).map_err(|error| unreadable(error.message))?;
         match text.trim() {
             "" => Err(Error::transient(format!("the token file {path} is empty"))),
+            token if token.contains(char::is_control) => Err(unreadable("it must be on one line".to_owned())),
             token => Ok(token.to_owned().into()),
         }
     }

@@ -1,18 +1,22 @@
 //! Karpenter pools. Karpenter launches their machines, so `clm` only applies their objects and retires old nodes.
 
+mod objects;
+
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use clm_core::cluster::NodePool;
 use clm_core::manifest::{Deletion, Manifest, Propagation};
 use clm_core::marks::KARPENTER_LABEL;
 use clm_core::roll::on_demand::{LaunchedMachine, OnDemandPlanner};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
+use clm_core::waiting::Reason;
 use clm_render::{Component, MachineSpec, PoolSpec};
 use jiff::Timestamp;
 use serde_json::Value;
 
+use self::objects::{GO_CLM_TAG, has_drifted};
 use super::{Backend, Batch, Machines, OpenPool};
 use crate::TaskError;
 use crate::ports::{self, ClusterApi, Error, Machine};
@@ -24,35 +28,35 @@ use crate::update::{UpdateContext, manifests};
 
 /// On the objects that `clm` has applied for a pool. It deletes no others.
 const OURS: &str = "clm/node-pool";
-const POOL_LABEL: &str = "node.kubernetes.io/node-pool";
 const POOLS: &str = "NodePool.karpenter.sh";
 const CLASSES: &str = "EC2NodeClass.karpenter.k8s.aws";
 const CLAIMS: &str = "NodeClaim.karpenter.sh";
 /// A machine launched this long after the objects were applied is what Karpenter makes of them, whatever it looks
 /// like. Replacing it would never end.
 const CATCHING_UP: Duration = Duration::from_secs(60);
+const READY_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// Some drift, such as that of a subnet, shows only as a condition that Karpenter writes after a class's own.
+const DRIFT_DELAY: Duration = Duration::from_secs(10);
 
 /// How a pool's old machines are told.
 #[derive(Clone, Copy, PartialEq)]
 enum OldBy {
-    /// Karpenter picks the image, and says which nodes have drifted.
+    /// Their NodeClaims have drifted.
     Claims,
-    /// They differ from their EC2NodeClass.
+    /// They differ from their EC2NodeClass, which is how the Go CLM judges its pools.
     Class,
     /// The registry does not list the pool, so nothing is compared.
     Nothing,
 }
 
-struct Karpenter<'a>(Infrastructure<'a>);
-
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
-    Some(Box::new(Karpenter(update.infrastructure()?)))
+struct Karpenter<'a> {
+    account: Infrastructure<'a>,
+    /// It has applied a change that Karpenter may not have judged the claims by yet.
+    has_changed: AtomicBool,
 }
 
-fn component(spec: &PoolSpec) -> Option<Component> {
-    let MachineSpec::Karpenter(objects) = &spec.machines else { return None };
-    let objects = objects.iter().map(|object: &Manifest| object.with_label(OURS, &spec.pool.name)).collect();
-    Some(Component { name: spec.pool.name.clone(), objects })
+pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+    Some(Box::new(Karpenter { account: update.infrastructure()?, has_changed: AtomicBool::new(false) }))
 }
 
 #[async_trait]
@@ -63,14 +67,15 @@ impl<'a> Backend<'a> for Karpenter<'a> {
     }
 
     fn objects(&self, spec: &PoolSpec) -> Option<Component> {
-        component(spec)
+        self.component(spec)
     }
 
     async fn deployed(&self) -> Result<BTreeSet<String>, TaskError> {
-        let api = self.0.update.api().await?;
+        let api = self.account.update.api().await?;
         let mut names = BTreeSet::new();
         for kind in [POOLS, CLASSES] {
-            let ours = self.0.task.read("list the Karpenter pools", || api.list(kind, OURS)).await?.unwrap_or_default();
+            let ours =
+                self.account.task.read("list the Karpenter pools", || api.list(kind, OURS)).await?.unwrap_or_default();
             let present = ours.iter().map(|it| &it["metadata"]).filter(|it| it["deletionTimestamp"].is_null());
             names.extend(present.filter_map(|metadata| metadata["labels"][OURS].as_str().map(str::to_owned)));
         }
@@ -79,12 +84,11 @@ impl<'a> Backend<'a> for Karpenter<'a> {
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
         for spec in specs {
-            let Some(Component { name, objects }) = component(spec).filter(|_| plan.has_api()) else { continue };
+            let Some(Component { name, objects }) = self.component(spec).filter(|_| plan.has_api()) else { continue };
             let reasons: Vec<String> = plan.changes_to(&objects).map(|object| format!("{object} changes")).collect();
             let at_most = !reasons.is_empty();
-            let pool = if at_most || objects.is_empty() { None } else { Some(&spec.pool) };
-            let instances = self.instances(&name, pool).await?;
-            let machines = self.0.task.read(format!("read node pool {name}"), || instances.read()).await?;
+            let instances = self.instances(&name, Some(*spec).filter(|_| !at_most && !objects.is_empty())).await?;
+            let machines = self.account.task.read(format!("read node pool {name}"), || instances.read()).await?;
             let old: Vec<String> = machines.iter().filter(|it| at_most || it.is_old).map(|it| it.id.clone()).collect();
             let reasons = if at_most { reasons } else { vec!["they have drifted".to_owned()] };
             let roll = PoolPlan::new(&name, Verb::Roll, old.len(), machines.len()).because(reasons);
@@ -95,17 +99,20 @@ impl<'a> Backend<'a> for Karpenter<'a> {
 
     async fn apply(&self, specs: &[&PoolSpec]) -> Result<(), TaskError> {
         for spec in specs {
-            self.0.upload(spec.files.as_ref()).await?;
+            self.account.upload(spec.files.as_ref()).await?;
         }
-        let components: Vec<Component> = specs.iter().filter_map(|spec| component(spec)).collect();
-        let api = self.0.update.api().await?.as_ref();
+        let components: Vec<Component> = specs.iter().filter_map(|spec| self.component(spec)).collect();
+        let api = self.account.update.api().await?.as_ref();
         for object in components.iter().flat_map(|component| &component.objects) {
-            if let Some(definition) = &self.0.update.definition_of(object) {
-                manifests::await_definition(self.0.task, api, definition, object).await?;
+            if let Some(definition) = &self.account.update.definition_of(object) {
+                manifests::await_definition(self.account.task, api, definition, object).await?;
             }
         }
-        let objects = manifests::in_order(self.0.task, components.iter().flat_map(|component| &component.objects));
-        manifests::apply(self.0.task, api, &objects, &[]).await.map(drop)
+        let objects =
+            manifests::in_order(self.account.task, components.iter().flat_map(|component| &component.objects));
+        let has_changed = manifests::apply(self.account.task, api, &objects, &[]).await?;
+        self.has_changed.fetch_or(has_changed, Ordering::Relaxed);
+        Ok(())
     }
 
     async fn open(
@@ -115,15 +122,20 @@ impl<'a> Backend<'a> for Karpenter<'a> {
         mut goal: Goal,
     ) -> Result<Option<OpenPool<'a>>, TaskError> {
         // Karpenter launches nothing until pods need it. A pool that renders to no object is left alone.
-        if goal == Goal::Boot || spec.and_then(component).is_some_and(|component| component.objects.is_empty()) {
+        if goal == Goal::Boot
+            || spec.and_then(|spec| self.component(spec)).is_some_and(|component| component.objects.is_empty())
+        {
             return Ok(None);
         }
         let pool = spec.map(|spec| &spec.pool);
-        let (settings, drain) = self.0.update.settings(pool, goal)?;
-        if goal == Goal::Replace && self.0.update.replacer(&settings).await? == Replacer::LifecycleController {
+        let (settings, drain) = self.account.update.settings(pool, goal)?;
+        if goal == Goal::Replace && self.account.update.replacer(&settings).await? == Replacer::LifecycleController {
             goal = Goal::Delegate;
         }
-        let machines = Box::new(self.instances(name, pool).await?);
+        let machines = Box::new(self.instances(name, spec).await?);
+        if spec.is_some() && matches!(goal, Goal::Replace | Goal::Delegate) {
+            self.await_judgement(&machines).await?;
+        }
         Ok(Some(OpenPool { state: PoolRoll::new(name, goal, settings, drain), batch: Batch::Together, machines }))
     }
 
@@ -139,20 +151,42 @@ impl<'a> Backend<'a> for Karpenter<'a> {
 }
 
 impl<'a> Karpenter<'a> {
-    async fn instances(&self, name: &str, pool: Option<&NodePool>) -> Result<Instances<'a>, TaskError> {
+    fn old_by(&self, spec: &PoolSpec) -> OldBy {
         const FAMILY: &str = "karpenter_ami_family_alias";
-        let old_by =
-            match pool.map(|pool| pool.item(FAMILY).or(self.0.update.cluster().item(FAMILY)).unwrap_or_default()) {
-                None => OldBy::Nothing,
-                Some(family) if family.starts_with("bottlerocket") || family.starts_with("al2023") => OldBy::Claims,
-                Some(_) => OldBy::Class,
-            };
+        let family = spec.pool.item(FAMILY).or(self.account.update.cluster().item(FAMILY)).unwrap_or_default();
+        let has_alias = family.starts_with("bottlerocket") || family.starts_with("al2023");
+        if !has_alias && spec.objects().iter().any(objects::is_for_go_clm) { OldBy::Class } else { OldBy::Claims }
+    }
+
+    /// A pool that is judged by its class keeps Karpenter's own drift, which replaces nodes for other reasons too.
+    fn component(&self, spec: &PoolSpec) -> Option<Component> {
+        let MachineSpec::Karpenter(rendered) = &spec.machines else { return None };
+        let mut objects: Vec<Manifest> = rendered.iter().map(|it| it.with_label(OURS, &spec.pool.name)).collect();
+        if self.old_by(spec) == OldBy::Claims {
+            objects.iter_mut().for_each(objects::hold_back_drift);
+        }
+        Some(Component { name: spec.pool.name.clone(), objects })
+    }
+
+    /// From a class that is not Ready, nothing launches and nothing drifts, so the pool would pass for up to date.
+    async fn await_judgement(&self, instances: &Instances<'_>) -> Result<(), TaskError> {
+        let (task, what) = (self.account.task, format!("read node pool {}", instances.pool));
+        let look = || async { Ok(task.read(&what, || instances.lack()).await?.map_or(Ok(()), Err)) };
+        task.until(Reason::Replacement, READY_TIMEOUT, look).await?;
+        if instances.old_by == OldBy::Claims && self.has_changed.swap(false, Ordering::Relaxed) {
+            task.sleep(DRIFT_DELAY).await?;
+        }
+        Ok(())
+    }
+
+    async fn instances(&self, name: &str, spec: Option<&PoolSpec>) -> Result<Instances<'a>, TaskError> {
+        let old_by = spec.map_or(OldBy::Nothing, |spec| self.old_by(spec));
         Ok(Instances {
-            infrastructure: self.0,
-            api: self.0.update.api().await?.as_ref(),
+            infrastructure: self.account,
+            api: self.account.update.api().await?.as_ref(),
             pool: name.to_owned(),
             old_by,
-            launched_before: self.0.task.clock.after(CATCHING_UP),
+            launched_before: self.account.task.clock.after(CATCHING_UP),
             terminated: BTreeSet::new(),
             planner: OnDemandPlanner::default(),
         })
@@ -167,7 +201,7 @@ impl<'a> Karpenter<'a> {
             ..Deletion::default()
         };
         let deletions: Vec<Deletion> = pools.iter().map(deletion).collect();
-        manifests::delete(self.0.task, self.0.update.api().await?.as_ref(), &deletions).await.map(drop)
+        manifests::delete(self.account.task, self.account.update.api().await?.as_ref(), &deletions).await.map(drop)
     }
 }
 
@@ -212,41 +246,10 @@ impl Machines for Instances<'_> {
     }
 }
 
-fn has_drifted(claim: &Value, pool: &Value, classes: &[Value]) -> bool {
-    let class = classes
-        .iter()
-        .find(|class| class["metadata"]["name"] == claim["spec"]["nodeClassRef"]["name"])
-        .unwrap_or(&Value::Null);
-    let differs = |owner: &Value, hash: &str| {
-        let (ours, theirs, version) =
-            (&claim["metadata"]["annotations"], &owner["metadata"]["annotations"], format!("{hash}-version"));
-        ours[hash].is_string()
-            && theirs[hash].is_string()
-            && (ours[hash] != theirs[hash] || ours[&version] != theirs[&version])
-    };
-    let says_so = claim["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .any(|it| it["type"] == "Drifted" && it["status"] == "True");
-    says_so || differs(pool, "karpenter.sh/nodepool-hash") || differs(class, "karpenter.k8s.aws/ec2nodeclass-hash")
-}
-
-/// Karpenter has yet to look at the object as it is now, so its hashes are those of before.
-fn is_unseen(object: &Value) -> bool {
-    let seen = object["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .filter_map(|it| it["observedGeneration"].as_i64())
-        .max();
-    seen.is_some_and(|seen| Some(seen) < object["metadata"]["generation"].as_i64())
-}
-
 impl Instances<'_> {
     async fn read(&self) -> ports::Result<Vec<LaunchedMachine>> {
         let mut tags = self.infrastructure.owner_tag();
-        let pool_tag = if self.old_by == OldBy::Class { POOL_LABEL } else { KARPENTER_LABEL };
+        let pool_tag = if self.old_by == OldBy::Class { GO_CLM_TAG } else { KARPENTER_LABEL };
         tags.insert(pool_tag.to_owned(), self.pool.clone());
         let mut all = self.infrastructure.cloud.machines(&tags).await?;
         all.retain(|machine| machine.tags.contains_key(KARPENTER_LABEL) && !self.terminated.contains(&machine.id));
@@ -274,13 +277,24 @@ impl Instances<'_> {
         })
     }
 
+    /// What keeps Karpenter from launching the pool's machines, or from judging them.
+    async fn lack(&self) -> ports::Result<Option<String>> {
+        if self.old_by == OldBy::Class {
+            let class = self.own(CLASSES).await?;
+            return Ok(objects::lack("EC2NodeClass", &class).filter(|_| class["status"]["conditions"].is_array()));
+        }
+        let pool = self.own(POOLS).await?;
+        let used = &pool["spec"]["template"]["spec"]["nodeClassRef"]["name"];
+        let classes = self.api.list(CLASSES, "").await?.unwrap_or_default();
+        let is_its = |it: &&Value| it["metadata"]["name"] == *used || it["metadata"]["labels"][OURS] == *self.pool;
+        let of_class = classes.iter().filter(is_its).find_map(|class| objects::lack("EC2NodeClass", class));
+        Ok(of_class.or_else(|| objects::lack("NodePool", &pool)))
+    }
+
     async fn drifted(&self) -> ports::Result<BTreeSet<String>> {
         let name = &self.pool;
         let pool = self.own(POOLS).await?;
         let classes = self.api.list(CLASSES, "").await?.unwrap_or_default();
-        if classes.iter().filter(|class| class["metadata"]["labels"][OURS] == *name).chain([&pool]).any(is_unseen) {
-            return Err(Error::transient(format!("Karpenter has not seen the new settings of pool {name} yet")));
-        }
         let claims = self.api.list(CLAIMS, &format!("{KARPENTER_LABEL}={name}")).await?.unwrap_or_default();
         let drifted = claims.iter().filter(|claim| has_drifted(claim, &pool, &classes));
         let ids = drifted.filter_map(|claim| claim["status"]["providerID"].as_str()?.rsplit('/').next());

@@ -1,7 +1,10 @@
 //! A config channel in git. Files are read from a bare mirror, so nothing is ever checked out.
 
+mod complaint;
+mod mirror;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -13,11 +16,9 @@ use clm_engine::Processes;
 use clm_engine::ports::{ConfigSource, Error, Kind, Result};
 use clm_render::addons::{UsedPath, used_paths};
 use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Rules, Tree};
-use sha2::{Digest, Sha256};
-use tokio::process::Command;
-use tokio::sync::{Mutex, OnceCell};
+use tokio::sync::Mutex;
 
-use crate::private_folder;
+use mirror::Mirror;
 
 #[derive(Debug, Clone)]
 pub struct GitOptions {
@@ -27,14 +28,17 @@ pub struct GitOptions {
 }
 
 pub struct Git {
-    url: String,
-    options: GitOptions,
-    /// The mirror, and the lock that makes it this process's alone.
-    mirror: OnceCell<(PathBuf, std::fs::File)>,
+    mirror: Mirror,
     loaded: Mutex<Loaded>,
     /// Of each commit that changes the file which names them.
     milestones: Mutex<BTreeMap<String, String>>,
     is_fetched: AtomicBool,
+}
+
+enum Lookup {
+    Found(String, String),
+    NoTree,
+    Unknown,
 }
 
 #[derive(Default)]
@@ -47,23 +51,50 @@ struct Loaded {
 
 impl Git {
     pub fn new(url: &str, options: GitOptions) -> Self {
-        // Git runs in the mirror, where a relative path would mean something else.
-        let url = Path::new(url).canonicalize().map_or(url.to_owned(), |path| path.to_string_lossy().into_owned());
-        let (mirror, loaded, milestones, is_fetched) = Default::default();
-        Self { url, options, mirror, loaded, milestones, is_fetched }
+        let (loaded, milestones, is_fetched) = Default::default();
+        Self { mirror: Mirror::new(url, options), loaded, milestones, is_fetched }
     }
 
     /// The ids of a commit and of its tree. The name goes to git as input, so it can never be taken for an option.
+    /// A branch counts before a tag of the same name, which git itself would prefer.
+    async fn look_up(&self, name: &str) -> Result<Lookup> {
+        let is_branch_first = !is_id(name.split(['~', '^']).next().unwrap_or_default());
+        let names = [is_branch_first.then(|| format!("refs/heads/{name}")), Some(name.to_owned())];
+        let question: String = names.iter().flatten().map(|it| format!("{it}\n{it}^{{commit}}^{{tree}}\n")).collect();
+        let output = self.mirror.read(&["cat-file", "--batch-check=%(objectname)"], question.as_bytes()).await?;
+        let answer = String::from_utf8_lossy(&output);
+        let lines: Vec<&str> = answer.lines().collect();
+        Ok(match lines.chunks(2).find(|pair| !pair[0].contains(' ')) {
+            Some([id, tree]) if !tree.contains(' ') => Lookup::Found((*id).to_owned(), (*tree).to_owned()),
+            Some(_) => Lookup::NoTree,
+            None => Lookup::Unknown,
+        })
+    }
+
+    /// A name is taken to be unknown only by a mirror that is not damaged.
     async fn commit(&self, channel: &str) -> Result<(String, String)> {
         let unknown = || Error::permanent(format!("the repository has no branch, tag or commit {channel:?}"));
         if !is_name(channel) {
             return Err(unknown());
         }
-        let question = format!("{channel}\n{channel}^{{commit}}^{{tree}}\n");
-        let output = self.git(&["cat-file", "--batch-check=%(objectname)"], question.as_bytes()).await?;
-        match String::from_utf8_lossy(&output).lines().collect::<Vec<_>>()[..] {
-            [id, tree] if !id.contains(' ') && !tree.contains(' ') => Ok((id.to_owned(), tree.to_owned())),
-            _ => Err(unknown()),
+        match self.look_up(channel).await? {
+            Lookup::Found(id, tree) => return Ok((id, tree)),
+            Lookup::NoTree => self.mirror.repair().await?,
+            Lookup::Unknown => self.mirror.check_tips().await?,
+        }
+        if let Lookup::Found(id, tree) = self.look_up(channel).await? { Ok((id, tree)) } else { Err(unknown()) }
+    }
+
+    /// The id of a revision that was resolved earlier, perhaps by another process. No channel's name is asked for in
+    /// this way, since a host also hands out the commits of forks and pull requests.
+    async fn earlier(&self, revision: &str) -> Result<String> {
+        match self.commit(revision).await {
+            Err(error) if error.kind == Kind::Permanent && is_id(revision) => {
+                self.mirror.repair().await?;
+                self.mirror.fetch_commit(revision).await?;
+                Ok(self.commit(revision).await?.0)
+            }
+            found => Ok(found?.0),
         }
     }
 
@@ -72,83 +103,11 @@ impl Git {
         if !self.is_fetched.load(Ordering::Relaxed) {
             self.refresh().await?;
         }
-        let question = format!("{}:{}\n", self.commit(branch).await?.0, path.trim_start_matches("./"));
-        let output = self.git(&["cat-file", "--batch-check", "--follow-symlinks"], question.as_bytes()).await?;
-        match String::from_utf8_lossy(&output).split_whitespace().collect::<Vec<_>>()[..] {
-            [id, "blob", size] if size.parse().is_ok_and(|size: usize| size <= yaml::MAX_BYTES) => {
-                Ok(self.blobs(&[id]).await?.remove(0))
-            }
-            [_, "blob", _] => {
-                Err(Error::permanent(format!("{branch}:{path} is larger than {} MiB", yaml::MAX_BYTES >> 20)))
-            }
-            _ => Err(Error::permanent(format!("the branch {branch} has no file {path}"))),
+        match self.find_file(&self.commit(branch).await?.0, path.trim_start_matches("./")).await? {
+            Some((id, size)) if size <= yaml::MAX_BYTES => Ok(self.blobs(&[&id]).await?.remove(0)),
+            Some(_) => Err(Error::permanent(format!("{branch}:{path} is larger than {} MiB", yaml::MAX_BYTES >> 20))),
+            None => Err(Error::permanent(format!("the branch {branch} has no file {path}"))),
         }
-    }
-
-    /// A second process, such as `clm schedule` beside the controller, gets a mirror of its own.
-    async fn mirror(&self) -> Result<&Path> {
-        let open = async || {
-            private_folder(&self.options.workdir)?;
-            let unusable = |error| Error::permanent(format!("cannot use {}: {error}", self.options.workdir.display()));
-            for number in 0.. {
-                let name = format!("git-{}-{number}", hex::encode(&Sha256::digest(&self.url)[..8]));
-                let lock =
-                    std::fs::File::create(self.options.workdir.join(format!("{name}.lock"))).map_err(unusable)?;
-                match lock.try_lock() {
-                    Ok(()) => {
-                        return Ok((std::path::absolute(self.options.workdir.join(name)).map_err(unusable)?, lock));
-                    }
-                    Err(std::fs::TryLockError::Error(error)) => return Err(unusable(error)),
-                    Err(std::fs::TryLockError::WouldBlock) => {}
-                }
-            }
-            Err(Error::permanent("every mirror is in use"))
-        };
-        self.mirror.get_or_try_init(open).await.map(|(path, _)| path.as_path())
-    }
-
-    async fn git(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        let mut command = Command::new("git");
-        // Old commits must stay: production may be on its way to one whose branch has been rewritten.
-        command
-            .args(["-c", "gc.pruneExpire=never", "-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"])
-            .args(arguments);
-        command
-            .env("GIT_DIR", self.mirror().await?)
-            .env_remove("GIT_WORK_TREE")
-            .env("GIT_TERMINAL_PROMPT", "0")
-            .env("LC_ALL", "C");
-        // The address may hold a password, and a command line is public.
-        let given = std::env::var("GIT_CONFIG_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0_u32);
-        command.env("GIT_CONFIG_COUNT", (given + 1).to_string());
-        command
-            .env(format!("GIT_CONFIG_KEY_{given}"), "remote.origin.url")
-            .env(format!("GIT_CONFIG_VALUE_{given}"), &self.url);
-        if let Some(key) = &self.options.ssh_key {
-            let ssh = std::env::var("GIT_SSH_COMMAND").unwrap_or("ssh".to_owned());
-            let options = "-o IdentitiesOnly=yes -o BatchMode=yes -o StrictHostKeyChecking=yes";
-            command.env("CLM_SSH_KEY", key).env("GIT_SSH_COMMAND", format!("{ssh} -i \"$CLM_SSH_KEY\" {options}"));
-        }
-        if let Some(authorities) =
-            std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("GIT_SSL_CAINFO").is_none())
-        {
-            command.env("GIT_SSL_CAINFO", authorities);
-        }
-        let finished = self.options.processes.run(&mut command, input).await?;
-        if finished.status.success() {
-            return Ok(finished.stdout);
-        }
-        let mut complaint =
-            finished.stderr.lines().filter(|line| !line.is_empty()).take(3).collect::<Vec<_>>().join(" ");
-        if let Some((login, _)) = self
-            .url
-            .split_once("://")
-            .and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'))
-            .filter(|_| self.url.starts_with("http"))
-        {
-            complaint = complaint.replace(login, clm_core::secret::MASK);
-        }
-        Err(Error::transient(format!("git {} failed: {complaint}", arguments[0])))
     }
 
     /// The content of each blob, in order.
@@ -157,7 +116,7 @@ impl Git {
             return Ok(Vec::new());
         }
         let request: String = ids.iter().map(|id| format!("{id}\n")).collect();
-        let output = self.git(&["cat-file", "--batch"], request.as_bytes()).await?;
+        let output = self.mirror.read(&["cat-file", "--batch"], request.as_bytes()).await?;
         let mut rest = output.as_slice();
         let mut next = || {
             let header = rest.split_off(..rest.iter().position(|byte| *byte == b'\n')? + 1)?;
@@ -167,18 +126,47 @@ impl Git {
         ids.iter().map(|id| next().ok_or_else(|| Error::transient(format!("the mirror lacks the file {id}")))).collect()
     }
 
+    /// The id and the size of a commit's file, through any links. Git answers for a file that the mirror has lost as
+    /// for one that never was, so the listing, which reads every file's size, has to vouch for that.
+    async fn find_file(&self, commit: &str, path: &str) -> Result<Option<(String, usize)>> {
+        let question = format!("{commit}:{path}\n");
+        let look = async || {
+            let output =
+                self.mirror.read(&["cat-file", "--batch-check", "--follow-symlinks"], question.as_bytes()).await?;
+            Ok::<_, Error>(match String::from_utf8_lossy(&output).split_whitespace().collect::<Vec<_>>()[..] {
+                [id, "blob", size] => size.parse().ok().map(|size| (id.to_owned(), size)),
+                _ => None,
+            })
+        };
+        match look().await? {
+            None if !self.listing(commit, &[path]).await?.is_empty() => look().await,
+            found => Ok(found),
+        }
+    }
+
+    /// The files below `paths`, or all of them, each with its size.
+    async fn listing(&self, commit: &str, paths: &[&str]) -> Result<String> {
+        let arguments = [&["ls-tree", "-r", "-z", "-l", commit, "--"], paths].concat();
+        let list = async || {
+            let output = self.mirror.read(&arguments, b"").await?;
+            let listing = String::from_utf8_lossy(&output).into_owned();
+            Ok::<_, Error>((!listing.contains(" BAD\t")).then_some(listing))
+        };
+        if let Some(listing) = list().await? {
+            return Ok(listing);
+        }
+        self.mirror.repair().await?;
+        list().await?.ok_or_else(|| Error::transient(format!("the mirror lacks a file of {commit}")))
+    }
+
     async fn milestone(&self, commit: &str) -> Result<String> {
-        let output = self
-            .git(&["cat-file", "--batch", "--follow-symlinks"], format!("{commit}:{}\n", Rules::PATH).as_bytes())
-            .await?;
-        Ok(output.splitn(2, |byte| *byte == b'\n').nth(1).map(Rules::milestone).unwrap_or_default())
+        let Some((id, _)) = self.find_file(commit, Rules::PATH).await? else { return Ok(String::new()) };
+        Ok(Rules::milestone(&self.blobs(&[&id]).await?[0]))
     }
 
     /// Reads `cluster/`, the paths that its add-ons use, and what the links in those lead to.
     async fn read_tree(&self, revision: &str) -> Result<Tree> {
-        let listing = self.git(&["ls-tree", "-r", "-z", "-l", "--end-of-options", revision], b"").await;
-        let listing = listing.map_err(|error| Error { kind: Kind::Permanent, ..error })?;
-        let listing = String::from_utf8_lossy(&listing);
+        let listing = self.listing(&self.earlier(revision).await?, &[]).await?;
         let (mut tree, mut links, mut files) = (Tree::default(), Vec::new(), Vec::new());
         for (facts, path) in listing.split('\0').filter_map(|line| line.split_once('\t')) {
             let [mode, kind, id, size] = facts.split_whitespace().collect::<Vec<_>>()[..] else { continue };
@@ -224,6 +212,11 @@ impl Git {
     }
 }
 
+/// A whole one, of SHA-1 or SHA-256.
+fn is_id(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// A name, with any steps to an ancestor such as `~2`. Git reads anything else as an expression, and on some of those
 /// it exits. `FETCH_HEAD` is the mirror's own, and says nothing of the repository.
 fn is_name(channel: &str) -> bool {
@@ -238,31 +231,7 @@ fn is_name(channel: &str) -> bool {
 #[async_trait]
 impl ConfigSource for Git {
     async fn refresh(&self) -> Result<()> {
-        let mirror = self.mirror().await?;
-        // The mirror is ours alone, so a lock file in it was left by a git that was killed.
-        let files =
-            walkdir::WalkDir::new(mirror).into_iter().filter_entry(|entry| entry.file_name() != "objects").flatten();
-        for stale in files.filter(|entry| entry.path().extension().is_some_and(|extension| extension == "lock")) {
-            std::fs::remove_file(stale.path())
-                .map_err(|error| Error::transient(format!("{}: {error}", stale.path().display())))?;
-        }
-        if !["HEAD", "config", "objects", "refs"].iter().all(|part| mirror.join(part).exists()) {
-            self.git(&["init", "--bare", "--quiet", "--template="], b"").await?;
-        }
-        self.git(
-            &[
-                "fetch",
-                "--quiet",
-                "--prune",
-                "--force",
-                "origin",
-                "+refs/heads/*:refs/heads/*",
-                "+refs/tags/*:refs/tags/*",
-            ],
-            b"",
-        )
-        .await
-        .map(|_| self.is_fetched.store(true, Ordering::Relaxed))
+        self.mirror.fetch().await.map(|()| self.is_fetched.store(true, Ordering::Relaxed))
     }
 
     async fn resolve(&self, channel: &str) -> Result<Revision> {
@@ -271,8 +240,10 @@ impl ConfigSource for Git {
     }
 
     async fn milestones(&self, revision: &str) -> Result<Vec<Revision>> {
+        let revision = &self.earlier(revision).await?;
         let log = self
-            .git(
+            .mirror
+            .read(
                 &[
                     "log",
                     "--first-parent",
@@ -305,13 +276,13 @@ impl ConfigSource for Git {
     }
 
     async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
-        let revision = self.commit(revision).await?.0;
-        // The mirror has the whole history of each commit that it has.
+        let revision = self.earlier(revision).await?;
+        // The mirror has as much of each commit's history as the repository does.
         let ancestor = match self.commit(ancestor).await {
             Err(error) if error.kind == Kind::Permanent => return Ok(false),
             found => found?.0,
         };
-        Ok(self.git(&["rev-list", "--max-count=1", &ancestor, "--not", &revision, "--"], b"").await?.is_empty())
+        Ok(self.mirror.read(&["rev-list", "--max-count=1", &ancestor, "--not", &revision, "--"], b"").await?.is_empty())
     }
 
     async fn parent(&self, revision: &str) -> Result<Option<String>> {
@@ -322,13 +293,13 @@ impl ConfigSource for Git {
     }
 
     async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
-        let mut range = self.commit(revision).await?.0;
+        let mut range = self.earlier(revision).await?;
         if let Some(since) = since {
             range = format!("{}..{range}", self.commit(since).await?.0);
         }
         let (format, most) = ("--format=%H%n%an%n%s", format!("--max-count={most}"));
         let arguments = ["log", "-z", "--topo-order", "--no-show-signature", format, &most, &range, "--"];
-        let log = self.git(&arguments, b"").await?;
+        let log = self.mirror.read(&arguments, b"").await?;
         let commit = |entry: &str| match entry.splitn(3, '\n').collect::<Vec<_>>()[..] {
             [id, author, subject] => Some(Commit::new(id, author, subject)),
             _ => None,

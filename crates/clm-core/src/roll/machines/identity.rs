@@ -1,0 +1,127 @@
+//! Whether the hardware that a plugin would wipe in place is the machine that `clm` takes it for. An address that is
+//! mistyped or swapped leads to another node, or to someone else's server.
+
+use super::{Machine, MachinePlanner, Replacement};
+use crate::node::Node;
+use crate::roll::{Goal, NodeIndex};
+
+pub const CONSENT_ITEM: &str = "allow_wipe";
+
+/// `None` for what firmware gives when it has none.
+fn bytes(uuid: &str) -> Option<[u8; 16]> {
+    let number = u128::from_str_radix(&uuid.replace('-', ""), 16).ok();
+    number.filter(|number| ![0, u128::MAX].contains(number)).map(u128::to_be_bytes)
+}
+
+/// A BMC gives the bytes as they are printed, in SMBIOS's order, or in IPMI's, whichever its maker has chosen.
+fn is_same(machine: &Machine, node: &Node) -> Option<bool> {
+    let (given, printed) = (bytes(machine.uuid.as_deref()?)?, bytes(&node.system_uuid)?);
+    let (mut smbios, mut ipmi) = (printed, printed);
+    [0..4, 4..6, 6..8].into_iter().for_each(|field| smbios[field].reverse());
+    ipmi.reverse();
+    Some([printed, smbios, ipmi].contains(&given))
+}
+
+/// With its hardware, so that the consent does not pass to whatever the id leads to later.
+fn consent_word(machine: &Machine) -> String {
+    match machine.uuid.as_deref().filter(|uuid| bytes(uuid).is_some()) {
+        Some(uuid) => format!("{}={uuid}", machine.id),
+        None => machine.id.clone(),
+    }
+}
+
+impl MachinePlanner {
+    fn objection(&self, machine: &Machine, nodes: &NodeIndex) -> Option<String> {
+        let (id, own) = (&machine.id, nodes.of(&machine.id));
+        let fits = own.and_then(|node| is_same(machine, node));
+        let matches: Vec<&Node> = nodes.all.iter().filter(|node| is_same(machine, node) == Some(true)).collect();
+        if let ([other], false) = (&matches[..], fits == Some(true)) {
+            return Some(format!(
+                "the address of machine {id} leads to the hardware of node {}; correct it",
+                other.name
+            ));
+        }
+        let doubt = match (own, fits) {
+            (Some(_), Some(true)) if matches.len() == 1 => return None,
+            (Some(_), Some(false)) => "its hardware has another UUID than its Node",
+            _ if machine.version.is_some() => return None,
+            // A plugin that tells no UUID answers for its ids.
+            (Some(_), _) if machine.uuid.is_none() => return None,
+            (Some(_), _) => "it has never been installed by clm, and no UUID ties it to its Node",
+            // To ask for a new cluster is to consent. One that runs is not wiped anyway.
+            (None, _) if self.wanted.is_cluster_new || machine.running => return None,
+            (None, _) => "it has never been installed by clm, and is no node",
+        };
+        let word = consent_word(machine);
+        let is_allowed = self.wanted.consent.split(|c: char| c == ',' || c.is_whitespace()).any(|it| it == word);
+        let advice = format!("check its address, and then add {word} to the config item {CONSENT_ITEM}");
+        (!is_allowed).then(|| format!("machine {id} is left alone, since {doubt}; {advice}"))
+    }
+
+    /// Why some of the machines that the roll would wipe or power off must not be. Then it touches none.
+    pub fn objections(&self, nodes: &NodeIndex, goal: Goal) -> Vec<String> {
+        let is_due = |machine: &&Machine| match goal {
+            Goal::Remove => machine.running,
+            _ => {
+                let node = nodes.of(&machine.id);
+                let is_old = self.inventory.version_of(machine, node) != Some(&self.wanted.version);
+                !self.memory.sent.contains_key(&machine.id)
+                    && (is_old || node.is_some_and(crate::marks::is_quarantined))
+            }
+        };
+        let due = self.inventory.machines_of(&self.wanted.name).filter(is_due);
+        let in_place = due.filter(|_| self.inventory.replacement == Replacement::InPlace);
+        in_place.filter_map(|machine| self.objection(machine, nodes)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Inventory, WantedPool};
+    use super::*;
+
+    const A: &str = "00112233-4455-6677-8899-aabbccddeeff";
+    const B: &str = "10112233-4455-6677-8899-aabbccddeeff";
+
+    /// Of the machine `a`, beside the nodes `a` and `b`.
+    fn objection(uuid: Option<&str>, version: Option<&str>, node_uuid: Option<&str>, consent: &str) -> String {
+        let (uuid, version) = (uuid.map(str::to_owned), version.map(str::to_owned));
+        let machine = Machine { id: "a".into(), pool: "p".into(), uuid, version, ..Machine::default() };
+        let node = |name: &str, uuid: &str| Node { name: name.into(), system_uuid: uuid.into(), ..Node::default() };
+        let nodes: Vec<Node> = node_uuid.map(|uuid| node("a", uuid)).into_iter().chain([node("b", B)]).collect();
+        let wanted =
+            WantedPool { name: "p".into(), version: "2".into(), consent: consent.into(), ..Default::default() };
+        let inventory = Inventory { replacement: Replacement::InPlace, machines: vec![machine] };
+        MachinePlanner::new(wanted, inventory).objections(&NodeIndex::new(&nodes), Goal::Replace).concat()
+    }
+
+    #[test]
+    fn a_machine_is_tied_to_its_node_in_any_order_of_bytes() {
+        for uuid in [A, "33221100-5544-7766-8899-AABBCCDDEEFF", "ffeeddcc-bbaa-9988-7766-554433221100"] {
+            assert_eq!(objection(Some(uuid), None, Some(A), ""), "");
+        }
+    }
+
+    #[test]
+    fn no_consent_lets_another_node_be_wiped() {
+        for own in [Some(A), Some(""), None] {
+            assert!(objection(Some(B), Some("1"), own, &format!("a={B}")).contains("hardware of node b"));
+        }
+    }
+
+    #[test]
+    fn a_machine_in_doubt_needs_consent_for_its_own_hardware() {
+        let foreign = "20112233-4455-6677-8899-aabbccddeeff";
+        let word = format!("a={foreign}");
+        for (uuid, version, own, word) in [
+            (Some(foreign), Some("1"), Some(A), word.as_str()),
+            (Some(foreign), None, None, &word),
+            (Some(""), None, Some(A), "a"),
+            (None, None, None, "a"),
+        ] {
+            assert!(objection(uuid, version, own, &format!("a={A}")).contains(&format!("add {word} to")), "{word}");
+            assert_eq!(objection(uuid, version, own, &format!("x, {word}")), "");
+        }
+        assert_eq!([objection(Some(""), Some("1"), Some(A), ""), objection(None, None, Some(A), "")], ["", ""]);
+    }
+}

@@ -1,0 +1,25 @@
+// The operator's token. It is kept for this tab alone, and goes only into a header: a cookie would go along with
+// another site's requests too.
+
+/** @typedef {{name: string | null, role: "read" | "order"}} Holder */
+
+const KEY = `clm token ${location.pathname}`;
+
+/** @type {{token: string, holder: Holder} | null} */
+let session = JSON.parse(sessionStorage.getItem(KEY) ?? "null");
+
+export function holder() {
+  return session?.holder;
+}
+
+/** @param {typeof session} next */
+export function keep(next) {
+  session = next;
+  if (next) sessionStorage.setItem(KEY, JSON.stringify(next));
+  else sessionStorage.removeItem(KEY);
+}
+
+/** @returns {Record<string, string>} */
+export function authorization(token = session?.token) {
+  return token ? { authorization: `Bearer ${token}` } : {};
+}
