@@ -1,40 +1,15 @@
 //! An EKS cluster that others have made, from `clm import` to the next version, with only the shipped IAM policy.
 
 use anyhow::Result;
+use clm_lab::existing_eks::{ROLE, build_as_terraform_would};
 use clm_lab::programs::{attempt, fail, run};
 use clm_lab::{Lab, eventually, lock, workloads};
-use clm_sim::aws::Account;
-use clm_sim::aws::eks::Addon;
 use serde_json::json;
 use tokio::process::Command;
 
 use crate::CLM;
 use crate::channels::{documents, init};
 use crate::existing::check;
-
-const ROLE: &str = "arn:aws:iam::111111111111:role/cni";
-
-fn build_as_terraform_would(account: &mut Account) {
-    account.addon_versions = vec![
-        ("coredns", "v1.11.4-eksbuild.2", 32..=33),
-        ("coredns", "v1.12.1-eksbuild.2", 33..=34),
-        ("kube-proxy", "v1.33.0-eksbuild.2", 33..=35),
-        ("kube-proxy", "v1.34.0-eksbuild.2", 34..=35),
-        ("vpc-cni", "v1.19.5-eksbuild.1", 32..=35),
-        ("vpc-cni", "v1.20.1-eksbuild.1", 32..=35),
-        ("old-agent", "v1.0.0-eksbuild.1", 32..=33),
-    ];
-    account.add_node_group("shop-dev", "main_2026", 33, 2, None);
-    account.add_group("shop-dev", "theirs", ("clm/pool", "own"), "ami-first", 1);
-    account.add_group("shop-dev", "untagged", ("team", "x"), "ami-first", 0);
-    let cluster = account.eks_clusters.get_mut("shop-dev").unwrap();
-    cluster.minor = 33;
-    for (name, version, _) in account.addon_versions.iter().rev() {
-        let (role, configuration) = (Some(ROLE.to_owned()), Some("{}".to_owned()));
-        let addon = Addon { version: (*version).to_owned(), role, configuration, has_failed_update: false };
-        cluster.addons.insert((*name).to_owned(), addon);
-    }
-}
 
 #[tokio::test]
 async fn an_imported_eks_cluster_plans_empty_is_checked_and_is_upgraded_with_nothing_recreated() -> Result<()> {

@@ -72,8 +72,8 @@ fn shown(template: &str, secret: &str) -> String {
 
 fn assert_hidden(template: &str, shape: &str) {
     let secret = |words: [&str; 2]| shape.replacen('W', words[0], 1).replace('W', words[1]);
-    let one = shown(template, &secret(["xhunter-two-go", "xcorrect-horse"]));
-    assert_eq!(one, shown(template, &secret(["xopener-six-up", "xbattery-store"])), "{template} with {shape:?}");
+    let one = shown(template, &secret(["qhunter-two-go", "qcorrect-horse"]));
+    assert_eq!(one, shown(template, &secret(["qopener-six-up", "qbattery-store"])), "{template} with {shape:?}");
 }
 
 #[test]

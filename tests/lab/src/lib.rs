@@ -4,6 +4,7 @@ pub mod aws;
 mod control_plane;
 mod controller;
 mod eks_drains;
+pub mod existing_eks;
 mod kubelet;
 mod lab;
 mod nodes;

@@ -14,6 +14,9 @@ struct Cli {
     /// Run real kubelets and containers, and count failed requests. It needs root
     #[arg(long)]
     real_nodes: bool,
+    /// Start with an EKS cluster that others have made, for `clm import`
+    #[arg(long, conflicts_with = "real_nodes")]
+    existing_eks: bool,
 }
 
 #[tokio::main]
@@ -24,8 +27,14 @@ async fn main() -> Result<()> {
     }
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    println!("Starting two control planes and an AWS endpoint.");
-    let serve = async { if cli.real_nodes { with_real_nodes().await } else { with_faked_nodes().await } };
+    println!("Starting the control planes and an AWS endpoint.");
+    let serve = async {
+        match cli {
+            Cli { real_nodes: true, .. } => with_real_nodes().await,
+            Cli { existing_eks: true, .. } => with_existing_eks().await,
+            _ => with_faked_nodes().await,
+        }
+    };
     tokio::select! { result = serve => result, _ = interrupt.recv() => Ok(()), _ = terminate.recv() => Ok(()) }
 }
 
@@ -38,6 +47,23 @@ async fn with_faked_nodes() -> Result<()> {
     }
     explain(&lab, "")?;
     println!("Watch http://127.0.0.1:9090/ or `kubectl --context test-1 get nodes,pods`. Ctrl-C ends the lab.");
+    report_violations(&lab).await
+}
+
+async fn with_existing_eks() -> Result<()> {
+    let lab = Lab::start(&["shop-dev"], &[]).await?;
+    let site = &lab.sites[0];
+    clm_lab::existing_eks::build_as_terraform_would(&mut lock(&site.account));
+    lab.offer_eks(0);
+    site.cluster
+        .plane
+        .apply(&[workloads::app("Deployment", "web", 6, 1.0), workloads::budget("web", "web", 1)])
+        .await?;
+    write_environment(&lab)?;
+    println!("\nThe lab is up. In another terminal:\n\n  cd {} && . ./env", lab.folder.path().display());
+    println!("\nThen follow docs/eks.md, with the account 111111111111, the region eu-central-1 and the role clm.");
+    println!("The lab's API server cannot check an EKS token, so also give --kubeconfig with the file `kubeconfig`,");
+    println!("and the cluster the item `kubeconfig_context: shop-dev`. Ctrl-C ends the lab.");
     report_violations(&lab).await
 }
 
@@ -71,8 +97,7 @@ async fn with_real_nodes() -> Result<()> {
     tokio::try_join!(clients, report_violations(&lab)).map(drop)
 }
 
-/// `first` is a command that a person needs before the others.
-fn explain(lab: &Lab<impl NodeRunner>, first: &str) -> Result<()> {
+fn write_environment(lab: &Lab<impl NodeRunner>) -> Result<()> {
     let exports: String =
         aws::environment(&lab.aws.url).iter().map(|(key, value)| format!("export {key}={value}\n")).collect();
     let planes: Vec<_> = lab.sites.iter().map(|site| (site.name.as_str(), &site.cluster.plane)).collect();
@@ -82,9 +107,15 @@ fn explain(lab: &Lab<impl NodeRunner>, first: &str) -> Result<()> {
         lab.path("env"),
         format!("{exports}export KUBECONFIG='{}' PATH=\"{}:$PATH\"\n", lab.path("admin").display(), programs.display()),
     )?;
+    Ok(())
+}
+
+/// `first` is a command that a person needs before the others.
+fn explain(lab: &Lab<impl NodeRunner>, first: &str) -> Result<()> {
+    write_environment(lab)?;
     let (folder, clm) = (lab.folder.path().display(), std::env::current_exe()?.with_file_name("clm"));
     println!("\nThe lab is up. In another terminal, after `cargo build`:\n\n{first}  cd {folder} && . ./env");
-    println!("  {} controller {} --interval 2s --listen 127.0.0.1:9090", clm.display(), Lab::FLAGS);
+    println!("  {} controller {} --interval 2s", clm.display(), Lab::FLAGS);
     println!("\nThen change node_image in channel/cluster/config-defaults.yaml, and commit.");
     println!("An image with `broken` in its name never joins.");
     Ok(())

@@ -87,16 +87,19 @@ impl Drain {
             };
         }
         let overdue = pass.alarm.reached(deadline);
+        let all = pass.input.pods.get(node.name.as_str()).copied();
         if pass.order.protections.annotated_nodes && marks::is_protected(node) {
+            let left: Vec<String> = all.into_iter().flatten().filter(|pod| must_leave(pod)).map(Pod::path).collect();
+            let named = if left.is_empty() { vec!["any pod".to_owned()] } else { left.clone() };
             return Report {
                 stage: if overdue { DrainStage::TimedOut } else { DrainStage::Evicting },
-                blockers: vec![Blocker::new("any pod".to_owned(), Cause::DoNotDisrupt, self.started)],
+                blockers: named.into_iter().map(|pod| Blocker::new(pod, Cause::DoNotDisrupt, self.started)).collect(),
                 stalled_since: Some(self.started),
+                pods_left: left.len(),
                 pods_gone: self.gone,
                 ..report
             };
         }
-        let all = pass.input.pods.get(node.name.as_str()).copied();
         let left = all.map(|all| self.holding(all, pass)).unwrap_or_default();
 
         let ordinary_left = left.iter().any(|pod| !pod.critical);

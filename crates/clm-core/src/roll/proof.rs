@@ -107,11 +107,10 @@ impl Prover {
 
     /// The pods of some old nodes, those that have pods to move first. `None` until they are listed.
     pub fn sample<'a>(&mut self, nodes: &PoolNodes, seen: &mut Observation<'a>) -> Option<Vec<&'a Pod>> {
-        let mut old: Vec<&Node> = nodes.old.iter().copied().filter(|node| node.is_ready()).collect();
+        let mut old: Vec<&Node> =
+            nodes.old.iter().copied().filter(|node| node.is_ready() && !marks::is_protected(node)).collect();
         loop {
-            old.sort_by_key(|node| {
-                (self.empty_nodes.contains(&node.name), marks::is_protected(node), !marks::is_draining(node))
-            });
+            old.sort_by_key(|node| (self.empty_nodes.contains(&node.name), !marks::is_draining(node)));
             let lists: Vec<_> = old.iter().take(SAMPLED_NODES).map(|node| seen.pods_on(&node.name)).collect();
             let lists: Vec<&[Pod]> = lists.into_iter().collect::<Option<_>>()?;
             let has_pods = |pods: &[Pod]| pods.iter().any(|pod| is_movable(pod) && pod.ready);
@@ -261,7 +260,6 @@ impl Prover {
             let is_on_cordoned_node =
                 input.nodes.old.iter().any(|node| node.name == pod.node && marks::is_draining(node));
             (
-                input.nodes.old.iter().any(|node| node.name == pod.node && marks::is_protected(node)),
                 self.blocked.get(&pod.uid).copied(),
                 outlook.blocked_by.is_some(),
                 copies <= 1,

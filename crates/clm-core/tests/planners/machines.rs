@@ -78,7 +78,7 @@ fn run(input: &Pool) -> Vec<String> {
     }
     let name = "workers".to_owned();
     let wanted = WantedPool {
-        consent: "spare".to_owned(),
+        consent: "i-spare".to_owned(),
         prefix: name.clone(),
         name,
         version: "v2".to_owned(),

@@ -276,7 +276,8 @@ async fn a_pool_that_leaves_the_registry_during_its_roll_is_released() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stack_with_an_add_on_that_does_not_fit_is_refused_before_its_control_plane_moves() {
-    let cluster = clm_core::cluster::Cluster { provider: "eks".into(), ..clm_sim::sample::cluster("test", Vec::new()) };
+    let cluster =
+        Cluster { provider: "eks".into(), lifecycle_status: "requested".into(), ..sample::cluster("test", Vec::new()) };
     let rig =
         Rig::unborn(vec![cluster], &[("kubernetes_version", "'1.34'"), ("proxy", "v1.34.0-eksbuild.1")], |_| {}).await;
     let resources = "  Plane: {Type: AWS::EKS::Cluster, Properties: {Name: test, Version: '{{ .Cluster.ConfigItems.kubernetes_version }}'} }

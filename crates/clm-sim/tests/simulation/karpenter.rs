@@ -8,14 +8,9 @@ use serde_json::json;
 use crate::support::{Rig, pass, pool};
 
 /// As the Go CLM's channels have it.
-const PROVISIONERS: &str = "
-{apiVersion: karpenter.sh/v1, kind: NodePool, metadata: {name: {{ .NodePool.Name }} }}
----
-apiVersion: karpenter.k8s.aws/v1
-kind: EC2NodeClass
-metadata: {name: {{ .NodePool.Name }} }
-spec: {tags: {node.kubernetes.io/node-pool: burst}, userData: boot, amiSelectorTerms: [{id: {{ .NodePool.ConfigItems.node_image }} }]}
-";
+const PROVISIONERS: &str = include_str!("karpenter/go-clm.yaml");
+/// The status that Karpenter would write is in the template, since the simulation keeps objects as they are applied.
+const WITH_ALIAS: &str = include_str!("karpenter/alias.yaml");
 
 /// With three machines in the pool `burst`, and a NodePool that is someone else's.
 pub async fn rig(items: &[(&str, &str)]) -> Rig {
@@ -81,22 +76,6 @@ async fn nodes_unlike_their_class_are_drained_one_at_a_time() {
     rig.assert_clean();
 }
 
-/// The status that Karpenter would write is in the template, since the simulation keeps objects as they are applied.
-const WITH_ALIAS: &str = "
-apiVersion: karpenter.sh/v1
-kind: NodePool
-metadata: {name: burst, annotations: {karpenter.sh/nodepool-hash: new, karpenter.sh/nodepool-hash-version: v4} }
-status: {conditions: [{type: Ready, status: 'True'}]}
----
-apiVersion: karpenter.k8s.aws/v1
-kind: EC2NodeClass
-metadata: {name: burst}
-spec: {userData: wrapped, amiSelectorTerms: [{alias: al2023@latest}] TAGS}
-status:
-  amis: [{id: {{ .NodePool.ConfigItems.node_image }} }]
-  conditions: [{type: Ready, status: '{{ if eq .NodePool.ConfigItems.node_image \"none\" }}False{{ else }}True{{ end }}', message: no AMI}]
-";
-
 /// Each machine has a NodeClaim with the hash of an earlier Karpenter.
 async fn with_claims(items: &[(&str, &str)], is_tagged: bool) -> Rig {
     let rig = rig(items).await;
@@ -106,15 +85,17 @@ async fn with_claims(items: &[(&str, &str)], is_tagged: bool) -> Rig {
         }
         for instance in state.aws.groups["burst"].instances.clone() {
             let hash = json!({"karpenter.sh/nodepool-hash": "old", "karpenter.sh/nodepool-hash-version": "v3"});
+            let class = json!({"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "burst"});
             let claim = json!({
                 "metadata": {"labels": {"karpenter.sh/nodepool": "burst"}, "annotations": hash},
-                "spec": {"nodeClassRef": {"name": "burst"}},
+                "spec": {"nodeClassRef": class, "requirements": []},
                 "status": {"providerID": format!("aws:///a/{}", instance.id), "imageID": instance.image},
             });
             state.kube.objects.insert(("NodeClaim".into(), String::new(), instance.id), claim);
         }
     });
-    let text = WITH_ALIAS.replace("TAGS", if is_tagged { ", tags: {node.kubernetes.io/node-pool: burst}" } else { "" });
+    let text =
+        WITH_ALIAS.replace("team: shop", if is_tagged { "node.kubernetes.io/node-pool: burst" } else { "team: shop" });
     let commit = rig.fleet.repository.commit("main", |files| {
         files.insert("cluster/node-pools/worker-karpenter/provisioners.yaml".into(), text);
     });

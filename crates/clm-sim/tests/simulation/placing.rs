@@ -18,7 +18,12 @@ fn on_demand(rig: &Rig) -> usize {
 #[tokio::test(start_paused = true)]
 async fn the_on_demand_base_never_repays_the_surge() {
     for (size, base, surge) in [(1, 1, "1"), (2, 1, "1"), (3, 1, "100%"), (4, 3, "2"), (2, 2, "1"), (3, 1, "0")] {
-        let rig = spot(size, &base.to_string(), &[("max_surge", surge)]).await;
+        let rig = spot(
+            size,
+            &base.to_string(),
+            &[("max_surge", surge), ("max_unavailable", if surge == "0" { "1" } else { "0" })],
+        )
+        .await;
         rig.roll("ami-v2").await;
         rig.image("ami-no-apps");
         rig.failure("test").await;
