@@ -51,6 +51,12 @@ async fn an_imported_eks_cluster_plans_empty_is_checked_and_is_upgraded_with_not
     run(&mut lab.clm(CLM, "provision"), "").await?;
     assert_eq!(lock(&lab.aws.control).changes().len(), 0);
 
+    lab.records[0]["node_pools"][1]["config_items"]["node_group"] = json!("main_2025");
+    lab.save_registry()?;
+    assert!(check(&lab, "").await?.1.contains(&"blocks pool the record".to_owned()));
+    lab.records[0]["node_pools"] = pools;
+    lab.save_registry()?;
+
     lock(&account).faults.free_addresses = Some(3);
     lock(&account)
         .eks_clusters

@@ -54,3 +54,19 @@ fn a_non_breaking_space_that_spoils_a_file_is_named_on_its_own_line() {
         assert!(error.starts_with(&format!("f:{line}: there is a non-breaking space")), "{pasted:?}: {error}");
     }
 }
+
+#[test]
+fn a_comma_in_braces_does_not_cut_a_selector_short_and_a_misspelt_waiver_is_named() {
+    let read = |items: &str| {
+        let text = format!(
+            "clusters:\n- {{id: a, provider: kubernetes, lifecycle_status: ready, config_items: {{{items}}} }}\n"
+        );
+        clm_core::registry::parse_file("clusters.yaml", text.as_bytes()).unwrap()
+    };
+    for cut in ["node_selector: os=linux,pool=x", "node_selector: os=linux, gpu"] {
+        assert!(read(cut).entries[0].fault.as_ref().unwrap().contains("quote a value that has a comma"), "{cut}");
+    }
+    assert_eq!(read("node_selector: 'os=linux,pool=x', empty: , none: null").entries[0].fault, None);
+    let warnings = read("check_waivers: 'budget:a/b, eks_addon'").warnings;
+    assert!(warnings.len() == 1 && warnings[0].contains("did you mean \"eks-addon\""), "{warnings:?}");
+}

@@ -237,13 +237,14 @@ impl<'a> Files<'a> {
             ));
         }
         let provisional = self.unknowns.iter().any(|word| source.contains(word));
-        let (result, cost) = template.render_with_cost(root, functions);
+        let (result, cost) = self.library.taint.follow_template(
+            &source,
+            || template.render_with_cost(root, functions),
+            |(result, _)| result.as_ref().map_or(&[], |rendered| &rendered.bytes),
+        );
         self.charge(&name, cost)?;
         match result {
-            Ok(rendered) => {
-                self.library.taint.follow_output(&rendered.bytes);
-                Some(Output { name, rendered, provisional })
-            }
+            Ok(rendered) => Some(Output { name, rendered, provisional }),
             Err(error) => {
                 let mut fault = Fault::new(&name, Some(error.line as usize), error.message);
                 match &error.cause {

@@ -1,6 +1,6 @@
 //! Follows secrets through templates. Whatever a function makes of one is a secret too, and so is whatever YAML does.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -14,6 +14,8 @@ const SELECTORS: [&str; 10] = ["index", "and", "or", "not", "eq", "ne", "lt", "l
 pub struct Taint {
     known: RefCell<Redactor>,
     derived: RefCell<Vec<Secret>>,
+    /// The present template has cut a secret into pieces that are too short to be followed.
+    has_lost_track: Cell<bool>,
 }
 
 /// Each line of each text in it, keys too.
@@ -32,7 +34,7 @@ fn collect_lines(value: &Value, lines: &mut BTreeSet<String>) {
 
 impl Taint {
     pub fn new(known: &Redactor) -> Self {
-        Self { known: RefCell::new(known.clone()), derived: RefCell::default() }
+        Self { known: RefCell::new(known.clone()), derived: RefCell::default(), has_lost_track: Cell::new(false) }
     }
 
     pub fn into_derived(self) -> Vec<Secret> {
@@ -56,17 +58,34 @@ impl Taint {
         let (mut given, mut made) = (BTreeSet::new(), BTreeSet::new());
         let read = if name == "index" { args.get(1..).unwrap_or_default() } else { args };
         read.iter().for_each(|arg| collect_lines(arg, &mut given));
-        if !given.iter().any(|line| self.is_in(line)) {
+        if !self.has_lost_track.get() && !given.iter().any(|line| self.is_in(line)) {
             return result;
         }
         let value = result.map_err(|_| "it fails on a value that has a secret, which its reason may quote")?;
         collect_lines(&value, &mut made);
-        made.difference(&given).for_each(|line| self.learn(line));
+        for line in made.difference(&given) {
+            self.learn(line);
+            if !line.is_empty() && !self.is_in(line) && !matches!(value, Value::Int(_)) {
+                self.has_lost_track.set(true);
+            }
+        }
         Ok(value)
     }
 
+    /// Renders one template. If that loses track of a secret, all that it adds to its `source` counts as one.
+    pub fn follow_template<T>(&self, source: &str, render: impl FnOnce() -> T, output: fn(&T) -> &[u8]) -> T {
+        let outer = self.has_lost_track.take();
+        let result = render();
+        if self.has_lost_track.replace(outer) {
+            let text = String::from_utf8_lossy(output(&result));
+            text.lines().filter(|line| !source.contains(line.trim())).for_each(|line| self.learn(line));
+        }
+        self.follow_output(output(&result));
+        result
+    }
+
     /// YAML takes an unquoted ` #` for a comment, `: ` for a map and `0x10` for 16, and undoes escapes.
-    pub fn follow_output(&self, bytes: &[u8]) {
+    fn follow_output(&self, bytes: &[u8]) {
         if self.known.borrow().is_empty() {
             return;
         }

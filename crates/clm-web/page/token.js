@@ -2,17 +2,18 @@
 // another site's requests too.
 
 /** @typedef {{name: string | null, role: "read" | "order"}} Holder */
+/** @typedef {{token: string, holder: Holder} | null} Session */
 
 const KEY = `clm token ${location.pathname}`;
 
-/** @type {{token: string, holder: Holder} | null} */
+/** @type {Session} */
 let session = JSON.parse(sessionStorage.getItem(KEY) ?? "null");
 
 export function holder() {
   return session?.holder;
 }
 
-/** @param {typeof session} next */
+/** @param {Session} next */
 export function keep(next) {
   session = next;
   if (next) sessionStorage.setItem(KEY, JSON.stringify(next));

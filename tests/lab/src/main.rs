@@ -55,6 +55,7 @@ async fn with_existing_eks() -> Result<()> {
     let site = &lab.sites[0];
     clm_lab::existing_eks::build_as_terraform_would(&mut lock(&site.account));
     lab.offer_eks(0);
+    lock(&lab.aws.control).policies = Some(vec!["controller", "existing-eks"]);
     site.cluster
         .plane
         .apply(&[workloads::app("Deployment", "web", 6, 1.0), workloads::budget("web", "web", 1)])
@@ -63,7 +64,8 @@ async fn with_existing_eks() -> Result<()> {
     println!("\nThe lab is up. In another terminal:\n\n  cd {} && . ./env", lab.folder.path().display());
     println!("\nThen follow docs/eks.md, with the account 111111111111, the region eu-central-1 and the role clm.");
     println!("The lab's API server cannot check an EKS token, so also give --kubeconfig with the file `kubeconfig`,");
-    println!("and the cluster the item `kubeconfig_context: shop-dev`. Ctrl-C ends the lab.");
+    println!("and the cluster the item `kubeconfig_context: shop-dev`.");
+    println!("Its add-on old-agent blocks 1.34 until you waive that. Ctrl-C ends the lab.");
     report_violations(&lab).await
 }
 

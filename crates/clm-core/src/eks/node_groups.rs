@@ -63,6 +63,14 @@ pub fn name_of(pool: &NodePool) -> &str {
     item(&pool.config_items, NAME_ITEM).unwrap_or(&pool.name)
 }
 
+/// It ends in a date, which for Windows has dots.
+fn is_release_of(release: &str, minor: u32) -> bool {
+    let date = release.rsplit('-').next().unwrap_or_default().replace('.', "");
+    release.parse::<KubeVersion>().is_ok_and(|version| version.minor == minor)
+        && date.len() == 8
+        && date.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 impl NodeGroup {
     pub fn configuration(&self) -> Configuration {
         let is_from_eks = self.image != Image::Custom;
@@ -92,11 +100,11 @@ impl NodeGroup {
             next.version = Some(KubeVersion::of_minor(minor));
             let pinned = item(items, RELEASE_ITEM);
             if let Some(release) = pinned.filter(|_| self.image == Image::Amazon)
-                && !release.parse::<KubeVersion>().is_ok_and(|version| version.minor == minor)
+                && !is_release_of(release, minor)
             {
                 return Err(format!(
-                    "config item {RELEASE_ITEM}: {release:?} is no release for Kubernetes 1.{minor}; change it together \
-                     with {}",
+                    "config item {RELEASE_ITEM}: {release:?} is no release for Kubernetes 1.{minor}, which would be like \
+                     1.{minor}.0-20260714; change it together with {}",
                     kube_version::ITEM
                 ));
             }

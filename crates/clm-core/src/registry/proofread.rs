@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 
 use super::{MAX_CLUSTERS, Notes};
+use crate::upgrade_check;
 use crate::yaml::{self, Node, suggestion};
 
 /// Node pools in a file. An empty one is a single value, and takes far more memory than that.
@@ -66,6 +67,7 @@ fn keys(map: &Node) -> impl Iterator<Item = (usize, &str)> {
 #[derive(Default)]
 pub struct Proofreader<'a> {
     name: &'a str,
+    text: &'a str,
     pub warnings: Vec<String>,
     /// For each record, in order.
     pub notes: Vec<Notes>,
@@ -98,7 +100,8 @@ impl<'a> Proofreader<'a> {
     }
 
     /// Whether the list is in brackets, so that the file could not have been read without its end.
-    pub fn file(&mut self, text: &str) -> Result<bool, yaml::Error> {
+    pub fn file(&mut self, text: &'a str) -> Result<bool, yaml::Error> {
+        self.text = text;
         let mut reader = yaml::Reader::default();
         let roots = reader.visiting(text, "clusters", |record| self.cluster(record))?;
         if reader.anchored() > yaml::MAX_ANCHORED {
@@ -237,10 +240,29 @@ impl<'a> Proofreader<'a> {
         Ok(())
     }
 
+    fn has_colon(&self, key: &Node) -> bool {
+        self.text.get(key.span.end..).is_none_or(|rest| rest.trim_start().starts_with(':'))
+    }
+
     fn items(&mut self, record: &Node) {
         let Some(items) = record.get("config_items") else { return };
         for key in items.repeated_keys() {
             self.repeat(key);
+        }
+        for ((_, before), (key, value)) in items.entries().iter().zip(items.entries().iter().skip(1)) {
+            if value.is_null() && key.line == before.line && !self.has_colon(key) {
+                let word = key.text().unwrap_or_default();
+                self.fail(
+                    key.line,
+                    format_args!(
+                        "{word:?} is cut off from the item before it; in braces, quote a value that has a comma"
+                    ),
+                );
+            }
+        }
+        if let Some(waivers) = items.get(upgrade_check::WAIVERS_ITEM) {
+            upgrade_check::unknown_waivers(waivers.text().unwrap_or_default())
+                .for_each(|it| self.warn(waivers.line, it));
         }
         for (line, word) in keys(items) {
             if self.item_warnings.len() < MOST_SPELT && !self.item_warnings.contains_key(word) {

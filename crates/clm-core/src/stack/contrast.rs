@@ -11,8 +11,22 @@ use crate::yaml;
 const LAUNCHERS: [&str; 2] = ["AWS::EC2::LaunchTemplate", "AWS::AutoScaling::LaunchConfiguration"];
 /// The properties of a group that say where and how it launches.
 const PLACING: [&str; 4] = ["LaunchTemplate", "MixedInstancesPolicy", "VPCZoneIdentifier", "AvailabilityZones"];
-const PLAIN_SERVICES: [&str; 4] = ["AWS::AutoScaling::", "AWS::EC2::", "AWS::EKS::", "AWS::Logs::"];
-const FREE_TEXT: [&str; 5] = ["Tag", "Description", "ConfigurationValues", "Metadata", "Key"];
+/// The ends of the names of properties that have no room for a secret.
+const PLAIN: [&str; 13] = [
+    "Version",
+    "Size",
+    "Capacity",
+    "Days",
+    "ImageId",
+    "InstanceType",
+    "VolumeType",
+    "AllocationStrategy",
+    "AvailabilityZones",
+    "VPCZoneIdentifier",
+    "SubnetIds",
+    "SecurityGroupIds",
+    "PolicyArns",
+];
 const LONGEST_VALUE: usize = 60;
 
 #[derive(Debug, Default, PartialEq)]
@@ -30,7 +44,8 @@ fn resources(template: &str) -> Value {
     documents.first().and_then(|root| root.get("Resources")).map(yaml::Node::to_json).unwrap_or_default()
 }
 
-fn tell(Field { path, before, after }: &Field) -> String {
+fn tell(field: &Field) -> String {
+    let Field { path, before, after } = &fit_to_show(field);
     let name = path.trim_start_matches("LaunchTemplateData.");
     let short = |value: &Option<String>| {
         let text = value.as_deref().unwrap_or("nothing").trim().replace('\n', ",");
@@ -42,15 +57,13 @@ fn tell(Field { path, before, after }: &Field) -> String {
     }
 }
 
-/// Nothing tells whether an earlier value was a secret, so it is shown only where secrets have no place.
-fn fit_to_show(mut field: Field, resource_type: &str) -> Option<Field> {
-    let is_setting = PLAIN_SERVICES.iter().any(|start| resource_type.starts_with(start))
-        && !FREE_TEXT.iter().any(|name| field.path.contains(name));
-    let is_trivial = |text: &String| text.len() < 4 || text.parse::<bool>().is_ok();
-    if !is_setting && !field.before.iter().all(is_trivial) {
+/// Nothing tells whether an earlier value was a secret, so it is shown only where it cannot have been one.
+fn fit_to_show(field: &Field) -> Field {
+    let (mut field, is_trivial) = (field.clone(), |text: &String| text.len() < 4 || text.parse::<bool>().is_ok());
+    if !PLAIN.iter().any(|end| field.path.ends_with(end)) && !field.before.iter().all(is_trivial) {
         field.hide_earlier_value();
     }
-    (!field.path.contains("UserData")).then_some(field)
+    field
 }
 
 impl Change {
@@ -103,8 +116,8 @@ impl Contrast {
                     fields.iter().filter(|field| PLACING.contains(&property(field).as_str()) && !field.only_adds());
                 contrast.displaces.extend(placing.map(tell));
             }
-            let values = fields.into_iter().filter(|_| effect == Effect::Modify);
-            let values = values.filter_map(|field| fit_to_show(field, &change.resource_type)).collect();
+            let values = fields.iter().filter(|field| effect == Effect::Modify && !field.path.contains("UserData"));
+            let values = values.map(fit_to_show).collect();
             contrast.changes.push(Change { values, ..change });
         }
         contrast
@@ -131,11 +144,13 @@ mod tests {
     fn a_change_has_its_values_but_for_an_earlier_one_that_may_be_a_secret() {
         let template = |version: &str, password: &str| {
             let cluster = format!("C: {{Type: AWS::EKS::Cluster, Properties: {{Version: '{version}'}}}}");
-            format!("Resources: {{{cluster}, D: {{Type: AWS::RDS::DBInstance, Properties: {{Password: {password}}}}}}}")
+            format!(
+                "Resources: {{{cluster}, D: {{Type: AWS::EC2::SecurityGroup, Properties: {{GroupName: {password}}}}}}}"
+            )
         };
         let contrast = Contrast::between(&template("1.35", "hunter2"), &template("1.38", "none"), str::to_owned);
         let told: Vec<String> = contrast.changes.iter().flat_map(|change| &change.values).map(tell).collect();
-        assert_eq!(told, ["Version changes from 1.35 to 1.38", "Password changes from <secret> to none"]);
+        assert_eq!(told, ["Version changes from 1.35 to 1.38", "GroupName changes from <secret> to none"]);
     }
 
     #[test]

@@ -74,9 +74,15 @@ impl GroupOutline {
             None => Some(usual),
         };
         let shares = share("OnDemandBaseCapacity", 0).zip(share("OnDemandPercentageAboveBaseCapacity", 100));
+        let is_function = |node: &Node| node.tag.is_some() || node.get("Fn::If").is_some() || node.get("Ref").is_some();
+        let mixed = group.at(&["Properties", "MixedInstancesPolicy"]);
+        let is_computed =
+            mixed.into_iter().chain(mixed.and_then(|it| it.get("InstancesDistribution"))).any(is_function);
         Self {
             max_size: size("MaxSize"),
-            market: shares.map(|(on_demand_base, on_demand_percent)| Market { on_demand_base, on_demand_percent }),
+            market: shares
+                .filter(|_| !is_computed)
+                .map(|(on_demand_base, on_demand_percent)| Market { on_demand_base, on_demand_percent }),
             fixes_capacity: group.at(&["Properties", "DesiredCapacity"]).is_some() && !is_fixed,
             rolls_itself: replaces
                 || ["AutoScalingRollingUpdate", "AutoScalingInstanceRefresh"]
@@ -163,6 +169,14 @@ mod tests {
             (" {DesiredCapacity: 2, MaxSize: 9}", " {MaxSize: 9}"),
         ] {
             assert_eq!(without_desired_capacity(&template(with)), template(without));
+        }
+    }
+
+    #[test]
+    fn a_computed_market_is_unknown() {
+        for policy in ["!If [a, b, c]", "{InstancesDistribution: {'Fn::If': [a, b, c]} }"] {
+            let outline = Outline::read(&template(&format!(" {{MixedInstancesPolicy: {policy} }}"))).unwrap().unwrap();
+            assert_eq!(outline.groups["G"].market, None);
         }
     }
 

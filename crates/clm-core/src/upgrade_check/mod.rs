@@ -37,6 +37,7 @@ pub struct Check {
 impl Check {
     pub const ACCESS: Self = Self::blocking("access");
     pub const VERSION: Self = Self::blocking("version");
+    pub const POOL: Self = Self::blocking("pool");
     pub const KUBELET_SKEW: Self = Self::blocking("kubelet-skew");
     pub const KUBE_PROXY_SKEW: Self = Self::blocking("kube-proxy-skew");
     pub const REMOVED_API: Self = Self::blocking("removed-api");
@@ -50,6 +51,25 @@ impl Check {
     pub const LOCAL_DATA: Self = Self::warning("local-data");
     pub const ROOM: Self = Self::warning("room");
     pub const ADDRESSES: Self = Self::warning("addresses");
+
+    const ALL: [Self; 16] = [
+        Self::ACCESS,
+        Self::VERSION,
+        Self::POOL,
+        Self::KUBELET_SKEW,
+        Self::KUBE_PROXY_SKEW,
+        Self::REMOVED_API,
+        Self::BUDGET,
+        Self::RESTART,
+        Self::EKS_ADDON,
+        Self::EKS_NODE_GROUP,
+        Self::REMOVED_API_CALL,
+        Self::EKS_INSIGHT,
+        Self::INTERRUPTION,
+        Self::LOCAL_DATA,
+        Self::ROOM,
+        Self::ADDRESSES,
+    ];
 
     const fn blocking(name: &'static str) -> Self {
         Self { name, blocks: true }
@@ -70,6 +90,7 @@ impl Check {
             remedy: remedy.to_string(),
             waived: false,
             stops_update: self.blocks,
+            can_be_waived: true,
         }
     }
 
@@ -91,6 +112,9 @@ pub struct Finding {
     /// It blocks, or might have if the check could have looked.
     #[serde(skip)]
     pub stops_update: bool,
+    /// False if the update would fail all the same.
+    #[serde(skip)]
+    pub can_be_waived: bool,
 }
 
 impl Finding {
@@ -106,11 +130,25 @@ impl fmt::Display for Finding {
     }
 }
 
+fn entries(waivers: &str) -> impl Iterator<Item = &str> {
+    waivers.split([',', ' ', '\t', '\r', '\n']).filter(|entry| !entry.is_empty())
+}
+
+/// A warning for each entry that names no check.
+pub fn unknown_waivers(waivers: &str) -> impl Iterator<Item = String> {
+    let known = Check::ALL.map(|check| check.name);
+    let names = entries(waivers).filter_map(|entry| entry.split(':').next()).filter(move |name| !known.contains(name));
+    names.map(move |name| {
+        format!("{WAIVERS_ITEM} has {name:?}, which is no check{}", crate::yaml::suggestion(name, known))
+    })
+}
+
 /// Marks those that the item names, and puts the most serious first. An entry is `CHECK` or `CHECK:OBJECT`.
 pub fn settle(mut findings: Vec<Finding>, waivers: &str) -> Vec<Finding> {
-    let waivers: Vec<&str> = waivers.split([',', ' ', '\t', '\r', '\n']).collect();
+    let waivers: Vec<&str> = entries(waivers).collect();
     for finding in &mut findings {
-        finding.waived = waivers.contains(&finding.check) || waivers.contains(&finding.waiver().as_str());
+        let is_named = waivers.contains(&finding.check) || waivers.contains(&finding.waiver().as_str());
+        finding.waived = is_named && finding.can_be_waived;
     }
     findings.sort_by(|a, b| (a.waived, b.level, a).cmp(&(b.waived, a.level, b)));
     findings.dedup();

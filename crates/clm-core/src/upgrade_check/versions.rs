@@ -24,7 +24,11 @@ pub fn step(server: KubeVersion, target: KubeVersion) -> Option<Finding> {
     } else {
         return None;
     };
-    Some(Check::VERSION.finds("", "kube-apiserver", detail, remedy))
+    // A waiver that was left from a rollback must not let a version be skipped.
+    Some(Finding {
+        can_be_waived: target.minor < server.minor,
+        ..Check::VERSION.finds("", "kube-apiserver", detail, remedy)
+    })
 }
 
 /// `version` is what the part says of itself.

@@ -140,7 +140,8 @@ impl Provisioner {
                     cloud.eks_addons(name),
                     self_managed_groups(cloud.as_ref(), name)
                 )?;
-                Ok(((), format!("it has {} managed node groups and {} add-ons", groups.len(), addons.len())))
+                let found = format!("it has {} managed node groups and {} add-ons", groups.len(), addons.len());
+                Ok(((), format!("{found}; the rights to update them are not tested")))
             };
             exam.check(
                 "AWS rights",

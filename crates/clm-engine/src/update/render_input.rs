@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use clm_core::Strings;
-use clm_core::cluster::{Cluster, NodePool};
+use clm_core::cluster::{Cluster, NodePool, Platform};
+use clm_core::kube_version::KubeVersion;
 use clm_core::settings::{DrainSettings, RollSettings};
 use clm_render::{Channel, Facts, Fault, Input, Rendering, Rules, defaults, render, share_with_pools};
 
@@ -112,6 +113,10 @@ impl RenderInput {
             manage_etcd: self.options.manage_etcd,
             provisional,
         });
+        if self.cluster.platform() == Some(Platform::ExistingEks) {
+            let fault = KubeVersion::wanted_by(&self.cluster.config_items).err();
+            rendering.findings.faults.extend(fault.map(|message| Fault::new("the cluster", None, message)));
+        }
         for pool in &self.cluster.node_pools {
             let fault = self.settings(Some(pool)).err();
             rendering

@@ -28,6 +28,8 @@ pub struct Folders {
 /// Each file is whole or as it was, since a machine may be fetching it.
 fn write_files(folder: &Path, machine: &str, uuid: &str, pool: &PoolPart) -> std::io::Result<()> {
     std::fs::create_dir_all(folder)?;
+    let known = std::fs::read_to_string(folder.join(UUID_FILE)).unwrap_or_default();
+    let uuid = if uuid.is_empty() { &known } else { uuid };
     for (name, text) in pool
         .files
         .iter()

@@ -118,11 +118,12 @@ async fn a_node_group_that_lags_catches_up_before_the_control_plane_moves() {
 
 #[tokio::test(start_paused = true)]
 async fn what_cannot_work_is_refused_before_the_first_change() {
-    let cases: [(&[(&str, &str)], &str); 7] = [
+    let cases: [(&[(&str, &str)], &str); 8] = [
         (&[("kubernetes_version", "'1.35'")], "would skip a minor version"),
         (&[("kubernetes_version", "'1.32'")], "would be a downgrade"),
         (&[("eks_addon_kube_proxy", "v1.35.0")], "set eks_addon_kube_proxy to one of v1.34.0, v1.33.0"),
         (&[("eks_addon_coredns", "keep")], "coredns is at v1.11, which is not for Kubernetes 1.34"),
+        (&[("ami_release_version", "1.34.0-2027010")], "is no release for Kubernetes 1.34"),
         (&[("ami_release_version", "1.33.0-20270202")], "is no release for Kubernetes 1.34"),
         (&[("launch_template_version", "'2'")], "node group a has no launch template"),
         (&[("node_group", "aa")], "has no node group \"aa\""),

@@ -116,6 +116,8 @@ async fn by_default_the_claims_decide_and_karpenter_is_kept_from_replacing_nodes
         assert_eq!(rig.times("terminate"), []);
         let budgets = json!([{"nodes": "10%"}, {"nodes": "0", "reasons": ["Drifted"]}]);
         assert_eq!(disruption(&rig), json!({"consolidateAfter": "0s", "budgets": budgets}));
+        let other = ("NodePool".to_owned(), String::new(), "other".to_owned());
+        assert!(rig.world.look(|state| state.kube.objects[&other]["spec"]["disruption"].is_null()));
         rig.image("none");
         assert!(rig.failure("test").await.contains("EC2NodeClass burst is not Ready: no AMI"));
         rig.reach(&rig.image("ami-v2")).await;
@@ -130,7 +132,8 @@ async fn with_clc_a_drifted_claim_is_only_marked() {
     let drifted = rig.world.edit(|state| {
         let id = state.aws.groups["burst"].instances[1].id.clone();
         let claim = state.kube.objects.get_mut(&("NodeClaim".into(), String::new(), id.clone())).unwrap();
-        claim["status"]["conditions"] = json!([{"type": "Drifted", "status": "True"}]);
+        claim["status"]["conditions"] =
+            json!([{"type": "Drifted", "status": "True", "lastTransitionTime": "2027-03-01T00:00:00Z"}]);
         id
     });
     rig.release("v2");

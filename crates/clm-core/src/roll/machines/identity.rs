@@ -41,12 +41,16 @@ impl MachinePlanner {
                 other.name
             ));
         }
+        let is_alike = |other: &&Machine| other.uuid == machine.uuid;
+        let is_distinct = machine.uuid.as_deref().and_then(bytes).is_some()
+            && self.inventory.machines.iter().filter(is_alike).count() == 1;
         let doubt = match (own, fits) {
-            (Some(_), Some(true)) if matches.len() == 1 => return None,
-            (Some(_), Some(false)) => "its hardware has another UUID than its Node",
-            _ if machine.version.is_some() => return None,
             // A plugin that tells no UUID answers for its ids.
             (Some(_), _) if machine.uuid.is_none() => return None,
+            (Some(_), _) if !is_distinct || matches.len() > 1 => "its hardware tells no UUID of its own",
+            (Some(_), Some(true)) => return None,
+            (Some(_), Some(false)) => "its hardware has another UUID than its Node",
+            _ if machine.version.is_some() => return None,
             (Some(_), _) => "it has never been installed by clm, and no UUID ties it to its Node",
             // To ask for a new cluster is to consent. One that runs is not wiped anyway.
             (None, _) if self.wanted.is_cluster_new || machine.running => return None,
@@ -116,12 +120,13 @@ mod tests {
         for (uuid, version, own, word) in [
             (Some(foreign), Some("1"), Some(A), word.as_str()),
             (Some(foreign), None, None, &word),
-            (Some(""), None, Some(A), "a"),
+            (Some(""), Some("1"), Some(A), "a"),
+            (Some(B), Some("1"), Some(B), &format!("a={B}")),
             (None, None, None, "a"),
         ] {
             assert!(objection(uuid, version, own, &format!("a={A}")).contains(&format!("add {word} to")), "{word}");
             assert_eq!(objection(uuid, version, own, &format!("x, {word}")), "");
         }
-        assert_eq!([objection(Some(""), Some("1"), Some(A), ""), objection(None, None, Some(A), "")], ["", ""]);
+        assert_eq!([objection(Some(A), Some("1"), Some(""), ""), objection(None, None, Some(A), "")], ["", ""]);
     }
 }

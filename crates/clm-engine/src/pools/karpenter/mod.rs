@@ -151,19 +151,28 @@ impl<'a> Backend<'a> for Karpenter<'a> {
 }
 
 impl<'a> Karpenter<'a> {
-    fn old_by(&self, spec: &PoolSpec) -> OldBy {
+    /// The Go CLM's own item for a pool whose image Karpenter picks.
+    fn names_family(&self, spec: &PoolSpec) -> bool {
         const FAMILY: &str = "karpenter_ami_family_alias";
         let family = spec.pool.item(FAMILY).or(self.account.update.cluster().item(FAMILY)).unwrap_or_default();
-        let has_alias = family.starts_with("bottlerocket") || family.starts_with("al2023");
-        if !has_alias && spec.objects().iter().any(objects::is_for_go_clm) { OldBy::Class } else { OldBy::Claims }
+        family.starts_with("bottlerocket") || family.starts_with("al2023")
     }
 
-    /// A pool that is judged by its class keeps Karpenter's own drift, which replaces nodes for other reasons too.
+    fn is_of_go_clm(&self, spec: &PoolSpec) -> bool {
+        let mut classes = spec.objects().iter().filter(|it| objects::has_go_clm_tag(it));
+        classes.any(|class| self.names_family(spec) || !objects::has_alias(class))
+    }
+
+    fn old_by(&self, spec: &PoolSpec) -> OldBy {
+        if self.is_of_go_clm(spec) && !self.names_family(spec) { OldBy::Class } else { OldBy::Claims }
+    }
+
+    /// Drift is held back only where `clm` takes it over. Any other NodePool, and the Go CLM's, are left to Karpenter.
     fn component(&self, spec: &PoolSpec) -> Option<Component> {
         let MachineSpec::Karpenter(rendered) = &spec.machines else { return None };
         let mut objects: Vec<Manifest> = rendered.iter().map(|it| it.with_label(OURS, &spec.pool.name)).collect();
-        if self.old_by(spec) == OldBy::Claims {
-            objects.iter_mut().for_each(objects::hold_back_drift);
+        if !self.is_of_go_clm(spec) {
+            objects.iter_mut().filter(|it| it.name() == spec.pool.name).for_each(objects::hold_back_drift);
         }
         Some(Component { name: spec.pool.name.clone(), objects })
     }

@@ -14,12 +14,12 @@ fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
     items(&object["status"]["conditions"])
 }
 
-/// The class tags its instances for the Go CLM, and leaves the choice of an image family to no alias.
-pub fn is_for_go_clm(class: &Manifest) -> bool {
-    let spec = &class.object()["spec"];
-    class.kind() == "EC2NodeClass"
-        && spec["tags"][GO_CLM_TAG].is_string()
-        && items(&spec["amiSelectorTerms"]).all(|term| term["alias"].is_null())
+pub fn has_go_clm_tag(class: &Manifest) -> bool {
+    class.kind() == "EC2NodeClass" && class.object()["spec"]["tags"][GO_CLM_TAG].is_string()
+}
+
+pub fn has_alias(class: &Manifest) -> bool {
+    items(&class.object()["spec"]["amiSelectorTerms"]).any(|term| term["alias"].is_string())
 }
 
 /// Gives a NodePool a budget of no nodes for drift, and leaves its other disruptions as they were. Karpenter would

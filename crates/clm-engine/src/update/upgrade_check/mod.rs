@@ -10,11 +10,13 @@ use clm_core::node::Node;
 use clm_core::stack::StackSpec;
 use clm_core::upgrade_check::{self, Check, Finding, PodSpec, WAIVERS_ITEM, placement, restart, versions, workloads};
 use clm_core::{list_briefly, marks};
+use clm_render::Rendering;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 
 use super::contents::Contents;
 use super::{Provisioner, Request, UpdateContext};
+use crate::pools::BackendPools;
 use crate::ports::{self, ClusterApi, Code, Served};
 use crate::{Task, TaskError};
 
@@ -296,9 +298,32 @@ impl UpdateContext<'_> {
         }
         let Some(first) = blocking.first() else { return Ok(()) };
         let reasons = list_briefly(blocking.iter().map(|finding| format!("{finding} ({})", finding.remedy)));
-        let advice = format!("To accept a finding, add it to the config item {WAIVERS_ITEM}, as in {}", first.waiver());
-        Err(format!("the change to Kubernetes {} is refused: {reasons}. {advice}", change.target).into())
+        let advice =
+            format!(". To accept a finding, add it to the config item {WAIVERS_ITEM}, as in {}", first.waiver());
+        let advice = if first.can_be_waived { advice.as_str() } else { "" };
+        Err(format!("the change to Kubernetes {} is refused: {reasons}{advice}", change.target).into())
     }
+}
+
+/// What an update refuses outright.
+fn refused(check: Check, why: String) -> Finding {
+    let finding = check.finds("", "the record", format!("cannot work: {why}"), "correct the registry or the channel");
+    Finding { can_be_waived: false, ..finding }
+}
+
+/// What cannot be read is left to the other checks, which name the right that is missing.
+async fn pool_refusals(update: &UpdateContext<'_>, rendering: &Rendering) -> Result<Vec<Finding>, TaskError> {
+    let mut findings = Vec::new();
+    for pools in BackendPools::all(update) {
+        match pools.backend.check(&pools.specs(&rendering.pools)).await {
+            Err(TaskError::Cancelled) => return Err(TaskError::Cancelled),
+            Err(TaskError::Failed(error)) if error.code != Code::Forbidden => {
+                findings.push(refused(Check::POOL, update.task.mask(&error.message)));
+            }
+            _ => {}
+        }
+    }
+    Ok(findings)
 }
 
 impl Provisioner {
@@ -315,18 +340,21 @@ impl Provisioner {
             let api = update.api().await?.as_ref();
             task.abortable(api.ping()).await?.map_err(|error| error.during("cannot reach the API server"))?;
             let server = update.server_version().await?;
-            let wanted = KubeVersion::wanted_by(&update.cluster().config_items)?;
-            let wanted = wanted.filter(|wanted| wanted.minor != server.minor);
+            let wanted = KubeVersion::wanted_by(&update.cluster().config_items);
+            let findings = Vec::from_iter(wanted.clone().err().map(|why| refused(Check::VERSION, why)));
+            let wanted = wanted.unwrap_or_default().filter(|wanted| wanted.minor != server.minor);
             let target = target.or(wanted).unwrap_or(KubeVersion::of_minor(server.minor + 1));
 
-            let mut checker = Checker { update: &update, api, findings: Vec::new() };
+            let mut checker = Checker { update: &update, api, findings };
             let nodes = checker.seen(&[Check::KUBELET_SKEW, Check::RESTART], "the nodes", update.nodes().await)?;
             checker.versions(server, target, nodes.as_deref().unwrap_or_default()).await?;
             let contents = async {
                 let (rendered, rendering) = self.prepare(task, request).await?;
-                rendered.contents(&rendering, Some(api)).await
+                Ok((rendered.contents(&rendering, Some(api)).await?, pool_refusals(&rendered, &rendering).await?))
             };
-            checker.channel(contents.await.as_ref().map_err(TaskError::clone), target).await?;
+            let found: Result<(Contents, Vec<Finding>), TaskError> = contents.await;
+            checker.channel(found.as_ref().map(|(contents, _)| contents).map_err(TaskError::clone), target).await?;
+            checker.findings.extend(found.into_iter().flat_map(|(_, refusals)| refusals));
             if let Some(nodes) = &nodes {
                 checker.workloads(nodes).await?;
             }

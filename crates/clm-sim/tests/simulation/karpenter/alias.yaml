@@ -31,3 +31,12 @@ status:
       reason: UnhealthyDependents
       message: no AMI
       lastTransitionTime: "2027-03-01T00:00:00Z"
+---
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata: {name: other}
+spec:
+  template:
+    spec:
+      nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: burst}
+      requirements: []

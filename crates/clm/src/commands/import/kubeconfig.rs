@@ -8,17 +8,29 @@ use clm_core::yaml::suggestion;
 
 use super::{Args, quoted};
 
+/// In `user@cluster`, the user's name can only make it production.
+fn environment_of(context: &str) -> &'static str {
+    let cluster = context.rsplit('@').next().filter(|_| !environment::is_production(context));
+    environment::guess(cluster.unwrap_or(context))
+}
+
 fn entry(args: &Args, context: &str) -> String {
     let mut lines = vec![
         format!("  - id: {}", quoted(context)),
         "    provider: kubernetes".to_owned(),
         format!("    channel: {}", quoted(&args.channel)),
-        format!("    environment: {}", environment::guess(context)),
+        format!("    environment: {}", environment_of(context)),
         "    lifecycle_status: ready".to_owned(),
     ];
     if let Some(profile) = &args.profile {
         lines.push(format!("    node_pools:\n      - name: hosts\n        profile: {}", quoted(profile)));
-        lines.push("        config_items: {node_selector: kubernetes.io/os=linux}".to_owned());
+        lines.push("        config_items:\n          node_selector: kubernetes.io/os=linux".to_owned());
+        if ["kubeadm", "k3s"].contains(&profile.as_str()) {
+            lines.push(
+                "          # This profile needs the item kubernetes_version, here or in the channel's defaults."
+                    .to_owned(),
+            );
+        }
     }
     lines.join("\n")
 }
@@ -48,4 +60,13 @@ pub fn entries(args: &Args) -> Result<Vec<String>> {
     }
     ensure!(!entries.is_empty(), "the kubeconfig has no context to import");
     Ok(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_users_name_does_not_make_a_cluster_a_test() {
+        let found = ["dev-admin@shop", "prod-admin@shop-dev", "admin@shop-dev"].map(super::environment_of);
+        assert_eq!(found, ["production", "production", "test"]);
+    }
 }
