@@ -44,7 +44,8 @@ export async function open(browser, base, hash = "", options = {}) {
   const faults = [];
   page.setDefaultTimeout(PATIENCE_MS);
   page.on("pageerror", (error) => faults.push(`exception: ${error.stack}`));
-  page.on("console", (message) => message.type() === "error" && faults.push(`console: ${message.text()}`));
+  page.on("console", (message) =>
+    message.type() === "error" && faults.push(`console: ${message.text()} at ${message.location().url}`));
   page.on("request", (request) => request.url().startsWith(base) || faults.push(`request: ${request.url()}`));
   if (process.env.CLM_PAGE_FROM_FOLDER) await serveFromFolder(page, base);
   await page.goto(base + hash);

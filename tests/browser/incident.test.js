@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { after, before, describe, test } from "node:test";
 
 import { assertText, isCutOff, launch, open, PHONE, rows } from "./browser.js";
+import { until } from "./clm.js";
 import { AUTHOR, startController } from "./controller.js";
 
 const LONG_NAMES = ["a", "b"].map((end) => `production-payments-europe-central-1-availability-zone-${end}`);
@@ -26,7 +27,11 @@ describe("an incident", () => {
   const entry = (id) => page.locator(".timeline li", { hasText: short(id) });
   const listed = () => rows(page).evaluateAll((all) => all.map((row) => row.dataset.id));
 
+  /** The page would ask for one that has yet to be polled, and the browser would log the 404. */
+  const known = (id) => until(`release ${id}`, async () => (await controller.read(`revisions/${id}`)).id);
+
   async function search(id) {
+    await known(id);
     await page.getByRole("searchbox").fill(short(id));
     await card().getByRole("heading", { name: short(id) }).waitFor();
   }
@@ -244,6 +249,7 @@ describe("an incident", () => {
   test("a registry edit is a release of its own, and so is a push of several commits", async () => {
     const [early, fix] = await controller.push([["Prepare the fix", "prepared"], ["Fix the resolver", "fixed"]]);
     await controller.stage("test", (stage) => stage.target === fix);
+    await known(early);
     await page.getByRole("searchbox").fill(short(early));
     await assertText(card().getByRole("region", { name: "Commits" }), /Fix the resolver.*Prepare the fix/s);
 
