@@ -198,7 +198,7 @@ async fn an_imported_fleet_plans_empty_and_the_shipped_profiles_are_admitted() -
 
     for profile in ["os-patch", "kubeadm", "k3s"] {
         let registry = run(&mut clm(&format!("import --profile {profile}")), "").await?;
-        let registry = registry.replace("{node_selector", "{kubernetes_version: 1.34.3, node_selector");
+        let registry = registry.replace("node_selector:", "kubernetes_version: 1.34.3\n          node_selector:");
         std::fs::write(lab.path("hosts/clusters.yaml"), registry)?;
         let planned = attempt(&mut clm(plan), "").await?;
         assert!(planned.code == Some(2) && planned.stdout.contains("in place"), "{}{}", planned.stdout, planned.stderr);

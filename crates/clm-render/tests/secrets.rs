@@ -78,7 +78,8 @@ fn assert_hidden(template: &str, shape: &str) {
 
 #[test]
 fn no_function_gives_a_secret_away() {
-    let (manual, facts) = (include_str!("../../../docs/templates.md"), Facts::default());
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/templates.md")).unwrap();
+    let facts = Facts::default();
     let words = manual.split(|c: char| !c.is_ascii_alphanumeric());
     let own: BTreeSet<&str> = words.filter(|word| Library::new(&facts).has(word)).collect();
     assert!(own.len() > 35, "{own:?}");

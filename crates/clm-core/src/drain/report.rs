@@ -170,7 +170,7 @@ impl fmt::Display for Cause {
             Self::SeveralBudgets { budgets } => {
                 write!(f, "it is under several budgets ({}), which Kubernetes refuses; keep one", budgets.join(", "))
             }
-            Self::DoNotDisrupt => f.write_str("it or its node has the annotation karpenter.sh/do-not-disrupt"),
+            Self::DoNotDisrupt => f.write_str("it has the annotation karpenter.sh/do-not-disrupt, or its node does"),
             Self::Job { until } => write!(f, "its Job may run until {until:.0}"),
             Self::Replacement => f.write_str("its replacement is not ready yet"),
             Self::Workload { workload, ready, required } => {

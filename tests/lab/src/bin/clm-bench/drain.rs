@@ -7,7 +7,7 @@ use clm_lab::{Cluster, workloads};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::{Bench, Sample, measure, median, report, report_as, run};
+use crate::{Bench, Sample, measure, median, report_as, run};
 
 /// Lets the control plane finish with what came before.
 const REST: Duration = Duration::from_secs(3);
@@ -61,13 +61,21 @@ pub async fn compare(bench: &Bench, pods: usize, seconds: f64, has_budget: bool)
     let most_down = if has_budget { 1 } else { pods };
     let mut pairs = Vec::new();
     for _ in 0..bench.runs {
+        let peer = match &bench.against {
+            Some(other) => {
+                let mut command = Command::new(other);
+                command.args(["drain", "b", "--kubeconfig"]).arg(nodes.cluster.plane.kubeconfig("peer"));
+                command
+            }
+            None => nodes.cluster.plane.kubectl_as("peer", "drain b")?,
+        };
         pairs.push([
             nodes.drain("clm", clm(bench, &nodes.cluster, "a"), "b", most_down).await?,
-            nodes.drain("peer", nodes.cluster.plane.kubectl_as("peer", "drain b")?, "a", most_down).await?,
+            nodes.drain("peer", peer, "a", most_down).await?,
         ]);
     }
     let case = format!("{pods} pods of {seconds} s, {}", if has_budget { "maxUnavailable: 1" } else { "no budget" });
-    report(&case, Some(if has_budget { pods as f64 * seconds } else { seconds }), &pairs);
+    report_as(bench.sides(), &case, Some(if has_budget { pods as f64 * seconds } else { seconds }), &pairs);
     Ok(())
 }
 

@@ -47,6 +47,9 @@ struct Bench {
     clm: PathBuf,
     /// [default: all]
     cases: Vec<Case>,
+    /// For the cases `free`, `budget`, `slow` and `pool`: another build of clm, as the peer in kubectl's place
+    #[arg(long, value_name = "CLM", value_parser = |path: &str| std::fs::canonicalize(path))]
+    against: Option<PathBuf>,
     #[arg(long, default_value_t = 3)]
     runs: usize,
     /// For the case `rollout`: the size of the larger fleet
@@ -58,6 +61,12 @@ struct Bench {
     /// For the case `render`: the arguments of `clm validate` for one cluster
     #[arg(last = true)]
     validate: Vec<String>,
+}
+
+impl Bench {
+    fn sides(&self) -> [&'static str; 2] {
+        ["clm", if self.against.is_some() { "other" } else { "kubectl" }]
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]

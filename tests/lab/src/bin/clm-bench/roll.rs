@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use clm_lab::{Lab, Site, eventually, lock, workloads};
 use clm_sim::node_name;
 
-use crate::{Bench, measure, report, run};
+use crate::{Bench, Sample, measure, report_as, run};
 
 const NODES: u32 = 30;
 /// A quarter, rounded up.
@@ -50,6 +50,33 @@ async fn by_hand(site: &Site) -> Result<()> {
     resize(NODES, NODES)
 }
 
+/// One side's roll. `user` makes its requests.
+async fn turn(site: &Site, user: &str, work: impl Future<Output = Result<()>>) -> Result<Sample> {
+    let cluster = &site.cluster;
+    // Both start from pods that are spread evenly, as the scheduler places them on an idle pool.
+    cluster.plane.kubectl("delete deployments --all --cascade=foreground").await?;
+    for (name, replicas, unavailable) in APPS {
+        let budget = unavailable.map(|count| workloads::budget(name, name, count));
+        cluster
+            .plane
+            .apply(&Vec::from_iter(
+                [workloads::app("Deployment", name, replicas, POD_SECONDS)].into_iter().chain(budget),
+            ))
+            .await?;
+        cluster.watchdog.await_ready(name, replicas).await?;
+    }
+    let sample = measure(&cluster.plane, user, work).await?;
+    let is_kept = |(name, replicas, unavailable): &(&str, usize, Option<usize>)| {
+        unavailable.is_none_or(|count| cluster.watchdog.fewest_ready(name) + count >= *replicas)
+    };
+    ensure!(
+        APPS.iter().all(is_kept) && lock(&site.violations).is_empty(),
+        "{user} broke a budget, or lost pods: {:?}",
+        lock(&site.violations)
+    );
+    Ok(sample)
+}
+
 pub async fn compare(bench: &Bench) -> Result<()> {
     let mut lab = Lab::start(&["test"], &[("workers", NODES, NODES)]).await?;
     lab.repository.commit(&[]).await?;
@@ -60,36 +87,16 @@ pub async fn compare(bench: &Bench) -> Result<()> {
     let mut pairs = Vec::new();
     for number in 0..bench.runs {
         lab.repository.commit(&[("node_image", &format!("ami-run{number}"))]).await?;
-        let (site, cluster) = (&lab.sites[0], &lab.sites[0].cluster);
-        let turn = async |user: &str, work: futures::future::LocalBoxFuture<Result<()>>| {
-            // Both start from pods that are spread evenly, as the scheduler places them on an idle pool.
-            cluster.plane.kubectl("delete deployments --all --cascade=foreground").await?;
-            for (name, replicas, unavailable) in APPS {
-                let budget = unavailable.map(|count| workloads::budget(name, name, count));
-                cluster
-                    .plane
-                    .apply(&Vec::from_iter(
-                        [workloads::app("Deployment", name, replicas, POD_SECONDS)].into_iter().chain(budget),
-                    ))
-                    .await?;
-                cluster.watchdog.await_ready(name, replicas).await?;
+        let ours = turn(&lab.sites[0], "clm", run(lab.clm(&bench.clm, "provision"))).await?;
+        let peers = match &bench.against {
+            Some(other) => {
+                lab.repository.commit(&[("node_image", &format!("ami-other{number}"))]).await?;
+                turn(&lab.sites[0], "clm", run(lab.clm(other, "provision --workdir other"))).await?
             }
-            let sample = measure(&cluster.plane, user, work).await?;
-            let is_kept = |(name, replicas, unavailable): &(&str, usize, Option<usize>)| {
-                unavailable.is_none_or(|count| cluster.watchdog.fewest_ready(name) + count >= *replicas)
-            };
-            ensure!(
-                APPS.iter().all(is_kept) && lock(&site.violations).is_empty(),
-                "{user} broke a budget, or lost pods: {:?}",
-                lock(&site.violations)
-            );
-            Ok(sample)
+            None => turn(&lab.sites[0], "peer", by_hand(&lab.sites[0])).await?,
         };
-        pairs.push([
-            turn("clm", Box::pin(run(lab.clm(&bench.clm, "provision")))).await?,
-            turn("peer", Box::pin(by_hand(site))).await?,
-        ]);
+        pairs.push([ours, peers]);
     }
-    report(&format!("a pool of {NODES} nodes with mixed budgets, surge 25%"), Some(floor()), &pairs);
+    report_as(bench.sides(), &format!("a pool of {NODES} nodes with mixed budgets, surge 25%"), Some(floor()), &pairs);
     Ok(())
 }
