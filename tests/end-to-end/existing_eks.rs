@@ -100,6 +100,12 @@ async fn an_imported_eks_cluster_plans_empty_is_checked_and_is_upgraded_with_not
     );
     assert!(run(&mut lab.clm(CLM, "plan"), "").await?.contains("no changes"));
 
+    lab.repository.commit(&[("kubernetes_version", "1.33")]).await?;
+    lab.sites[0].cluster.plane.kubectl("annotate pods --all karpenter.sh/do-not-disrupt=1h").await?;
+    let mut found = check(&lab, "").await?.1;
+    found.retain(|finding| !finding.contains("addresses"));
+    assert_eq!(found, ["blocks version kube-apiserver", "warns do-not-disrupt default/web"]);
+
     let before = lock(&account).contents();
     run(&mut lab.clm(CLM, "decommission --cluster shop-dev --yes"), "").await?;
     assert_eq!((lock(&account).contents(), lock(&lab.aws.control).denied.clone()), (before, vec![]));

@@ -48,11 +48,12 @@ impl Check {
     pub const REMOVED_API_CALL: Self = Self::warning("removed-api-call");
     pub const EKS_INSIGHT: Self = Self::warning("eks-insight");
     pub const INTERRUPTION: Self = Self::warning("interruption");
+    pub const DO_NOT_DISRUPT: Self = Self::warning("do-not-disrupt");
     pub const LOCAL_DATA: Self = Self::warning("local-data");
     pub const ROOM: Self = Self::warning("room");
     pub const ADDRESSES: Self = Self::warning("addresses");
 
-    const ALL: [Self; 16] = [
+    const ALL: [Self; 17] = [
         Self::ACCESS,
         Self::VERSION,
         Self::POOL,
@@ -66,6 +67,7 @@ impl Check {
         Self::REMOVED_API_CALL,
         Self::EKS_INSIGHT,
         Self::INTERRUPTION,
+        Self::DO_NOT_DISRUPT,
         Self::LOCAL_DATA,
         Self::ROOM,
         Self::ADDRESSES,

@@ -6,6 +6,7 @@ use super::placement::Affinity;
 use super::{Check, Finding, PodSpec};
 use crate::list_briefly;
 use crate::node::Node;
+use crate::time::Alarm;
 use crate::workload::Budget;
 
 /// A PersistentVolume of a pod.
@@ -91,4 +92,14 @@ pub fn local_data(spec: &PodSpec, volumes: &[Volume], nodes: &[Node]) -> Vec<Fin
         }
     }
     findings
+}
+
+/// It only warns, since such a pod is often one that ends by itself.
+pub fn protected(pods: &[PodSpec], now: jiff::Timestamp) -> Vec<Finding> {
+    let (detail, remedy) = (
+        "has the annotation karpenter.sh/do-not-disrupt, which holds a roll up",
+        "let it finish, or remove the annotation",
+    );
+    let held = pods.iter().filter(|spec| spec.would_move() && spec.pod.is_protected(&mut Alarm::at(now)));
+    held.map(|spec| spec.finding(Check::DO_NOT_DISRUPT, detail, remedy)).collect()
 }

@@ -104,9 +104,10 @@ impl<'a> Backend<'a> for NodeGroups<'a> {
     }
 
     async fn check(&self, specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
-        let mut change = None;
+        let (mut change, mut is_under_way) = (None, false);
         for spec in specs {
             let (group, next) = self.read(spec).await?;
+            is_under_way |= group.health.state == State::Busy;
             let Some(target) = next.and_then(|next| next.version).filter(|it| *it != group.version) else { continue };
             let (_, control_plane) = self.eks.versions().await?;
             if target.minor > control_plane.minor {
@@ -118,7 +119,8 @@ impl<'a> Backend<'a> for NodeGroups<'a> {
             }
             change = Some(VersionChange { target: KubeVersion::of_minor(target.minor), is_downgrade: false });
         }
-        Ok(change)
+        // EKS goes on whatever a check finds, so a refusal would only hide what it is doing.
+        Ok(change.filter(|_| !is_under_way))
     }
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {

@@ -300,3 +300,18 @@ Outputs:";
     set(&rig, &[("kubernetes_version", "'1.34'")]);
     assert!(rig.failure("test").await.contains("as in version:kube-apiserver") && minor() == 35);
 }
+
+#[tokio::test(start_paused = true)]
+async fn after_a_restart_an_update_that_eks_is_making_is_followed_whatever_the_check_would_find() {
+    let mut rig = start().await;
+    let commit = upgrade(&rig);
+    rig.until_state(|state| state.aws.eks_status("test", "a") == "UPDATING").await;
+    rig.world.edit(|state| state.kube.protect("web", 0));
+    rig.restart().await;
+    pass(8).await;
+    let view = rig.view("test");
+    assert!(view.status.problems.is_empty() && view.to_string().contains("default/web"), "{view}");
+    rig.world.edit(|state| state.kube.protect("web", 1));
+    rig.reach(&commit).await;
+    assert_upgraded(&rig);
+}

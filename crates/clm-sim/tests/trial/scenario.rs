@@ -74,6 +74,11 @@ fn cluster(random: &mut Rng, name: &str) -> (Cluster, Machines) {
         if machines == Groups { ("password", "aws:kms:MnJldG51aA==") } else { ("plugin", "any") },
     ];
     cluster.config_items.extend(items.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    if machines == Machines::Rack {
+        // The cluster is not `requested`, so its first installation needs consent.
+        let ids = cluster.node_pools.iter().flat_map(|pool| (0..pool.min_size).map(|at| format!("{}{at}", pool.name)));
+        cluster.config_items.insert("allow_wipe".to_owned(), Vec::from_iter(ids).join(" "));
+    }
     cluster.provider = if machines == Groups { "aws" } else { "external" }.to_owned();
     (cluster, machines)
 }

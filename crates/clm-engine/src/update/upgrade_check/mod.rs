@@ -224,6 +224,7 @@ impl Checker<'_> {
         let surges =
             self.update.input.settings(None).is_ok_and(|(_, drain)| drain.surge || drain.surge_single_replicas);
         self.findings.extend(workloads::interruptions(nodes, &pods, surges));
+        self.findings.extend(workloads::protected(&pods, task.clock.now()));
         self.findings.extend(placement::room(nodes, &pods));
         self.addresses(nodes, &pods).await?;
         let looks: Vec<_> = pods.iter().filter(|it| it.would_move()).map(|it| self.local_data(nodes, it)).collect();
@@ -347,7 +348,12 @@ impl Provisioner {
 
             let mut checker = Checker { update: &update, api, findings };
             let nodes = checker.seen(&[Check::KUBELET_SKEW, Check::RESTART], "the nodes", update.nodes().await)?;
-            checker.versions(server, target, nodes.as_deref().unwrap_or_default()).await?;
+            if target.minor < server.minor && update.existing_eks().is_some() {
+                // With this waived, every version stays as it is.
+                checker.findings.extend(versions::step(server, target));
+            } else {
+                checker.versions(server, target, nodes.as_deref().unwrap_or_default()).await?;
+            }
             let contents = async {
                 let (rendered, rendering) = self.prepare(task, request).await?;
                 Ok((rendered.contents(&rendering, Some(api)).await?, pool_refusals(&rendered, &rendering).await?))
