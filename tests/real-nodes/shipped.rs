@@ -107,7 +107,8 @@ fn the_chart_replaces_the_nodes_that_it_runs_on_by_itself_and_with_the_agent() -
         let arguments = format!(
             "template clm CHART --namespace fleet --set image.repository=clm --set-file registry.file=clusters.yaml
              --set configSources[0].name=main --set configSources[0].url=git://{BRIDGE}/channel
-             --set assumedRole=clm --set interval=1s --set secrets.kubeconfig.name=ours --set logFormat=text"
+             --set assumedRole=clm --set interval=1s --set secrets.kubeconfig.name=ours --set logFormat=text
+             --set openStatus=true"
         );
         let chart = run(&mut helm(folder.path(), &arguments)?, "").await?;
         install(plane, &chart, "dummy", &[(AWS_PORT, &aws_relay)]).await?;
