@@ -58,7 +58,11 @@ async fn beyond_loopback_reading_needs_a_token_and_only_some_tokens_give_orders(
         );
         controller.end(rustix::process::Signal::TERM).await?;
     }
+    let controller = Controller::start(&mut clm(&folder, CONTROLLER)).await?;
     std::fs::write(folder.path().join("tokens"), "wall read for-reading\nci hunter2\n")?;
+    let refusal = client.get(format!("{}/api/v1/token", controller.url)).send().await?.text().await?;
+    assert!(refusal.contains("is unusable") && !refusal.contains("tokens:2"), "{refusal}");
+    eventually("the cause in the log", async || Ok(controller.log().contains("tokens:2"))).await?;
     let complaint = fail(&mut clm(&folder, &format!("{CONTROLLER} --listen 127.0.0.1:0"))).await?;
     assert!(complaint.contains("tokens:2: write NAME ROLE TOKEN") && !complaint.contains("hunter2"), "{complaint}");
     Ok(())

@@ -1,11 +1,11 @@
 //! A cluster as the registry describes it.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::Strings;
+use crate::nullable::{or_default, strings};
 use crate::status::Status;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -100,17 +100,6 @@ impl fmt::Debug for NodePool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "NodePool({})", self.name)
     }
-}
-
-/// Null means the same as absent.
-pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
-    Option::deserialize(input).map(Option::unwrap_or_default)
-}
-
-/// A flat map in which null is the empty string.
-pub fn strings<'de, D: Deserializer<'de>>(input: D) -> Result<Strings, D::Error> {
-    let entries: BTreeMap<String, Option<String>> = or_default(input)?;
-    Ok(entries.into_iter().map(|(key, value)| (key, value.unwrap_or_default())).collect())
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -208,8 +197,8 @@ impl Cluster {
     pub fn backend_of<'a>(&'a self, pool: &'a NodePool) -> &'a str {
         let chosen = pool.item(BACKEND_ITEM).or(self.item(BACKEND_ITEM)).map(str::trim);
         match chosen.filter(|name| !name.is_empty()) {
-            _ if self.platform() == Some(Platform::ExistingEks) => &pool.profile,
             Some(name) => name,
+            None if self.platform() == Some(Platform::ExistingEks) => &pool.profile,
             None if self.platform() == Some(Platform::External) => PLUGIN,
             None if self.platform() == Some(Platform::Kubernetes) => HOSTS,
             None if pool.is_karpenter() => KARPENTER,

@@ -5,19 +5,24 @@
 
 pub mod calendar;
 pub mod cluster;
+pub mod cluster_hash;
 pub mod difference;
 pub mod drain;
 pub mod drift;
 pub mod edits;
 pub mod eks;
 pub mod environment;
+pub mod finding;
 pub mod fleet;
+pub mod health;
 pub mod history;
 pub mod inventory;
+pub mod karpenter;
 pub mod kube_version;
 pub mod manifest;
 pub mod marks;
 pub mod node;
+pub mod nullable;
 pub mod policy;
 pub mod registry;
 pub mod remnants;
@@ -47,4 +52,9 @@ pub fn list_briefly<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// The entries of a config item that is a list, with commas or spaces between them.
+pub fn list_entries(item: &str) -> impl Iterator<Item = &str> {
+    item.split(|c: char| c == ',' || c.is_whitespace()).filter(|entry| !entry.is_empty())
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Strings;
-use crate::cluster::{or_default, strings};
+use crate::nullable::{or_default, strings};
 
 /// Helm puts the release's name in this annotation, on the objects that it installs.
 pub const HELM_RELEASE: &str = "meta.helm.sh/release-name";

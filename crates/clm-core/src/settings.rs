@@ -165,6 +165,13 @@ impl FromStr for Amount {
     }
 }
 
+/// What the flags and the config items say for one pool.
+#[derive(Debug, Clone, Default)]
+pub struct PoolSettings {
+    pub roll: RollSettings,
+    pub drain: DrainSettings,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct RollSettings {
     /// `None` leaves it to the provider.

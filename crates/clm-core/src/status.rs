@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::or_default;
+use crate::nullable::or_default;
 use crate::version::Version;
 
 const PROBLEM_TYPES: &str = "https://cluster-lifecycle-manager.zalando.org/problems";

@@ -2,13 +2,9 @@
 
 use std::fmt;
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha1::{Digest, Sha1};
-
-use crate::Strings;
-use crate::cluster::Cluster;
 
 /// A point in the history of the config sources. Together with the registry's edits, it is a release.
 #[derive(Debug, Clone, Default, Eq, Serialize, Deserialize)]
@@ -79,10 +75,6 @@ pub struct Version {
 }
 
 impl Version {
-    pub fn of(cluster: &Cluster, revision: &str) -> Self {
-        Self { revision: revision.to_owned(), cluster_hash: cluster_hash(cluster) }
-    }
-
     /// The first half of a stored version.
     pub fn revision_of(text: &str) -> &str {
         text.split_once('#').filter(|(_, hash)| !hash.contains('#')).map_or("", |(revision, _)| revision)
@@ -109,26 +101,4 @@ impl Serialize for Version {
     fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.collect_str(self)
     }
-}
-
-/// The fields run together with no separator. That is weak, but stored versions depend on it.
-pub fn cluster_hash(cluster: &Cluster) -> String {
-    fn flat(items: &Strings) -> impl Iterator<Item = &[u8]> {
-        items.iter().flat_map(|(key, value)| [key.as_bytes(), value.as_bytes()])
-    }
-    let mut hash = Sha1::new();
-    let mut add = |bytes: &[u8]| hash.update(bytes);
-    let Cluster { id, infrastructure_account: account, local_id, api_server_url, channel, environment, .. } = cluster;
-    add([id.as_str(), account, local_id, api_server_url, channel, environment].concat().as_bytes());
-    add(&cluster.criticality_level.to_le_bytes());
-    add([cluster.lifecycle_status.as_str(), &cluster.provider, &cluster.region].concat().as_bytes());
-    flat(&cluster.config_items).for_each(&mut add);
-    for pool in &cluster.node_pools {
-        add([pool.name.as_str(), &pool.profile, pool.instance_types.concat().as_str(), &pool.discount_strategy]
-            .concat()
-            .as_bytes());
-        add(&[pool.min_size.to_le_bytes(), pool.max_size.to_le_bytes()].concat());
-        flat(&pool.config_items).for_each(&mut add);
-    }
-    BASE64_URL_SAFE_NO_PAD.encode(hash.finalize())
 }

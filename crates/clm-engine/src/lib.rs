@@ -9,7 +9,6 @@ mod go_clm;
 mod lineage;
 pub mod manual_drain;
 mod pipeline;
-mod place;
 mod pools;
 pub mod ports;
 mod process;
@@ -25,6 +24,7 @@ mod watch_cache;
 
 pub use clock::Clock;
 pub use fence::Fence;
+pub use pipeline::CheckReport;
 pub use pools::backend_faults;
 pub use process::{Finished, Processes};
 pub use records::Records;

@@ -3,7 +3,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::yaml::suggestion;
-use clm_engine::ports::{Error, Result};
+use clm_engine::ports::{Error, Kind, Result};
 use http::Uri;
 use hyper_util::client::proxy::matcher::Matcher;
 use kube::Config;
@@ -19,6 +19,11 @@ pub fn data_or_file(what: &str, data: Option<&str>, file: Option<&str>) -> Resul
         (None, None) => return Ok(None),
     };
     bytes.map(Some).map_err(Error::permanent)
+}
+
+/// Only the first line: a parser's complaint goes on to quote the file, which holds keys.
+pub(crate) fn unusable(error: impl std::error::Error) -> Error {
+    Error::permanent(Error::chain(Kind::Permanent, &error).message.lines().next().unwrap_or_default())
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -79,7 +84,7 @@ pub fn load(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config> {
     let user = kubeconfig.auth_infos.iter().find(|it| Some(&it.name) == context.user.as_ref());
     config.auth_info = user.and_then(|it| it.auth_info.clone()).unwrap_or_default();
     if let Some(exec) = config.auth_info.exec.as_mut().filter(|exec| exec.provide_cluster_info) {
-        exec.cluster = Some(cluster.try_into().map_err(crate::connector::unusable)?);
+        exec.cluster = Some(cluster.try_into().map_err(unusable)?);
     }
     Ok(config)
 }

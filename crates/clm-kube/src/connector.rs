@@ -7,12 +7,12 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::cluster::Cluster;
-use clm_engine::ports::{Access, ClusterApi, Connector, Error, Kind, Result, Tokens};
+use clm_engine::ports::{Access, ClusterApi, Connector, Error, Result, Tokens};
 use clm_engine::{Processes, TokenFile};
 use kube::Config;
 use serde_json::json;
 
-use crate::config::load;
+use crate::config::{load, unusable};
 use crate::exec::Plugin;
 use crate::session::{Credentials, Session};
 use crate::{KubeconfigFile, kubeconfig};
@@ -22,11 +22,6 @@ pub struct KubeConnector {
     /// For a cluster's `api_server_url`.
     pub tokens: Arc<dyn Tokens>,
     pub processes: Processes,
-}
-
-/// Only the first line: a parser's complaint goes on to quote the file, which holds keys.
-pub(crate) fn unusable(error: impl std::error::Error) -> Error {
-    Error::permanent(Error::chain(Kind::Permanent, &error).message.lines().next().unwrap_or_default())
 }
 
 /// The `kube` crate would send a token file's line break along. With `processes`, those run a credential program.

@@ -1,11 +1,14 @@
 //! Keeps of Kubernetes objects only what the planners need.
 
+use std::collections::BTreeMap;
+
 use clm_core::marks::DO_NOT_DISRUPT;
-use clm_core::node::{Node, Readiness, Taint};
+use clm_core::node::{Node, Readiness, Resources, Taint};
 use clm_core::time;
 use clm_core::workload::{Budget, DETACHED_FROM, DETACHED_LABEL, Owner, Phase, Pod, Requirement, Selector};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::Expression;
@@ -49,7 +52,7 @@ pub fn node(node: core::Node) -> Node {
         },
         unschedulable: spec.unschedulable.unwrap_or_default(),
         has_volumes: status.volumes_attached.is_some_and(|volumes| !volumes.is_empty()),
-        allocatable: crate::pod_spec::resources(status.allocatable.as_ref()),
+        allocatable: resources(status.allocatable.as_ref()),
         boot_id: info.boot_id,
         system_uuid: info.system_uuid,
         kubelet_version: info.kubelet_version,
@@ -137,6 +140,16 @@ pub fn pod(pod: core::Pod) -> Pod {
         labels: meta.labels.unwrap_or_default(),
         name,
     }
+}
+
+/// In thousandths.
+pub fn millis(quantity: &Quantity) -> i64 {
+    quantity.0.parse::<clm_render::Quantity>().map_or(0, clm_render::Quantity::millis)
+}
+
+pub fn resources(amounts: Option<&BTreeMap<String, Quantity>>) -> Resources {
+    let amount = |name: &str| amounts.and_then(|all| all.get(name)).map_or(0, millis);
+    Resources { millicores: amount("cpu"), memory_bytes: amount("memory") / 1000, pods: amount("pods") / 1000 }
 }
 
 pub fn selector_text(selector: &Selector) -> String {

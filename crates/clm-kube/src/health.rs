@@ -1,7 +1,7 @@
 //! Whether an object is healthy, by the conventions that Kubernetes has for a status.
 
+use clm_core::health::{Deadline, Lack};
 use clm_core::manifest::Manifest;
-use clm_engine::ports::{Deadline, Lack};
 use serde_json::Value;
 
 fn rollout_lack(object: &Value) -> Option<String> {

@@ -50,7 +50,7 @@ fn overspent(quota: core::ResourceQuota) -> Option<OverspentQuota> {
     let (hard, used) = (status.hard?, status.used?);
     let (resource, _) = hard.iter().find(|(resource, limit)| {
         POD_RESOURCES.iter().any(|ending| resource.ends_with(ending))
-            && used.get(*resource).is_some_and(|used| pod_spec::millis(used) > pod_spec::millis(limit))
+            && used.get(*resource).is_some_and(|used| convert::millis(used) > convert::millis(limit))
     })?;
     Some(OverspentQuota { namespace: metadata.namespace?, name: metadata.name?, resource: resource.clone() })
 }

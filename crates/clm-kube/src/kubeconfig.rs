@@ -11,7 +11,7 @@ use clm_engine::lock;
 use clm_engine::ports::{Error, Result};
 use kube::config::{Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 
-use crate::connector::unusable;
+use crate::config::unusable;
 
 /// A file system's clock may be too coarse to tell two writes apart that are closer than this.
 const CLOCK_STEP: Duration = Duration::from_millis(50);

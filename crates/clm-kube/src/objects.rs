@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
+use clm_core::health::Lack;
 use clm_core::inventory::LiveObject;
 use clm_core::manifest::{Deletion, Manifest, ObjectKey, Propagation};
 use clm_core::secret::Secret;
-use clm_engine::ports::{Comparison, Drift, DryRun, Error, Lack, Object, Objects, Result, Served};
+use clm_engine::ports::{Comparison, Drift, DryRun, Error, Object, Objects, Result, Served};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{DeleteParams, GetParams, Preconditions, PropagationPolicy};
 use kube::core::Request;

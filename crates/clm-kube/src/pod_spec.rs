@@ -1,25 +1,12 @@
 //! Reads from a pod's spec what it asks of a node, and which objects it needs.
 
-use std::collections::BTreeMap;
-
 use clm_core::node::Resources;
 use clm_core::selector::{Requirement, Selector};
 use clm_core::upgrade_check::placement::{Affinity, Placement, Toleration};
 use clm_core::upgrade_check::{Need, PodSpec};
 use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
-use crate::convert;
-
-/// In thousandths.
-pub fn millis(quantity: &Quantity) -> i64 {
-    quantity.0.parse::<clm_render::Quantity>().map_or(0, clm_render::Quantity::millis)
-}
-
-pub fn resources(amounts: Option<&BTreeMap<String, Quantity>>) -> Resources {
-    let amount = |name: &str| amounts.and_then(|all| all.get(name)).map_or(0, millis);
-    Resources { millicores: amount("cpu"), memory_bytes: amount("memory") / 1000, pods: amount("pods") / 1000 }
-}
+use crate::convert::{self, resources};
 
 /// Sidecars run beside the containers, and the other init containers before them.
 fn requests(spec: &core::PodSpec) -> Resources {

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use clm_engine::ports::{Error, Kind, Result};
+use clm_engine::ports::{Error, Result};
 use clm_tls::Verifier;
 use http::Uri;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
@@ -19,11 +19,7 @@ use rustls::sign::SingleCertAndKey;
 use tower::{BoxError, Service, ServiceBuilder};
 use tower_http::decompression::DecompressionLayer;
 
-use crate::config::data_or_file;
-
-fn unusable(error: impl std::error::Error) -> Error {
-    Error::chain(Kind::Permanent, &error)
-}
+use crate::config::{data_or_file, unusable};
 
 fn tls(config: &Config) -> Result<ClientConfig> {
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use clm_core::cluster::{Cluster, strings};
+use clm_core::cluster::Cluster;
+use clm_core::nullable::strings;
 use clm_core::registry::item_warning;
 use clm_core::{Strings, yaml};
 use gotemplate::Value;
@@ -13,7 +14,7 @@ use crate::channel::Channel;
 use crate::facts::Facts;
 use crate::files::Files;
 use crate::layout::Rendering;
-use crate::records::{Record, cluster_value};
+use crate::records::{cluster_value, root};
 
 /// An item that starts with this is the base64 of a KMS ciphertext.
 pub const KMS_PREFIX: &str = "aws:kms:";
@@ -75,10 +76,6 @@ fn read_defaults(text: &str) -> Result<(Strings, bool), yaml::Error> {
         }
     }
     Ok((items, documents.next().is_some()))
-}
-
-pub fn root(cluster: Value, values: Value, pool: Value) -> Value {
-    Record::value("Context", [("Cluster", cluster), ("Values", values), ("NodePool", pool)])
 }
 
 /// The channel's defaults for a cluster. They cannot see its items, so they mean the same whatever it overrides.

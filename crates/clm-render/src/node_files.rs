@@ -1,6 +1,6 @@
 //! The archive that a node fetches from S3 as it boots.
 
-use clm_core::cluster::or_default;
+use clm_core::nullable::or_default;
 use clm_core::yaml;
 use serde::Deserialize;
 use serde_saphyr::Spanned;

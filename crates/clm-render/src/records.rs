@@ -8,7 +8,17 @@ use gotemplate::{Object, Value, exactly};
 use serde::Deserialize;
 
 use crate::facts::InstanceType;
-use crate::functions::json_string;
+
+/// What `.` is at the top of a template.
+pub fn root(cluster: Value, values: Value, pool: Value) -> Value {
+    Record::value("Context", [("Cluster", cluster), ("Values", values), ("NodePool", pool)])
+}
+
+/// As Go's encoder writes it, which escapes what is special in HTML.
+pub fn json_string(text: &str) -> String {
+    let escape = |json: String, special: char| json.replace(special, &format!("\\u{:04x}", u32::from(special)));
+    ['<', '>', '&', '\u{2028}', '\u{2029}'].into_iter().fold(serde_json::Value::from(text).to_string(), escape)
+}
 
 /// A struct with nothing but fields.
 #[derive(Debug)]

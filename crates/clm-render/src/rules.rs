@@ -1,6 +1,7 @@
 //! What a channel declares about itself, in `cluster/channel.yaml`. Unlike the rest, that file is no template.
 
-use clm_core::cluster::{Cluster, or_default, strings};
+use clm_core::cluster::Cluster;
+use clm_core::nullable::{or_default, strings};
 use clm_core::{Strings, yaml};
 use serde::Deserialize;
 

@@ -116,5 +116,6 @@ fn the_text_around_it_stays() {
 fn pieces_that_are_too_short_to_mask_hide_all_that_the_template_adds() {
     for template in [r#"{{ join "" (split $s "") }}"#, r#"{{ range split $s "" }}{{ . }}_{{ end }}"#] {
         assert_hidden(template, "W");
+        assert_hidden(&format!("plain\n  longer-key: pw={template}"), "W");
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use async_trait::async_trait;
 use clm_core::cluster::ClusterId;
 use clm_core::drift::DriftState;
+use clm_core::health::{Deadline, Lack};
 use clm_core::inventory::LiveObject;
 use clm_core::manifest::{Deletion, Manifest, ObjectKey};
 use clm_core::secret::Secret;

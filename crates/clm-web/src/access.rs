@@ -89,8 +89,14 @@ impl Proof {
 impl Access {
     fn holder(&self, headers: &HeaderMap) -> Result<Holder, Denial> {
         let path = self.token_file.as_ref().ok_or_else(|| lacks_flag("--api-token-file"))?;
-        let tokens = TokenList::read(path)
-            .map_err(|fault| (StatusCode::FORBIDDEN, format!("the file of --api-token-file is unusable: {fault}")))?;
+        let tokens = TokenList::read(path).map_err(|fault| {
+            // The caller may be anybody, so only the log names the file and the line.
+            tracing::warn!("a request is refused, since the file of --api-token-file is unusable: {fault}");
+            (
+                StatusCode::FORBIDDEN,
+                "the file of --api-token-file is unusable; the controller's log says why".to_owned(),
+            )
+        })?;
         let given = header(headers, "authorization").and_then(|value| value.split_once(' '));
         let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let holder = given.and_then(|(_, token)| tokens.holder_of(token.trim()));

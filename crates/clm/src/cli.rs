@@ -9,8 +9,8 @@ use clm::output::{self, Logs};
 use clm_core::fleet::Command as Verb;
 
 use crate::commands::{
-    check, controller, decommission, demo, doctor, drain, facts, history, import, init, offline, plan, provision,
-    remote, schedule, status, sync,
+    check, controller, decommission, demo, doctor, drain, facts, history, import, init, plan, provision, remote,
+    render, schedule, status, sync, validate,
 };
 
 #[derive(Parser)]
@@ -93,10 +93,10 @@ pub enum Command {
     Sync(sync::Args),
     /// Write out what a channel renders to for one cluster, offline
     #[command(after_help = examples(&["render --directory . --facts facts.json --cluster shop --out out"]))]
-    Render(offline::RenderArgs),
+    Render(render::Args),
     /// Check the registry, the policy and the rendering of every cluster, offline
     #[command(after_help = examples(&["validate --directory . --facts facts.json --rollout-policy policy.yaml"]))]
-    Validate(offline::ValidateArgs),
+    Validate(validate::Args),
     /// Write what the templates learn from AWS to a file, for --facts
     #[command(after_help = examples(&["facts --directory . --assumed-role clm --out facts.json"]))]
     Facts(facts::Args),
@@ -143,8 +143,8 @@ pub async fn run(command: Command) -> Result<ExitCode> {
         Command::Rollback(args) => remote::roll_back(args).await,
         Command::Override(args) => remote::overrule(args).await,
         Command::Sync(args) => sync::run(args).await,
-        Command::Render(args) => offline::render(args).await,
-        Command::Validate(args) => offline::validate(args).await,
+        Command::Render(args) => render::run(args).await,
+        Command::Validate(args) => validate::run(args).await,
         Command::Facts(args) => facts::run(args).await,
         Command::Demo(args) => demo::run(args).await,
         Command::Import(args) => import::run(args).await,

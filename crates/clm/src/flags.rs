@@ -10,6 +10,8 @@ use clm_core::settings::{DrainSettings, ForceRules, Strategy};
 use clm_core::time::{parse_duration, positive_duration};
 use regex::Regex;
 
+use crate::output::Format;
+
 #[derive(Debug, Clone)]
 pub struct SourceFlag {
     pub name: String,
@@ -43,6 +45,21 @@ pub fn hiding(headings: &'static [&str]) -> impl Fn(clap::Arg) -> clap::Arg {
 fn plugin(text: &str) -> Result<(String, PathBuf), String> {
     let (name, program) = text.split_once('=').ok_or("write it as NAME=PROGRAM")?;
     Ok((name.to_owned(), std::fs::canonicalize(program).map_err(|error| format!("cannot find {program}: {error}"))?))
+}
+
+#[derive(clap::Args)]
+pub struct OutputFlag {
+    /// How to print the result
+    #[arg(long = "output", value_name = "OUTPUT", default_value = "text")]
+    pub format: Format,
+}
+
+/// For a command that changes nothing, and so takes all clusters by default.
+#[derive(clap::Args)]
+pub struct ClusterFlag {
+    /// A cluster's id or alias; repeatable [default: all]
+    #[arg(long = "cluster", value_name = "ID")]
+    pub names: Vec<String>,
 }
 
 /// The controller's flags, which the commands that act in its place take too.

@@ -6,6 +6,7 @@ mod cli;
 mod commands;
 mod flags;
 mod go_clm;
+mod offline;
 mod progress;
 mod survey;
 mod wiring;

@@ -13,7 +13,6 @@ use clm_engine::ports::{Access, Error, Kind, ManagedControlPlane, Result, Tokens
 use tokio::sync::Mutex;
 
 use crate::account::{Account, partition};
-use crate::errors::Fault;
 
 /// What EKS allows, whatever the signature says.
 const LIFETIME: Duration = Duration::from_secs(15 * 60);
@@ -21,10 +20,8 @@ const MARGIN: Duration = Duration::from_secs(60);
 
 /// `None` also while it is being created, and has no address yet.
 pub async fn describe(account: &Account, name: &str) -> Result<Option<ManagedControlPlane>> {
-    let found = match account.clients.eks.describe_cluster().name(name).send().await {
-        Err(error) if error.is("ResourceNotFoundException") => return Ok(None),
-        found => found.map_err(Fault::into_error)?.cluster,
-    };
+    let answer = super::found(account.clients.eks.describe_cluster().name(name).send().await)?;
+    let found = answer.and_then(|answer| answer.cluster);
     let Some((cluster, server)) = found.as_ref().and_then(|cluster| Some((cluster, cluster.endpoint()?))) else {
         return Ok(None);
     };

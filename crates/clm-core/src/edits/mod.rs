@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Strings;
 use crate::cluster::Cluster;
-use crate::version::cluster_hash;
+use crate::cluster_hash::cluster_hash;
 
 /// Up to this many edits are kept apart although no release tells them apart.
 const MOST_UNUSED: usize = 20;

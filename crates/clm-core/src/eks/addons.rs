@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::{Health, State, item};
+use crate::finding::{Check, Finding};
 use crate::kube_version::{self, KubeVersion};
-use crate::upgrade_check::{Check, Finding};
 use crate::{Strings, list_briefly};
 
 /// The add-on's name follows, with `_` for each `-`.

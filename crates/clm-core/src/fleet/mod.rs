@@ -36,8 +36,8 @@ use pass::StagePass;
 
 use crate::cluster::{Cluster, ClusterId, Lifecycle};
 use crate::edits::Hashes;
+use crate::health::Stall;
 use crate::policy::Policy;
-use crate::state::Stall;
 use crate::time::Alarm;
 use crate::version::{Revision, Version};
 use crate::waiting::Wait;

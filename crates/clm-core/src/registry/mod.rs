@@ -234,10 +234,10 @@ fn check_pool(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     if !pool.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
         return Err("a name has only letters, digits and hyphens".to_owned());
     }
-    if cluster.platform() == Some(Platform::Kubernetes) {
+    if cluster.backend_of(pool) == HOSTS {
         return hosts::selector_of(pool).map(drop);
     }
-    if cluster.platform() == Some(Platform::ExistingEks) {
+    if cluster.platform() == Some(Platform::ExistingEks) && cluster.backend_of(pool) == pool.profile {
         return one_of("profile", &pool.profile, [MANAGED, SELF_MANAGED].into_iter());
     }
     if pool.is_karpenter() {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{Assessment, Counts, Goal, HeldBack, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
 use crate::drain::Report;
 use crate::marks;
-use crate::settings::{DrainSettings, RollSettings};
+use crate::settings::{DrainSettings, PoolSettings, RollSettings};
 use crate::waiting::{Reason, Wait};
 
 /// How long the drain of a bad node may take. The update has failed by then, and should say so.
@@ -50,12 +50,12 @@ pub struct PoolRoll {
 }
 
 impl PoolRoll {
-    pub fn new(name: &str, goal: Goal, settings: RollSettings, drain: DrainSettings) -> Self {
+    pub fn new(name: &str, goal: Goal, settings: PoolSettings) -> Self {
         Self {
             name: name.to_owned(),
             goal,
-            settings,
-            drain,
+            settings: settings.roll,
+            drain: settings.drain,
             verdict: Assessment::default(),
             busy: true,
             wants_allowance: false,

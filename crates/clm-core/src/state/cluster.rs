@@ -1,13 +1,18 @@
 //! What the controller keeps of one cluster. Each is saved on its own, so a save costs the same in any fleet.
 
+use std::ops::Range;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, ClusterId};
 use crate::edits::EditLog;
-use crate::history::UpdateRecord;
+use crate::fleet::Action;
+use crate::health::Stall;
+use crate::history::{Ending, UpdateRecord};
 use crate::manifest::Manifest;
 use crate::status::Status;
+use crate::version::Revision;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,6 +30,43 @@ pub struct ClusterState {
     pub stall: Option<Stall>,
     /// Oldest first.
     pub history: Vec<UpdateRecord>,
+}
+
+impl ClusterState {
+    /// Records what a health check has found `during` that time. A stall from before `resumed` has been forgiven.
+    pub fn note_stall(
+        &mut self,
+        release: &Revision,
+        error: Option<&str>,
+        during: Range<Timestamp>,
+        resumed: Option<Timestamp>,
+    ) {
+        // An update may have come in between.
+        if self.history.last().is_some_and(|update| update.at > during.start) {
+            return;
+        }
+        let Some(error) = error else {
+            self.stall = None;
+            return;
+        };
+        let id = release.release_id();
+        if self.stall.as_ref().is_some_and(|stall| stall.release == id && Some(stall.at) > resumed) {
+            return;
+        }
+        self.stall = Some(Stall { release: id.to_owned(), at: during.end, error: error.to_owned() });
+        let failure = UpdateRecord {
+            at: during.end,
+            outcome: Ending::Failed,
+            action: Action::Update,
+            revision: release.id.clone(),
+            release: id.to_owned(),
+            seconds: 0,
+            detail: Some(error.to_owned()),
+            error: Some(error.to_owned()),
+            attempts: 1,
+        };
+        failure.add_to(&mut self.history);
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -127,12 +169,4 @@ impl WorkloadRef {
             serde_json::json!({"apiVersion": "apps/v1", "kind": self.kind, "metadata": metadata}),
         )
     }
-}
-
-/// A workload is past its progress deadline, after an update that went through. It counts as a failed update.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stall {
-    pub release: String,
-    pub at: Timestamp,
-    pub error: String,
 }

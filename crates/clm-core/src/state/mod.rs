@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use cluster::{Applied, ClusterState, Ownership, Record, Stall, Stamp, Transition, WatchedPool, WorkloadRef};
+pub use cluster::{Applied, ClusterState, Ownership, Record, Stamp, Transition, WatchedPool, WorkloadRef};
 
 use crate::cluster::ClusterId;
 use crate::fleet::{Order, Origin, StageStates};

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{Check, Finding, PodSpec};
+use super::PodSpec;
 use crate::eks::Insight;
 use crate::eks::addons::Offer;
 use crate::eks::node_groups::{Image, NodeGroup, TEMPLATE_ITEM};
+use crate::finding::{Check, Finding};
 use crate::kube_version::KubeVersion;
 use crate::node::Node;
 use crate::settings::Amount;

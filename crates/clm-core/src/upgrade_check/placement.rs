@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Check, Finding, PodSpec};
+use super::PodSpec;
+use crate::finding::{Check, Finding};
 use crate::list_briefly;
 use crate::node::{Node, Resources, Taint};
 use crate::selector::Selector;

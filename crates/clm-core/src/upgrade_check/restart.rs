@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::workloads::by_workload;
-use super::{Check, Finding, Need, PodSpec};
+use super::{Need, PodSpec};
 use crate::Strings;
+use crate::finding::{Check, Finding};
 use crate::node::Node;
 use crate::selector::Selector;
 use crate::workload::Pod;

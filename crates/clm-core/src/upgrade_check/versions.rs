@@ -1,6 +1,6 @@
 //! Kubernetes's rules for versions: one minor version at a time, and the skew that its parts allow.
 
-use super::{Check, Finding};
+use crate::finding::{Check, Finding};
 use crate::kube_version::KubeVersion;
 use crate::node::Node;
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::PodSpec;
 use super::placement::Affinity;
-use super::{Check, Finding, PodSpec};
+use crate::finding::{Check, Finding};
 use crate::list_briefly;
 use crate::node::Node;
 use crate::time::Alarm;

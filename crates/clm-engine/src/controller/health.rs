@@ -3,47 +3,21 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use clm_core::fleet::Action;
-use clm_core::history::{Ending, UpdateRecord};
-use clm_core::state::{ClusterState, Stall};
+use clm_core::health::Rollouts;
+use clm_core::state::ClusterState;
 use clm_core::version::Revision;
 use clm_core::{list_briefly, time};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
 use super::Parts;
-use crate::ports::Deadline;
 use crate::task::pauses;
-use crate::update::{Health, Request};
+use crate::update::Request;
 use crate::{Task, TaskError, lock};
 
 /// A cluster that takes longer to answer is not well.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-
-/// What the checks have seen since the cluster's last update.
-#[derive(Default)]
-pub struct Rollouts {
-    pub has_been_healthy: bool,
-    /// What the workloads that have no deadline of their own lack, and since when that has been the same.
-    unchanged: Option<(Vec<String>, Timestamp)>,
-}
-
-impl Rollouts {
-    /// The rollouts that have failed. A node that is not Ready may be why a DaemonSet does not finish.
-    fn overdue(&mut self, health: &Health, timeout: Duration, now: Timestamp) -> Vec<String> {
-        self.has_been_healthy |= health.faults().next().is_none();
-        let (mut overdue, timeless) = (health.rollouts_with(Deadline::Passed), health.rollouts_with(Deadline::None));
-        self.unchanged.take_if(|(before, _)| *before != timeless || !health.unready_nodes.is_empty());
-        let (timeless, since) = self.unchanged.get_or_insert((timeless, now));
-        if !self.has_been_healthy && time::between(*since, now) >= timeout {
-            overdue.extend(
-                timeless.iter().map(|lack| format!("{lack}, and has made no progress for {}", time::show(timeout))),
-            );
-        }
-        overdue
-    }
-}
 
 pub struct HealthCheck {
     pub request: Request,
@@ -77,23 +51,6 @@ impl HealthCheck {
         Ok((health.faults().collect(), lock(&self.rollouts).overdue(&health, timeout, parts.clock.now())))
     }
 
-    fn note_stall(&self, stored: &mut ClusterState, error: Option<&str>, [began, at]: [Timestamp; 2]) {
-        let release = self.release.release_id().to_owned();
-        // An update may have come in between.
-        if stored.history.last().is_some_and(|update| update.at > began) {
-            return;
-        }
-        let Some(error) = error else { return stored.stall = None };
-        if stored.stall.as_ref().is_some_and(|stall| stall.release == release && Some(stall.at) > self.resumed) {
-            return;
-        }
-        stored.stall = Some(Stall { release: release.clone(), at, error: error.to_owned() });
-        let (revision, error) = (self.release.id.clone(), Some(error.to_owned()));
-        let (outcome, action, detail) = (Ending::Failed, Action::Update, error.clone());
-        UpdateRecord { at, outcome, action, revision, release, seconds: 0, detail, error, attempts: 1 }
-            .add_to(&mut stored.history);
-    }
-
     async fn look(&self, parts: &Parts) -> Result<(), Illness> {
         let mut task = Task::new(parts.clock, CancellationToken::new(), Arc::new(()));
         (task.is_quiet, task.fence) = (true, parts.fence.clone());
@@ -101,8 +58,9 @@ impl HealthCheck {
         let work = async {
             let (faults, overdue) = self.read(parts, &task).await?;
             let error = (!overdue.is_empty()).then(|| list_briefly(overdue));
-            let note =
-                |stored: &mut ClusterState| self.note_stall(stored, error.as_deref(), [began, parts.clock.now()]);
+            let note = |stored: &mut ClusterState| {
+                stored.note_stall(&self.release, error.as_deref(), began..parts.clock.now(), self.resumed)
+            };
             task.check()?;
             parts.records.state_cell.change_cluster(&self.request.cluster.id, note).await?;
             Ok::<_, TaskError>((faults, error))

@@ -1,9 +1,9 @@
-//! One cluster's work in hand: an update, or the release of what one left behind.
+//! One cluster's work in hand: an update, or the clean-up after one.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use clm_core::cluster::{ClusterId, Lifecycle, Platform};
+use clm_core::cluster::{ClusterId, Lifecycle};
 use clm_core::fleet::{Decision, Failure, Place, Running, backoff};
 use clm_core::time;
 use clm_core::version::{Revision, Version};
@@ -19,11 +19,11 @@ use crate::status::{Ending, MetricEvent};
 use crate::update::Request;
 use crate::{Task, TaskError};
 
-const RELEASE_RETRY: std::time::Duration = std::time::Duration::from_secs(60);
+const CLEAN_UP_RETRY: std::time::Duration = std::time::Duration::from_secs(60);
 
 pub struct Job {
     pub task: Arc<Task>,
-    /// `None` for the release of marks, which takes no worker.
+    /// `None` for a clean-up, which takes no worker.
     pub update: Option<Running>,
     pub release: Revision,
     pub stage: String,
@@ -122,16 +122,15 @@ impl Controller {
     }
 
     /// Once for each update that is left unfinished, also by an earlier process.
-    pub(super) fn start_release(&mut self, id: &ClusterId, shutdown: &CancellationToken) {
+    pub(super) fn start_clean_up(&mut self, id: &ClusterId, shutdown: &CancellationToken) {
         let Some(known) = self.fleet.clusters.get(id) else { return };
-        let is_due = !known.released
+        let is_due = !known.is_cleaned_up
             && known.cluster.status.is_unfinished()
             && known.fault.is_none()
-            && !shows_loss(known, &self.parts.records.state_cell.state())
-            && (known.cluster.platform() != Some(Platform::Kubernetes) || !known.cluster.node_pools.is_empty());
+            && !shows_loss(known, &self.parts.records.state_cell.state());
         if !is_due
             || self.fleet.is_inherited(known, self.parts.clock.now())
-            || known.release_at > Some(self.parts.clock.now())
+            || known.clean_up_at > Some(self.parts.clock.now())
             || self.parts.config.dry_run
             || !self.fleet.is_fetched(known)
         {
@@ -154,12 +153,12 @@ impl Controller {
         let lifecycle = known.cluster.lifecycle();
         known.reread(&parts);
         let Some(Running { version, .. }) = job.update else {
-            known.released = result.is_ok();
-            known.release_at = matches!(result, Err(TaskError::Failed(_))).then(|| time::after(now, RELEASE_RETRY));
+            known.is_cleaned_up = result.is_ok();
+            known.clean_up_at = matches!(result, Err(TaskError::Failed(_))).then(|| time::after(now, CLEAN_UP_RETRY));
             match result {
-                Ok(_) => tracing::info!("released the marks of the unfinished update"),
+                Ok(_) => tracing::info!("cleaned up after the unfinished update"),
                 Err(TaskError::Failed(why)) => {
-                    tracing::error!("cannot release the marks of the unfinished update: {why}")
+                    tracing::error!("cannot clean up after the unfinished update: {why}")
                 }
                 Err(TaskError::Cancelled) => {}
             }
@@ -169,7 +168,7 @@ impl Controller {
         let earlier = known.failure.take().filter(|failure| failure.version == version);
         let attempts = earlier.as_ref().map_or(1, |failure| failure.attempts + 1);
         let has_changed = earlier.is_some_and(|it| it.has_changed) || job.task.progress.with(|it| it.has_changed);
-        (known.released, known.deferred, known.was_updated) = (result.is_ok(), None, true);
+        (known.is_cleaned_up, known.deferred, known.was_updated) = (result.is_ok(), None, true);
         let ending = ending(&job.task, result.as_deref());
         match result {
             Ok(_) if parts.config.dry_run => {

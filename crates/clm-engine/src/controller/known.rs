@@ -3,17 +3,18 @@
 use std::sync::{Arc, Mutex};
 
 use clm_core::cluster::{Cluster, Lifecycle};
+use clm_core::cluster_hash::cluster_hash;
 use clm_core::edits::{EditLog, Hashes};
 use clm_core::fleet::Failure;
+use clm_core::health::Rollouts;
 use clm_core::registry::{GUARDS, MAY_BE_CUT};
 use clm_core::state::ClusterState;
-use clm_core::version::{Revision, Version, cluster_hash};
+use clm_core::version::{Revision, Version};
 use clm_core::waiting::{Reason, Wait};
 use clm_core::{list_briefly, time};
 use jiff::Timestamp;
 
 use super::drift::DriftWatch;
-use super::health::Rollouts;
 use super::{GRACE_POLLS, Parts};
 use crate::records::Moment;
 use crate::status::Live;
@@ -51,9 +52,9 @@ pub struct Known {
     /// An update of this process has ended.
     pub was_updated: bool,
     /// No marks of an unfinished update are left, as far as this process can tell.
-    pub released: bool,
+    pub is_cleaned_up: bool,
     /// After a release that failed, when to try again.
-    pub release_at: Option<Timestamp>,
+    pub clean_up_at: Option<Timestamp>,
     pub health: Option<(Version, Arc<HealthMemory>)>,
     pub rollouts: Arc<Mutex<Rollouts>>,
     pub drift: Arc<DriftWatch>,

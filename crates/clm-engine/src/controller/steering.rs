@@ -192,7 +192,7 @@ impl Controller {
         }
         match (&decision.step, self.jobs.get_mut(id)) {
             (Step::Start, None) if may_start => self.start_update(id, decision, shutdown),
-            // The update that follows inherits whatever is not yet released.
+            // The update that follows inherits whatever is not yet cleaned up.
             (Step::Start, Some(release)) => release.stop("an update is due"),
             (Step::Preempt, Some(job)) => job.preempt(decision),
             (Step::WindDown, Some(job)) => job.wind_down(),
@@ -200,7 +200,7 @@ impl Controller {
             (Step::Stop(wait) | Step::Wait(wait), None)
                 if !matches!(wait.reason, Reason::Worker | Reason::Registry) =>
             {
-                self.start_release(id, shutdown)
+                self.start_clean_up(id, shutdown)
             }
             _ => {}
         }

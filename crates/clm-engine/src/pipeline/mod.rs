@@ -1,7 +1,8 @@
-//! What can be done to one cluster: an update, its plan, a clean-up and a decommissioning.
+//! What can be done to one cluster: an update, its plan, a check, a clean-up and a decommissioning.
 //!
-//! This is the top layer. It uses `roll`, which uses `pools`, and all three use the steps in `update`.
+//! This is the top layer. It uses `pools`, which uses `roll`, and all three use the steps in `update`.
 
+mod check;
 mod decommission;
 mod plan;
 mod provision;
@@ -9,8 +10,11 @@ mod provision;
 use std::time::Duration;
 
 use clm_core::list_briefly;
+use clm_core::state::Applied;
 use clm_render::Rendering;
 use futures::FutureExt;
+
+pub use check::CheckReport;
 
 use crate::pools::BackendPools;
 use crate::status::Phase;
@@ -25,11 +29,10 @@ const FACTS_VALIDITY: Duration = Duration::from_secs(60);
 /// What the backends refuse beforehand, and the check of a change of the Kubernetes version.
 async fn check_pools(update: &UpdateContext<'_>, rendering: &Rendering, contents: &Contents) -> Result<(), TaskError> {
     let mut change = update.control_plane_upgrade().await?;
-    if let Some(eks) = update.existing_eks() {
-        eks.changes().await?;
-    }
-    for pools in BackendPools::all(update).iter().filter(|_| !update.options.apply_only) {
-        change = change.or(pools.backend.check(&pools.specs(&rendering.pools)).await?);
+    if !update.options.apply_only {
+        for pools in BackendPools::all(update) {
+            change = change.or(pools.backend.check(&pools.specs(&rendering.pools)).await?);
+        }
     }
     match change {
         Some(change) => update.check_version_change(change, rendering.cluster_stack.as_ref(), contents).await,
@@ -79,9 +82,24 @@ impl Provisioner {
         work.await.map_err(|error| task.masked(error))
     }
 
+    /// The machines that have become outdated since the `last` update, with no new release.
+    pub async fn outdated_machines(
+        &self,
+        task: &Task,
+        request: &Request,
+        last: &Applied,
+    ) -> Result<Vec<String>, TaskError> {
+        let update = self.without_channel(task, request, last.context.as_deref()).await?;
+        let mut names = Vec::new();
+        for pools in BackendPools::all(&update) {
+            names.extend(pools.backend.outdated(last).await?);
+        }
+        Ok(names)
+    }
+
     /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
     pub async fn clean_up(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
-        task.enter(Phase::Release);
+        task.enter(Phase::CleanUp);
         let update = self.without_rendering(task, request).await?;
         provision::clean_up(&update).await.map_err(|error| task.masked(error))
     }

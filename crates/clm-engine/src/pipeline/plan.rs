@@ -23,16 +23,13 @@ pub async fn make(
         pool_objects.extend(components.flat_map(|component| component.objects));
     }
     let mut builder = PlanBuilder::begin(update, rendering, contents, pool_objects, depth).await?;
-    match super::check_pools(update, rendering, contents).await {
+    let check = async {
+        builder.upgrades(&update.eks_changes().await?);
+        super::check_pools(update, rendering, contents).await
+    };
+    match check.await {
         Err(TaskError::Failed(error)) => builder.refuse(update.task.mask(&error.message)),
         outcome => outcome?,
-    }
-    if let Some(eks) = update.existing_eks() {
-        match eks.changes().await {
-            // The check has told of it.
-            Err(TaskError::Failed(_)) if builder.is_refused() => {}
-            changes => builder.upgrades(&changes?),
-        }
     }
     for pools in &backends {
         pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;

@@ -8,8 +8,9 @@ use clm_core::node::Node;
 use clm_core::roll::Goal;
 use clm_render::{PoolSpec, Rendering};
 
-use crate::pools::{BackendPools, OpenPool};
+use crate::pools::BackendPools;
 use crate::ports::Pods;
+use crate::roll::OpenPool;
 use crate::status::Phase;
 use crate::update::contents::Contents;
 use crate::update::{Report, UpdateContext};
@@ -49,6 +50,8 @@ async fn first_contents(update: &UpdateContext<'_>, rendering: &Rendering) -> Re
 pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<Report, TaskError> {
     let (mut contents, mut is_final) = first_contents(&update, &rendering).await?;
     update.check_api_versions(&contents).await?;
+    // It fails for a version of an EKS add-on that cannot be had.
+    update.eks_changes().await?;
     super::check_pools(&update, &rendering, &contents).await?;
     let rendering = update.apply_infrastructure(rendering).await?;
     if update.infrastructure().is_some() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use clm_core::cluster::{HOSTS, Platform};
+use clm_core::cluster::{Cluster, HOSTS, NodePool, Platform};
 use clm_core::kube_version::{self, KubeVersion};
 use clm_core::manifest::Deletion;
 use clm_core::node::{Node, NodePatch};
@@ -16,8 +16,9 @@ use clm_core::workload::UPGRADE_NAMESPACE;
 use clm_core::{list_briefly, marks};
 use clm_render::{HostUpgrade, MachineSpec, PoolSpec};
 
-use super::{Backend, Batch, Machines, OpenPool, listed};
+use super::{Backend, PoolKind, listed};
 use crate::ports::{self, ClusterApi, Kind, Object, Pods};
+use crate::roll::{Batch, Machines, OpenPool};
 use crate::update::UpdateContext;
 use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
 use crate::update::upgrade_check::VersionChange;
@@ -26,13 +27,21 @@ use crate::{Task, TaskError};
 /// How much of a Pod's log goes into an error.
 const LONGEST_LOG: usize = 1500;
 
-struct HostBackend<'a>(&'a UpdateContext<'a>);
+struct HostBackend<'a> {
+    update: &'a UpdateContext<'a>,
+}
 
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
-    // A cluster that only gets manifests needs no right to its Nodes.
-    let may_have_pools = !update.cluster().node_pools.is_empty() || update.request.had_pools;
-    (update.cluster().platform() == Some(Platform::Kubernetes) && may_have_pools)
-        .then(|| Box::new(HostBackend(update)) as _)
+pub const KIND: PoolKind = PoolKind { name: HOSTS, misfit, backend };
+
+fn misfit(cluster: &Cluster, _pool: &NodePool) -> Option<&'static str> {
+    (cluster.platform() != Some(Platform::Kubernetes)).then_some("needs the provider kubernetes")
+}
+
+fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+    if update.cluster().platform() != Some(Platform::Kubernetes) || !update.request.may_have_pools() {
+        return None;
+    }
+    Some(Box::new(HostBackend { update }))
 }
 
 fn upgrade_of(spec: &PoolSpec) -> Result<&HostUpgrade, String> {
@@ -49,7 +58,8 @@ fn kubelet_of(node: &Node) -> Option<KubeVersion> {
 impl<'a> HostBackend<'a> {
     /// The pool's own item, or else the cluster's.
     fn wanted_version(&self, spec: &PoolSpec) -> Result<Option<KubeVersion>, String> {
-        Ok(KubeVersion::wanted_by(&spec.pool.config_items)?.or(KubeVersion::wanted_by(&self.0.cluster().config_items)?))
+        Ok(KubeVersion::wanted_by(&spec.pool.config_items)?
+            .or(KubeVersion::wanted_by(&self.update.cluster().config_items)?))
     }
 
     fn pool(&self, spec: &PoolSpec, part: Part) -> Result<HostPool, String> {
@@ -65,15 +75,15 @@ impl<'a> HostBackend<'a> {
     }
 
     fn open_pool(&self, pool: HostPool, spec: Option<&PoolSpec>, goal: Goal) -> Result<OpenPool<'a>, TaskError> {
-        let (mut settings, mut drain) = self.0.settings(listed(self.0.cluster(), HOSTS, &pool.name), goal)?;
+        let mut settings = self.update.settings(listed(self.update.cluster(), HOSTS, &pool.name), goal)?;
         if pool.part == Part::ControlPlane {
-            settings = settings.for_control_plane();
+            settings.roll = settings.roll.for_control_plane();
         }
         // A host keeps its disks.
-        drain.allow_local_volume_loss = true;
-        let state = PoolRoll::new(&pool.name, goal, settings, drain);
+        settings.drain.allow_local_volume_loss = true;
+        let state = PoolRoll::new(&pool.name, goal, settings);
         let upgrade = spec.map(upgrade_of).transpose()?.cloned();
-        let machines = HostMachines { update: self.0, upgrade, planner: HostPlanner::new(pool) };
+        let machines = HostMachines { update: self.update, upgrade, planner: HostPlanner::new(pool) };
         Ok(OpenPool { state, batch: Batch::Alone, machines: Box::new(machines) })
     }
 
@@ -96,8 +106,8 @@ impl<'a> HostBackend<'a> {
     /// A kubelet must never be ahead of the API server.
     async fn refuse_skew(&self, pool: &HostPool) -> Result<(), TaskError> {
         let Some(wanted) = pool.kubelet else { return Ok(()) };
-        let server = self.0.server_version().await?;
-        let has_old_hosts = self.0.nodes().await?.iter().any(|node| pool.has(node) && pool.is_old(node));
+        let server = self.update.server_version().await?;
+        let has_old_hosts = self.update.nodes().await?.iter().any(|node| pool.has(node) && pool.is_old(node));
         if has_old_hosts && server.minor < wanted.minor {
             let name = &pool.name;
             return Err(format!(
@@ -113,15 +123,15 @@ impl<'a> HostBackend<'a> {
 #[async_trait]
 impl<'a> Backend<'a> for HostBackend<'a> {
     async fn deployed(&self) -> Result<BTreeSet<String>, TaskError> {
-        let listed = self.0.cluster().node_pools.iter().map(|pool| pool.name.clone());
-        let nodes = self.0.nodes().await?;
+        let listed = self.update.cluster().node_pools.iter().map(|pool| pool.name.clone());
+        let nodes = self.update.nodes().await?;
         let under_way = nodes.iter().filter_map(Upgrade::on).filter(|upgrade| !upgrade.has_failed);
         Ok(listed.chain(under_way.map(|upgrade| upgrade.pool)).collect())
     }
 
     async fn check(&self, specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
-        let (task, api) = (self.0.task, self.0.ready_api().await?);
-        let nodes = self.0.nodes().await?;
+        let (task, api) = (self.update.task, self.update.ready_api().await?);
+        let nodes = self.update.nodes().await?;
         self.refuse_overlaps(specs, &nodes)?;
         let mut changes = Vec::new();
         for spec in specs {
@@ -157,12 +167,13 @@ impl<'a> Backend<'a> for HostBackend<'a> {
     }
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
-        let nodes = self.0.nodes().await?;
+        let nodes = self.update.nodes().await?;
         for spec in specs {
             let pool = self.pool(spec, Part::All)?;
             let hosts = nodes.iter().filter(|node| pool.has(node));
             let old = hosts.clone().filter(|node| pool.is_old(node) || marks::is_quarantined(node));
             let old: Vec<String> = old.map(NodeIndex::id_by_name).collect();
+            plan.keeps_disks_of(&pool.name);
             let reason = format!("its upgrade.yaml is now at version {}, and runs on each host in place", pool.version);
             plan.roll(PoolPlan::new(&pool.name, Verb::Roll, old.len(), hosts.count()).because([reason]), old);
         }
@@ -175,13 +186,13 @@ impl<'a> Backend<'a> for HostBackend<'a> {
 
     async fn open_early(&self, spec: &PoolSpec, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
         let pool = self.pool(spec, Part::ControlPlane)?;
-        let has_hosts = self.0.nodes().await?.iter().any(|node| pool.has(node));
+        let has_hosts = self.update.nodes().await?.iter().any(|node| pool.has(node));
         has_hosts.then(|| self.open_pool(pool, Some(spec), goal)).transpose()
     }
 
     async fn open(&self, name: &str, spec: Option<&PoolSpec>, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
         let Some(spec) = spec else {
-            let selector = listed(self.0.cluster(), HOSTS, name).and_then(|pool| hosts::selector_of(pool).ok());
+            let selector = listed(self.update.cluster(), HOSTS, name).and_then(|pool| hosts::selector_of(pool).ok());
             let pool =
                 HostPool { name: name.to_owned(), selector, part: Part::All, version: String::new(), kubelet: None };
             // The hosts of a pool that leaves the registry stay in service.
@@ -196,8 +207,8 @@ impl<'a> Backend<'a> for HostBackend<'a> {
 
     /// A host may have left its pool in the middle of its drain.
     async fn finish(&self, _has_rolled: bool) -> Result<(), TaskError> {
-        let (task, api) = (self.0.task, self.0.api().await?);
-        for node in self.0.nodes().await?.iter().filter(|node| marks::is_draining(node)) {
+        let (task, api) = (self.update.task, self.update.api().await?);
+        for node in self.update.nodes().await?.iter().filter(|node| marks::is_draining(node)) {
             if Upgrade::on(node).is_some() || marks::is_quarantined(node) {
                 task.warn(format_args!("host {} stays cordoned, since its upgrade has not succeeded", node.name));
             } else if let Some(patch) = marks::assign(node, marks::Role::Free, task.clock.now()) {
@@ -212,6 +223,19 @@ impl<'a> Backend<'a> for HostBackend<'a> {
         if let (Some(selector), Ok(upgrade)) = (spec.pool.item(hosts::SELECTOR_ITEM), upgrade_of(spec)) {
             applied.hosts.push(WatchedPool { selector: selector.to_owned(), version: upgrade.version() });
         }
+    }
+
+    /// A host may have joined a pool.
+    async fn outdated(&self, applied: &Applied) -> Result<Vec<String>, TaskError> {
+        if applied.hosts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let nodes = self.update.nodes().await?;
+        let mut names = Vec::new();
+        for WatchedPool { selector, version } in &applied.hosts {
+            names.extend(hosts::outdated(&selector.parse()?, version, &nodes).map(|node| node.name.clone()));
+        }
+        Ok(names)
     }
 }
 

@@ -1,5 +1,5 @@
 //! The backends that run a pool's machines. To add a kind of pool, implement [`Backend`] in a file beside this one,
-//! and give it a line in [`BACKENDS`].
+//! and give it a line in [`POOL_KINDS`].
 
 mod auto_scaling;
 mod hosts;
@@ -7,33 +7,34 @@ mod karpenter;
 mod node_group;
 mod plugin;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use async_trait::async_trait;
-use clm_core::cluster::{self, Cluster, NodePool, Platform};
-use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
+use clm_core::cluster::{BACKEND_ITEM, Cluster, NodePool, Platform};
+use clm_core::roll::Goal;
 use clm_core::state::Applied;
 use clm_render::{Component, Fault, PoolSpec};
 
+use crate::TaskError;
+use crate::roll::OpenPool;
 use crate::update::UpdateContext;
 use crate::update::plan::PlanBuilder;
 use crate::update::upgrade_check::VersionChange;
-use crate::{TaskError, ports};
 
-/// `None` if the cluster can have no pool of this kind.
-type Constructor = for<'a> fn(&'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>>;
+const POOL_KINDS: &[PoolKind] =
+    &[auto_scaling::KIND, hosts::KIND, karpenter::KIND, plugin::KIND, node_group::KIND, auto_scaling::adopted::KIND];
 
-/// By the name that [`Cluster::backend_of`] gives for a pool.
-const BACKENDS: &[(&str, Constructor)] = &[
-    (cluster::AUTO_SCALING, auto_scaling::backend),
-    (cluster::HOSTS, hosts::backend),
-    (cluster::KARPENTER, karpenter::backend),
-    (cluster::PLUGIN, plugin::backend),
-    (cluster::MANAGED, node_group::backend),
-    (cluster::SELF_MANAGED, auto_scaling::adopted::backend),
-];
+/// How a backend is registered.
+struct PoolKind {
+    /// What [`Cluster::backend_of`] gives for its pools.
+    name: &'static str,
+    /// Why a pool cannot have this backend, as the rest of a sentence that begins with its name. It needs no cluster.
+    misfit: fn(&Cluster, &NodePool) -> Option<&'static str>,
+    /// `None` if the cluster neither has nor had a pool of this kind.
+    backend: for<'a> fn(&'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>>,
+}
 
-/// One kind of pool, in one update of one cluster.
+/// The pools of one kind, in one update of one cluster.
 #[async_trait]
 pub trait Backend<'a>: Send + Sync {
     /// Its pools can be applied only once the channel's manifests are in.
@@ -48,6 +49,11 @@ pub trait Backend<'a>: Send + Sync {
 
     /// For a pool that can become outdated with no new release, notes what the controller needs in order to see that.
     fn watch(&self, _spec: &PoolSpec, _applied: &mut Applied) {}
+
+    /// The machines that have become outdated since [`Self::watch`] made those notes.
+    async fn outdated(&self, _applied: &Applied) -> Result<Vec<String>, TaskError> {
+        Ok(Vec::new())
+    }
 
     /// Refuses what cannot work, before anything is changed. Says if the roll would change the nodes' Kubernetes.
     async fn check(&self, _specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
@@ -95,51 +101,6 @@ pub trait Backend<'a>: Send + Sync {
     }
 }
 
-/// Which pools a pool may roll beside. The batches go in this order.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Batch {
-    Together,
-    /// Those that `clm-agent` drains.
-    ByAgent,
-    /// It may have only one machine to spare.
-    Alone,
-}
-
-/// A pool that is ready to be rolled.
-pub struct OpenPool<'a> {
-    pub state: PoolRoll,
-    pub batch: Batch,
-    pub machines: Box<dyn Machines + 'a>,
-}
-
-/// The I/O of one pool's roll. After an error that is not permanent, the roll observes and plans again.
-#[async_trait]
-pub trait Machines: Send + Sync {
-    fn planner(&mut self) -> &mut dyn PoolPlanner;
-    /// Gives the planner a new reading. True if it differs from the last.
-    async fn observe(&mut self) -> Result<bool, TaskError>;
-
-    /// Makes the planner's changes that come before the patches to the Nodes.
-    async fn before_patches(&mut self, _nodes: &NodeIndex) -> Result<(), TaskError> {
-        Ok(())
-    }
-
-    /// Makes those that come after them.
-    async fn after_patches(&mut self, _nodes: &NodeIndex) -> Result<(), TaskError> {
-        Ok(())
-    }
-
-    /// What a person needs in order to understand why the roll has failed, such as a log.
-    async fn evidence(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// The zones that are not simply available, each with its state.
-    async fn sick_zones(&self) -> ports::Result<BTreeMap<String, String>> {
-        Ok(BTreeMap::new())
-    }
-}
-
 /// A backend, with what the registry says of its pools.
 pub struct BackendPools<'a> {
     name: &'static str,
@@ -151,7 +112,8 @@ impl<'a> BackendPools<'a> {
     /// One for each backend that can have pools in the cluster.
     pub fn all(update: &'a UpdateContext<'a>) -> Vec<Self> {
         let cluster = update.cluster();
-        BACKENDS.iter().filter_map(|(name, new)| Some(Self { name, cluster, backend: new(update)? })).collect()
+        let of_kind = |kind: &PoolKind| Some(Self { name: kind.name, cluster, backend: (kind.backend)(update)? });
+        POOL_KINDS.iter().filter_map(of_kind).collect()
     }
 
     pub fn specs<'s>(&self, all: &'s [PoolSpec]) -> Vec<&'s PoolSpec> {
@@ -181,23 +143,20 @@ pub fn backend_faults(cluster: &Cluster) -> Vec<Fault> {
 
 fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     let name = cluster.backend_of(pool);
-    let names: Vec<&str> = BACKENDS.iter().map(|(name, _)| *name).collect();
-    let fault = if !names.contains(&name) {
-        format!("is not a backend; use one of {}", names.join(", "))
-    } else if (name == cluster::HOSTS) != (cluster.platform() == Some(Platform::Kubernetes)) {
-        "does not fit the provider; the provider kubernetes, and no other, has pools of hosts".to_owned()
-    } else if [cluster::MANAGED, cluster::SELF_MANAGED].contains(&name)
-        && cluster.platform() != Some(Platform::ExistingEks)
-    {
-        "needs the provider existing-eks".to_owned()
-    } else if name != cluster::AUTO_SCALING && name != cluster::KARPENTER {
-        return Ok(());
-    } else if !cluster.is_on_aws() {
-        format!("needs AWS, and the provider is {}", cluster.provider)
-    } else if pool.is_karpenter() != (name == cluster::KARPENTER) {
-        "does not fit the profile; Karpenter's pools, and no others, have the profile worker-karpenter".to_owned()
-    } else {
-        return Ok(());
+    let Some(kind) = POOL_KINDS.iter().find(|kind| kind.name == name) else {
+        let names = Vec::from_iter(POOL_KINDS.iter().map(|kind| kind.name)).join(", ");
+        return Err(format!("config item {BACKEND_ITEM}: {name:?} is not a backend; use one of {names}"));
     };
-    Err(format!("config item {}: {name:?} {fault}", cluster::BACKEND_ITEM))
+    match (kind.misfit)(cluster, pool) {
+        Some(why) => Err(format!("config item {BACKEND_ITEM}: {name:?} {why}")),
+        None => Ok(()),
+    }
+}
+
+/// For a backend whose pools are the groups of an existing EKS cluster.
+fn needs_existing_eks(cluster: &Cluster, pool: &NodePool) -> Option<&'static str> {
+    if cluster.platform() != Some(Platform::ExistingEks) {
+        return Some("needs the provider existing-eks");
+    }
+    (cluster.backend_of(pool) != pool.profile).then_some("does not fit the profile, which must have the same name")
 }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use clm_core::cluster::MANAGED;
 use clm_core::drain::{Cause, must_leave};
 use clm_core::eks::node_groups::{self, Configuration, NodeGroup};
 use clm_core::eks::{Change, Progress, State};
@@ -19,8 +20,9 @@ use clm_render::PoolSpec;
 use clm_render::addons::digest;
 use jiff::Timestamp;
 
-use super::{Backend, Batch, Machines, OpenPool};
+use super::{Backend, PoolKind, needs_existing_eks};
 use crate::ports::{Code, Error};
+use crate::roll::{Batch, Machines, OpenPool};
 use crate::update::UpdateContext;
 use crate::update::eks::EksAccess;
 use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
@@ -38,7 +40,9 @@ struct NodeGroups<'a> {
     opened: Mutex<BTreeSet<String>>,
 }
 
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+pub const KIND: PoolKind = PoolKind { name: MANAGED, misfit: needs_existing_eks, backend };
+
+fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
     Some(Box::new(NodeGroups { update, eks: update.existing_eks()?, opened: Mutex::default() }))
 }
 
@@ -81,17 +85,17 @@ impl<'a> NodeGroups<'a> {
             (None, Some(_)) => drop(self.update.apply_manifests_ahead().await?),
         }
         lock(&self.opened).insert(group.name.clone());
-        let (settings, drain) = self.update.settings(Some(&spec.pool), goal)?;
+        let settings = self.update.settings(Some(&spec.pool), goal)?;
         let machines = NodeGroupMachines {
             update: self.update,
             eks: self.eks,
             items,
-            drain: drain.clone(),
+            drain: settings.drain.clone(),
             planner: NodeGroupPlanner::new(group, before),
             request: None,
             next_look_at_pods: Timestamp::MIN,
         };
-        let state = PoolRoll::new(&spec.pool.name, goal, settings, drain);
+        let state = PoolRoll::new(&spec.pool.name, goal, settings);
         Ok(Some(OpenPool { state, batch: Batch::Alone, machines: Box::new(machines) }))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use clm_core::cluster::{NodePool, PLUGIN, Platform};
+use clm_core::cluster::{Cluster, NodePool, PLUGIN, Platform};
 use clm_core::manifest::Deletion;
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::roll::machines::{self, Inventory, MachinePlanner, PluginCall, Replacement, WantedPool};
@@ -15,8 +15,9 @@ use clm_core::{list_briefly, marks, time};
 use clm_render::{BootSpec, MachineSpec, PoolSpec};
 use jiff::Timestamp;
 
-use super::{Backend, Batch, Machines, OpenPool, listed};
+use super::{Backend, PoolKind, listed};
 use crate::ports::{self, Object};
+use crate::roll::{Batch, Machines, OpenPool};
 use crate::status::MetricEvent;
 use crate::update::UpdateContext;
 use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
@@ -35,13 +36,22 @@ struct Plugin<'a> {
     last: Arc<Mutex<Option<(Inventory, Timestamp)>>>,
 }
 
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+pub const KIND: PoolKind = PoolKind { name: PLUGIN, misfit, backend };
+
+/// A plugin takes a Node that it does not list for one whose machine is gone.
+fn has_foreign_nodes(cluster: &Cluster) -> bool {
+    matches!(cluster.platform(), Some(Platform::Kubernetes | Platform::ExistingEks))
+}
+
+fn misfit(cluster: &Cluster, _pool: &NodePool) -> Option<&'static str> {
+    has_foreign_nodes(cluster).then_some("needs the provider external, aws or eks")
+}
+
+fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
     let plugin = Plugin { update, last: Arc::default() };
     // A cluster whose last such pool has left the registry still names its plugin.
-    let names_plugin = !matches!(update.cluster().platform(), Some(Platform::Kubernetes | Platform::ExistingEks))
-        && plugin.program().is_ok();
-    let may_have_pools = update.cluster().needs_plugin() || names_plugin;
-    may_have_pools.then(|| Box::new(plugin) as _)
+    let names_plugin = !has_foreign_nodes(update.cluster()) && plugin.program().is_ok();
+    if update.cluster().needs_plugin() || names_plugin { Some(Box::new(plugin)) } else { None }
 }
 
 fn boot_of(spec: &PoolSpec) -> Option<&BootSpec> {
@@ -89,14 +99,14 @@ impl<'a> Backend<'a> for Plugin<'a> {
     }
 
     async fn open(&self, name: &str, spec: Option<&PoolSpec>, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
-        let (settings, drain) = self.update.settings(self.listed(name), goal)?;
+        let settings = self.update.settings(self.listed(name), goal)?;
         let machines = PluginMachines {
             plugin: self.clone(),
             boot: spec.and_then(boot_of).cloned(),
             planner: MachinePlanner::new(self.wanted(name, spec), self.last_list().await?),
             last_calls: Vec::new(),
         };
-        let state = PoolRoll::new(name, goal, settings, drain);
+        let state = PoolRoll::new(name, goal, settings);
         Ok(Some(OpenPool { state, batch: Batch::Alone, machines: Box::new(machines) }))
     }
 
@@ -198,14 +208,8 @@ impl Plugin<'_> {
         self.update.task.write(format!("delete node {}", object.name), || api.delete(&object, &how)).await
     }
 
-    /// The Nodes whose machines are in no pool. Those of the cluster's own cloud are left to its cloud controller.
     async fn strays(&self, inventory: &Inventory) -> Result<Vec<Node>, TaskError> {
-        let nodes = self.update.nodes().await?;
-        let index = NodeIndex::new(&nodes);
-        let kept = inventory.machines.iter().filter(|it| inventory.is_alive(it) || self.listed(&it.pool).is_some());
-        let kept: BTreeSet<&String> = kept.filter_map(|machine| Some(&index.of(&machine.id)?.name)).collect();
-        let is_in_cloud = |node: &Node| self.update.cluster().is_on_aws() && node.provider_id.starts_with("aws:");
-        Ok(nodes.iter().filter(|node| !kept.contains(&node.name) && !is_in_cloud(node)).cloned().collect())
+        Ok(inventory.strays(self.update.cluster(), &self.update.nodes().await?))
     }
 
     async fn orphans(&self, inventory: &Inventory) -> Result<Vec<Node>, TaskError> {
@@ -230,10 +234,7 @@ impl Plugin<'_> {
             return Ok(());
         }
         let fresh = self.list().await?;
-        let is_whole = |pool: &NodePool| {
-            self.listed(&pool.name).is_none() || fresh.machines_of(&pool.name).count() as i64 >= pool.min_size
-        };
-        if !fresh.machines.is_empty() && self.update.cluster().node_pools.iter().all(is_whole) {
+        if fresh.is_whole(self.update.cluster()) {
             for node in self.orphans(&fresh).await?.iter().filter(|node| node.readiness == Readiness::Unreachable) {
                 self.delete_node(node).await?;
             }

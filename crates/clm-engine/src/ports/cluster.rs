@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::drain::Answer;
 use clm_core::drift::DriftState;
+use clm_core::health::Lack;
 use clm_core::inventory::LiveObject;
 use clm_core::kube_version::KubeVersion;
 use clm_core::manifest::{Deletion, Manifest, ObjectKey};
@@ -157,21 +158,6 @@ pub struct Drift {
     pub detail: String,
     /// The manifest, without the fields that other controllers have taken. `None` if applying it would not help.
     pub repair: Option<Manifest>,
-}
-
-/// What keeps an object from being healthy.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Lack {
-    pub detail: String,
-    pub deadline: Deadline,
-}
-
-/// An object's own deadline. A Deployment has one, and whatever reports that it has failed is past it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Deadline {
-    None,
-    Ahead,
-    Passed,
 }
 
 /// One object in a cluster.

@@ -56,6 +56,8 @@ pub enum Code {
     Immutable,
     /// A ResourceQuota has no room for it.
     OverQuota,
+    /// A wait, or a call that kept failing, has been given up. Nothing is known of what it was to find out.
+    TimedOut,
     /// An admission webhook does not answer.
     WebhookDown,
     /// The pods that a roll moved did not run. Each further attempt takes a pod down again.

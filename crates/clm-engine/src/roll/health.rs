@@ -5,7 +5,7 @@ use clm_core::roll::health::{Checkup, Wave, ZoneCheck};
 use clm_core::waiting::Wait;
 use jiff::Timestamp;
 
-use crate::pools::Machines;
+use super::Machines;
 use crate::ports::ClusterApi;
 use crate::update::HealthMemory;
 use crate::{Task, TaskError, lock};

@@ -3,6 +3,7 @@
 mod health;
 pub mod nodes;
 mod pods;
+mod pool;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +21,8 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-use crate::pools::{Batch, Machines, OpenPool};
+pub use pool::{Batch, Machines, OpenPool};
+
 use crate::ports::{ClusterApi, Code, Error};
 use crate::task::Retry;
 use crate::update::UpdateContext;
@@ -135,8 +137,8 @@ pub async fn await_moved_workloads<'a>(update: &'a UpdateContext<'a>) -> Result<
     if lock(&update.request.health).recovery.is_empty() {
         return Ok(());
     }
-    let (settings, drain) = update.settings(None, Goal::Remove)?;
-    let state = PoolRoll::new("", Goal::Remove, settings, drain);
+    let settings = update.settings(None, Goal::Remove)?;
+    let state = PoolRoll::new("", Goal::Remove, settings);
     run(update, vec![OpenPool { state, batch: Batch::Alone, machines: Box::new(NoMachines::default()) }]).await
 }
 

@@ -7,7 +7,7 @@ use clm_core::cluster::{Cluster, Lifecycle, NodePool, Platform};
 use clm_core::manifest::Manifest;
 use clm_core::node::Node;
 use clm_core::roll::Goal;
-use clm_core::settings::{DrainSettings, RollSettings, Strategy};
+use clm_core::settings::{PoolSettings, RollSettings, Strategy};
 use clm_core::waiting::Reason;
 use clm_render::Channel;
 
@@ -167,7 +167,7 @@ impl<'a> UpdateContext<'a> {
     }
 
     /// A clean-up must work although an item is wrong.
-    pub fn settings(&self, pool: Option<&NodePool>, goal: Goal) -> Result<(RollSettings, DrainSettings), String> {
+    pub fn settings(&self, pool: Option<&NodePool>, goal: Goal) -> Result<PoolSettings, String> {
         match self.input.settings(pool) {
             Err(_) if goal == Goal::CleanUp => Ok(Default::default()),
             settings => settings,
@@ -202,8 +202,7 @@ impl<'a> UpdateContext<'a> {
         const SHORTEST_ID: usize = 7;
         let revision = &self.request.revision;
         let item = self.request.cluster.item("allow_destructive_changes").unwrap_or_default();
-        let words: Vec<&str> =
-            item.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty()).collect();
+        let words: Vec<&str> = clm_core::list_entries(item).collect();
         let Some((id, named)) = words.split_first() else { return false };
         let is_revision =
             id == revision || id.len() >= SHORTEST_ID && revision.starts_with(id) && !revision.contains(';');

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use clm_core::cluster::{Cluster, Platform};
-use clm_core::eks::addons::{self, Addon};
+use clm_core::eks::addons::{self, Addon, Offer};
 use clm_core::eks::node_groups::NodeGroup;
 use clm_core::eks::{Change, EksCluster, Progress, State};
+use clm_core::finding::Finding;
 use clm_core::kube_version::KubeVersion;
-use clm_core::upgrade_check::Finding;
 use clm_core::waiting::Reason;
 use clm_core::{Strings, list_briefly, yaml};
 
@@ -47,7 +47,15 @@ impl UpdateContext<'_> {
 
     /// Any other cluster's stack decides its versions.
     pub(crate) fn existing_eks(&self) -> Option<EksAccess<'_>> {
-        self.eks().filter(|_| self.cluster().platform() == Some(Platform::ExistingEks))
+        if self.cluster().platform() == Some(Platform::ExistingEks) { self.eks() } else { None }
+    }
+
+    /// What the update would ask of EKS for the control plane and the add-ons.
+    pub(crate) async fn eks_changes(&self) -> Result<Vec<Change>, TaskError> {
+        match self.existing_eks() {
+            Some(eks) => eks.changes().await,
+            None => Ok(Vec::new()),
+        }
     }
 }
 
@@ -84,12 +92,17 @@ impl EksAccess<'_> {
             || !addons::pins(self.items()).is_empty()
     }
 
+    pub async fn addon_offers(&self, name: &str, kubernetes: KubeVersion) -> Result<Vec<Offer>, TaskError> {
+        let what = format!("list the versions of the EKS add-on {name}");
+        self.task.read(what, || self.cloud.addon_offers(name, KubeVersion::of_minor(kubernetes.minor))).await
+    }
+
     /// For every add-on, with `items` as the cluster's.
     pub async fn choose_addons(&self, items: &Strings, kubernetes: KubeVersion) -> Result<Vec<AddonChoice>, TaskError> {
-        let (kubernetes, mut choices) = (KubeVersion::of_minor(kubernetes.minor), Vec::new());
+        let kubernetes = KubeVersion::of_minor(kubernetes.minor);
+        let mut choices = Vec::new();
         for addon in self.addons().await? {
-            let what = format!("list the versions of the EKS add-on {}", addon.name);
-            let offers = self.task.read(what, || self.cloud.addon_offers(&addon.name, kubernetes)).await?;
+            let offers = self.addon_offers(&addon.name, kubernetes).await?;
             let choice = addon.next_version(&offers, items, kubernetes);
             choices.push((addon, choice));
         }
@@ -103,7 +116,7 @@ impl EksAccess<'_> {
     }
 
     /// What is to be asked of EKS, in order. It fails for an add-on whose item names a version that cannot be had.
-    pub async fn changes(&self) -> Result<Vec<Change>, TaskError> {
+    async fn changes(&self) -> Result<Vec<Change>, TaskError> {
         let (from, to) = self.versions().await?;
         let mut changes = Vec::from_iter((from != to).then_some(Change::ControlPlane { from, to }));
         if !self.manages_addons() {
@@ -175,7 +188,7 @@ impl EksAccess<'_> {
             let unwell = addons.iter().find(|addon| addon.health.state != State::Active);
             Ok(unwell.map_or(Ok(()), |it| Err(format!("the EKS add-on {} is {}", it.name, it.health.description))))
         };
-        self.task.until(Reason::Addon, self.update.input.settings(None)?.0.health_timeout, look).await
+        self.task.until(Reason::Addon, self.update.input.settings(None)?.roll.health_timeout, look).await
     }
 
     /// The control plane, and then one add-on after another.

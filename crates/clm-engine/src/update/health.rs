@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use clm_core::health::{Health, Lack};
 use clm_core::node::Node;
 use clm_core::state::{Applied, WorkloadRef};
 use clm_core::time;
@@ -10,29 +11,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::UpdateContext;
 use super::contents::Contents;
 use crate::TaskError;
-use crate::ports::{Deadline, Lack};
 
 /// An autoscaler adds nodes all the time, and one that is booting is not ill.
 const BOOT_TIME: Duration = Duration::from_secs(10 * 60);
 const READS_AT_ONCE: usize = 8;
-
-#[derive(Debug, Default)]
-pub struct Health {
-    pub unready_nodes: Vec<String>,
-    /// What each workload lacks that has not rolled out, with its name.
-    pub rollouts: Vec<Lack>,
-}
-
-impl Health {
-    pub fn faults(&self) -> impl Iterator<Item = String> {
-        let nodes = self.unready_nodes.iter().map(|name| format!("node {name} is not Ready"));
-        nodes.chain(self.rollouts.iter().map(|lack| lack.detail.clone()))
-    }
-
-    pub fn rollouts_with(&self, deadline: Deadline) -> Vec<String> {
-        self.rollouts.iter().filter(|lack| lack.deadline == deadline).map(|lack| lack.detail.clone()).collect()
-    }
-}
 
 impl UpdateContext<'_> {
     /// All that the checks of health and drift need to know of the channel.
@@ -41,7 +23,7 @@ impl UpdateContext<'_> {
         Applied {
             workloads: contents.components.iter().chain(of_addons).filter_map(WorkloadRef::of).collect(),
             context: self.cluster().item("kubeconfig_context").map(str::to_owned),
-            health_timeout_seconds: self.input.settings(None).unwrap_or_default().0.health_timeout.as_secs(),
+            health_timeout_seconds: self.input.settings(None).unwrap_or_default().roll.health_timeout.as_secs(),
             inventory: self.inventory_digest().await,
             hosts: Vec::new(),
             adopted_pools: Vec::new(),

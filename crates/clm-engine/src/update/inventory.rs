@@ -165,7 +165,7 @@ impl UpdateContext<'_> {
             arrival.exists = present.contains(&arrival.manifest.key());
             arrival.holds_secret = self.task.has_secrets() && {
                 let text = arrival.manifest.object().to_string();
-                self.task.mask(&text) != text
+                self.task.has_secret_in(&text)
             };
         }
         self.change_inventory(|changed| {

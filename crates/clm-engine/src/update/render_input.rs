@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clm_core::Strings;
 use clm_core::cluster::{Cluster, NodePool, Platform};
 use clm_core::kube_version::KubeVersion;
-use clm_core::settings::{DrainSettings, RollSettings};
+use clm_core::settings::PoolSettings;
 use clm_render::{Channel, Facts, Fault, Input, Rendering, Rules, defaults, render, share_with_pools};
 
 use super::{Options, Request};
@@ -128,12 +128,12 @@ impl RenderInput {
     }
 
     /// Flags, then the cluster's items, then the pool's. A pool that the registry no longer lists has none.
-    pub fn settings(&self, pool: Option<&NodePool>) -> Result<(RollSettings, DrainSettings), String> {
+    pub fn settings(&self, pool: Option<&NodePool>) -> Result<PoolSettings, String> {
         let mut items = self.cluster.config_items.clone();
         items.extend(pool.iter().flat_map(|pool| pool.config_items.clone()));
         let mut roll = self.options.roll.with_items(&items)?;
         roll.strategy = roll.strategy.or(Some(go_clm::default_strategy(&self.cluster)));
         let roll = if pool.is_some_and(NodePool::is_master) { roll.for_control_plane() } else { roll };
-        Ok((roll, self.options.drain.with_items(&items)?))
+        Ok(PoolSettings { roll, drain: self.options.drain.with_items(&items)? })
     }
 }

@@ -10,7 +10,7 @@ mod paths;
 
 use std::time::Duration;
 
-use clm_core::cluster::or_default;
+use clm_core::nullable::or_default;
 use clm_core::{time, yaml};
 use serde::Deserialize;
 use serde::de::IgnoredAny;

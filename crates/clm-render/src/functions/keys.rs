@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 use x509_cert::spki::{AlgorithmIdentifierRef, SubjectPublicKeyInfoRef};
 
 use super::{Function, Outcome, one_text};
+use crate::records::json_string;
 
 const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
 
@@ -20,12 +21,6 @@ pub fn find(name: &str) -> Option<Function> {
         "generateOIDCDiscoveryDocument" => discovery_document,
         _ => return None,
     })
-}
-
-/// As Go's encoder writes it, which escapes what is special in HTML.
-pub fn json_string(text: &str) -> String {
-    let escape = |json: String, special: char| json.replace(special, &format!("\\u{:04x}", u32::from(special)));
-    ['<', '>', '&', '\u{2028}', '\u{2029}'].into_iter().fold(serde_json::Value::from(text).to_string(), escape)
 }
 
 fn first_block(args: &[Value]) -> Result<Vec<u8>, String> {

@@ -13,7 +13,6 @@ use std::collections::BTreeSet;
 
 use gotemplate::{Functions, Value, exactly};
 
-pub use keys::json_string;
 pub use text::decode_base64;
 
 use crate::facts::{Facts, InstanceType, Lookup};

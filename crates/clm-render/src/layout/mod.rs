@@ -21,8 +21,8 @@ use crate::channel::Channel;
 use crate::facts::{Fact, Facts};
 use crate::files::{Files, Findings, Output, SourcePath};
 use crate::host_upgrade::HostUpgrade;
-use crate::items::root;
 use crate::node_files::NodeFiles;
+use crate::records::root;
 use crate::records::{cluster_value, instance_value};
 use crate::user_data::UserData;
 

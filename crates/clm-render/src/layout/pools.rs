@@ -9,9 +9,9 @@ use crate::boot::BootSpec;
 use crate::facts::Fact;
 use crate::files::{Fault, FaultCode, Output, SourcePath};
 use crate::host_upgrade::HostUpgrade;
-use crate::items::root;
 use crate::network::{comma_separated, subnet_map};
 use crate::objects::expand;
+use crate::records::root;
 use crate::records::{pool_value, requirements};
 use crate::user_data::UserData;
 

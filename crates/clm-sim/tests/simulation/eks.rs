@@ -1,6 +1,9 @@
 //! EKS clusters that others have made.
 
+use std::time::Duration;
+
 use clm_core::cluster::{Cluster, NodePool};
+use clm_core::finding::Level;
 use clm_core::waiting::Reason;
 use clm_engine::update::plan::Depth;
 use clm_sim::aws::eks::{Addon, Request};
@@ -8,7 +11,7 @@ use clm_sim::kube::App;
 use clm_sim::{State, sample};
 
 use crate::faults::crash_at_more_points_than;
-use crate::planning::plan;
+use crate::planning::{command_for, plan};
 use crate::support::{Rig, minutes, pass, pool};
 
 fn listed(name: &str, profile: &str) -> NodePool {
@@ -277,8 +280,17 @@ async fn a_pool_that_leaves_the_registry_during_its_roll_is_released() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stack_with_an_add_on_that_does_not_fit_is_refused_before_its_control_plane_moves() {
-    let cluster =
-        Cluster { provider: "eks".into(), lifecycle_status: "requested".into(), ..sample::cluster("test", Vec::new()) };
+    for provider in ["eks", "zalando-eks"] {
+        upgrade_through_stack(provider).await;
+    }
+}
+
+async fn upgrade_through_stack(provider: &str) {
+    let cluster = Cluster {
+        provider: provider.into(),
+        lifecycle_status: "requested".into(),
+        ..sample::cluster("test", Vec::new())
+    };
     let rig =
         Rig::unborn(vec![cluster], &[("kubernetes_version", "'1.34'"), ("proxy", "v1.34.0-eksbuild.1")], |_| {}).await;
     let resources = "  Plane: {Type: AWS::EKS::Cluster, Properties: {Name: test, Version: '{{ .Cluster.ConfigItems.kubernetes_version }}'} }
@@ -314,4 +326,29 @@ async fn after_a_restart_an_update_that_eks_is_making_is_followed_whatever_the_c
     rig.world.edit(|state| state.kube.protect("web", 1));
     rig.reach(&commit).await;
     assert_upgraded(&rig);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_at_any_point_of_a_check_is_never_told_as_something_that_blocks() {
+    let mut rig = start().await;
+    rig.daemon.kill().await;
+    let provisioner = rig.fleet.provisioner(rig.options.clone());
+    let mut unchecked = Vec::new();
+    // A call takes 10 ms.
+    for calls in 0..40 {
+        let (task, request) = command_for(&rig, rig.first.clone());
+        let outage = async {
+            tokio::time::sleep(Duration::from_millis(10 * calls)).await;
+            rig.world.edit(|state| state.chaos.credentials_expired = true);
+        };
+        let (report, ()) = tokio::join!(provisioner.check(&task, &request, None), outage);
+        rig.world.edit(|state| state.chaos.credentials_expired = false);
+        for finding in report.unwrap_or_default().findings {
+            assert_ne!(finding.level, Level::Blocks, "after {calls} calls: {finding}");
+            if finding.level == Level::Unknown {
+                unchecked.push(finding.check);
+            }
+        }
+    }
+    assert!(unchecked.contains(&"pool"), "{unchecked:?}");
 }

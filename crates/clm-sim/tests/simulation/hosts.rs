@@ -240,3 +240,17 @@ async fn a_change_of_version_is_checked_first_and_the_kubelets_must_then_have_it
     );
     rig.assert_clean();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stopped_update_is_cleaned_up_although_the_last_pool_has_left_the_registry() {
+    let rig = start(2, &[]).await;
+    rig.world.edit(|state| state.kube.protect("web", 0));
+    patch(&rig, "second");
+    rig.until_state(|state| cordoned(state) == 1).await;
+    rig.fleet.edit("test", |cluster| {
+        cluster.node_pools.clear();
+        cluster.config_items.insert("cluster_update_block".to_owned(), "a test".to_owned());
+    });
+    pass(5).await;
+    rig.assert_clean();
+}

@@ -1,5 +1,7 @@
 //! Karpenter pools. A group that no stack has stands in for Karpenter itself.
 
+use std::time::Duration;
+
 use clm_core::cluster::NodePool;
 use clm_core::waiting::Reason;
 use clm_sim::aws::Group;
@@ -173,4 +175,36 @@ async fn a_removed_pool_is_drained_and_only_our_own_objects_are_deleted() {
     let names = rig.world.look(|state| state.kube.objects.keys().map(|(.., name)| name.clone()).collect::<Vec<_>>());
     assert_eq!((names, rig.images().len()), (["settings", "karpenter", "theirs"].map(String::from).into(), 1));
     rig.assert_clean();
+}
+
+#[tokio::test(start_paused = true)]
+async fn karpenter_gets_time_to_judge_the_claims_of_a_pool_that_turns_ready_after_another() {
+    let rig = with_claims(&[], false).await;
+    let (own_objects, _) = WITH_ALIAS.rsplit_once("---").unwrap();
+    let template = own_objects.replace("name: burst", "name: '{{ .NodePool.Name }}' ");
+    let commit = rig.fleet.repository.commit("main", |files| {
+        files.insert("cluster/node-pools/worker-karpenter/provisioners.yaml".into(), template);
+    });
+    rig.reach(&commit).await;
+    let early = NodePool { profile: "worker-karpenter".into(), ..pool("early", 0, 0, &[("node_image", "ami-v1")]) };
+    rig.fleet.edit("test", |cluster| cluster.node_pools.insert(1, early));
+    rig.reach(&commit).await;
+
+    let commit = rig.image("none");
+    rig.until_waiting("test", Reason::Replacement).await;
+    pass(1).await;
+    let set_status = |kind: &str, name: &str, status| {
+        let key = (kind.to_owned(), String::new(), name.to_owned());
+        rig.world.edit(|state| state.kube.objects.get_mut(&key).unwrap()["status"]["conditions"] = status);
+    };
+    rig.world.edit(|state| {
+        let class = state.kube.objects.get_mut(&("EC2NodeClass".into(), String::new(), "burst".into())).unwrap();
+        class["status"]["amis"][0]["id"] = "ami-v1".into();
+    });
+    set_status("EC2NodeClass", "burst", json!([{"type": "Ready", "status": "True"}]));
+    tokio::time::sleep(Duration::from_millis(9900)).await;
+    let drifted = rig.world.look(|state| state.aws.groups["burst"].instances[0].id.clone());
+    set_status("NodeClaim", &drifted, json!([{"type": "Drifted", "status": "True"}]));
+    rig.reach(&commit).await;
+    assert_eq!(rig.times("terminate").len(), 1);
 }

@@ -10,13 +10,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::support::{Rig, pool};
 
-/// With the controller stopped.
-pub async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
-    rig.daemon.kill().await;
-    let (cluster, task) = (
-        Arc::new(lock(&rig.fleet.clusters)[0].clone()),
-        Task::new(rig.fleet.clock, CancellationToken::new(), Arc::new(())),
-    );
+/// What a command would work with, for the first cluster.
+pub fn command_for(rig: &Rig, revision: String) -> (Task, Request) {
+    let cluster = Arc::new(lock(&rig.fleet.clusters)[0].clone());
     let request = Request {
         account: [cluster.clone()].into(),
         cluster,
@@ -29,6 +25,13 @@ pub async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
         is_rollback: false,
         owner: None,
     };
+    (Task::new(rig.fleet.clock, CancellationToken::new(), Arc::new(())), request)
+}
+
+/// With the controller stopped.
+pub async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
+    rig.daemon.kill().await;
+    let (task, request) = command_for(rig, revision);
     let plan = rig.fleet.provisioner(rig.options.clone()).plan(&task, &request, depth).await.unwrap();
     assert!(rig.world.look(|state| state.aws.change_sets.values().all(|it| it.executed)));
     plan

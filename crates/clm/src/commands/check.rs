@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use clm_core::cluster::{ClusterId, Lifecycle};
+use clm_core::finding::{Check, Finding, Level};
 use clm_core::kube_version::KubeVersion;
 use clm_core::registry::Entry;
-use clm_core::upgrade_check::{Check, Finding, Level};
-use clm_engine::update::upgrade_check::CheckReport;
-use clm_engine::{Clock, Task};
+use clm_engine::{CheckReport, Clock, Task};
 use console::style;
 use futures::{StreamExt, stream};
 use serde::Serialize;

@@ -9,7 +9,7 @@ use clm_engine::{Clock, Task};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::flags::FleetFlags;
+use crate::flags::{FleetFlags, OutputFlag};
 use crate::output::Format;
 use crate::wiring::Archive;
 use crate::{output, progress};
@@ -23,8 +23,8 @@ pub struct Args {
     /// Do not ask
     #[arg(long)]
     yes: bool,
-    #[arg(long, default_value = "text")]
-    output: Format,
+    #[command(flatten)]
+    output: OutputFlag,
     #[command(flatten)]
     fleet: FleetFlags,
 }
@@ -55,7 +55,7 @@ pub async fn run(args: Args) -> Result<()> {
         let id = &entry.cluster.id;
         let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
         let inventory = provisioner.inventory(&task, &request).await.with_context(|| format!("cluster {id}"))?;
-        if args.output == Format::Text {
+        if args.output.format == Format::Text {
             output::print(format_args!(
                 "{id} has: {}",
                 if inventory.is_empty() { "nothing to delete".to_owned() } else { inventory.join(", ") }
@@ -86,7 +86,7 @@ pub async fn run(args: Args) -> Result<()> {
         failures += usize::from(result.is_err());
         results.push(json!({"id": id, "outcome": result.unwrap_or("failed"), "resources": inventory}));
     }
-    if args.output == Format::Json {
+    if args.output.format == Format::Json {
         output::print_json(&results)?;
     }
     if failures > 0 {

@@ -7,7 +7,7 @@ use clm_engine::update::doctor::{Examination, Finding};
 use console::style;
 use futures::{StreamExt, stream};
 
-use crate::flags::FleetFlags;
+use crate::flags::{ClusterFlag, FleetFlags, OutputFlag};
 use crate::output;
 use crate::output::Format;
 use crate::survey::Survey;
@@ -19,11 +19,10 @@ const CLUSTERS_AT_ONCE: usize = 8;
 #[derive(clap::Args)]
 #[command(mut_args(crate::flags::hiding(&["Controller", "Updates", "Drains", "Forcing"])))]
 pub struct Args {
-    /// A cluster's id or alias; repeatable [default: all]
-    #[arg(long, value_name = "ID")]
-    cluster: Vec<String>,
-    #[arg(long, default_value = "text")]
-    output: Format,
+    #[command(flatten)]
+    clusters: ClusterFlag,
+    #[command(flatten)]
+    output: OutputFlag,
     #[command(flatten)]
     fleet: FleetFlags,
 }
@@ -65,7 +64,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (wiring, mut own, mut findings) =
         (args.fleet.inputs.wire(None, Archive::None)?, Examination::of("clm"), Vec::new());
     let mut report = |exam: Examination| {
-        if args.output == Format::Text {
+        if args.output.format == Format::Text {
             show(&exam);
         }
         findings.extend(exam.findings);
@@ -108,10 +107,11 @@ pub async fn run(args: Args) -> Result<()> {
         own.check("registry", "check --registry; a REST registry also needs --token or its token file", list).await;
     report(own);
     if let Some(survey) = &survey {
-        let exams = stream::iter(survey.select(&args.cluster)?).map(|entry| examine(survey, entry, fetched.is_ok()));
+        let exams =
+            stream::iter(survey.select(&args.clusters.names)?).map(|entry| examine(survey, entry, fetched.is_ok()));
         exams.buffered(CLUSTERS_AT_ONCE).map(&mut report).collect::<()>().await;
     }
-    if args.output == Format::Json {
+    if args.output.format == Format::Json {
         output::print_json(&findings)?;
     }
     let faults = findings.iter().filter(|finding| !finding.ok).count();

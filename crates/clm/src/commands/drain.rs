@@ -12,7 +12,7 @@ use clm_engine::{Clock, Task, manual_drain};
 use clm_kube::Session;
 use serde_json::json;
 
-use crate::flags::Drains;
+use crate::flags::{Drains, OutputFlag};
 use crate::output::Format;
 use crate::{output, progress};
 
@@ -35,8 +35,8 @@ pub struct Args {
     /// List what would happen to each pod, and change nothing
     #[arg(long)]
     dry_run: bool,
-    #[arg(long, default_value = "text")]
-    output: Format,
+    #[command(flatten)]
+    output: OutputFlag,
     /// Also evict pods that no controller will recreate
     #[arg(long)]
     force: bool,
@@ -77,11 +77,11 @@ pub async fn run(args: Args) -> Result<()> {
         Protections { ownerless_pods: !args.force, empty_dirs: !args.delete_emptydir_data, ..Protections::default() };
     let how = ManualDrain { settings: args.drains.settings(), protections, hurry_at: None };
     if args.dry_run {
-        return show_forecasts(&manual_drain::preview(&api, &task, &names, &how).await?, args.output);
+        return show_forecasts(&manual_drain::preview(&api, &task, &names, &how).await?, args.output.format);
     }
 
     let reports = progress::showing(&task, "", manual_drain::drain(&api, &task, &names, &how)).await?;
-    match args.output {
+    match args.output.format {
         Format::Json => output::print_json(&reports)?,
         Format::Text => reports.iter().filter(|report| report.stage == DrainStage::Drained).for_each(|report| {
             output::print(format_args!(

@@ -8,14 +8,13 @@ use clm_engine::{Clock, Task};
 use clm_render::FactsFile;
 use tokio_util::sync::CancellationToken;
 
-use crate::flags::Inputs;
+use crate::flags::{ClusterFlag, Inputs};
 use crate::wiring::Archive;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A cluster's id or alias; repeatable [default: all]
-    #[arg(long, value_name = "ID")]
-    cluster: Vec<String>,
+    #[command(flatten)]
+    clusters: ClusterFlag,
     /// [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -25,7 +24,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let (survey, mut file) = (args.inputs.wire(None, Archive::None)?.survey().await?, FactsFile::default());
-    for entry in survey.select(&args.cluster)? {
+    for entry in survey.select(&args.clusters.names)? {
         let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
         let facts = async { anyhow::Ok(survey.wiring.provisioner.facts(&task, &survey.request(entry).await?).await?) };
         file.add(entry.cluster.id.as_str(), facts.await.with_context(|| format!("cluster {}", entry.cluster.id))?);

@@ -126,7 +126,7 @@ pub async fn run(Args { revision, cluster, limit, server }: Args) -> Result<()> 
             .await
             .map(|it| (it["revisions"].clone(), releases(&it)))?,
     };
-    match server.output {
+    match server.output.format {
         Format::Json => return output::print_json(&answer),
         Format::Text if lines.is_empty() => output::print("The history is empty."),
         Format::Text => lines.iter().for_each(output::print),

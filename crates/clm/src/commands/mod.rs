@@ -10,13 +10,14 @@ pub mod facts;
 pub mod history;
 pub mod import;
 pub mod init;
-pub mod offline;
 pub mod plan;
 pub mod provision;
 pub mod remote;
+pub mod render;
 pub mod schedule;
 pub mod status;
 pub mod sync;
+pub mod validate;
 
 use std::sync::Arc;
 

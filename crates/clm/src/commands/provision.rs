@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::flags::FleetFlags;
+use crate::flags::{FleetFlags, OutputFlag};
 use crate::output::Format;
 use crate::survey::Survey;
 use crate::wiring::Archive;
@@ -32,8 +32,8 @@ pub struct Args {
     /// Also take a cluster whose controller keeps its state elsewhere; that controller's halts do not hold
     #[arg(long)]
     without_state: bool,
-    #[arg(long, default_value = "text")]
-    output: Format,
+    #[command(flatten)]
+    output: OutputFlag,
     #[command(flatten)]
     fleet: FleetFlags,
 }
@@ -101,7 +101,7 @@ async fn provision_all(
             failures += 1;
             unproved.extend((!cluster.is_production() && !args.fleet.updates.dry_run).then_some(&cluster.channel));
             tracing::error!(cluster = %cluster.id, "{detail}");
-        } else if args.output == Format::Text {
+        } else if args.output.format == Format::Text {
             output::print(format_args!(
                 "{}: {}{detail}",
                 cluster.id,
@@ -110,7 +110,7 @@ async fn provision_all(
         }
         results.push(json!({"id": cluster.id, "outcome": outcome, "detail": detail}));
     }
-    if args.output == Format::Json {
+    if args.output.format == Format::Json {
         output::print_json(&results)?;
     }
     ensure!(!stop.is_cancelled(), "interrupted");
@@ -170,7 +170,7 @@ async fn provision(
         if let Err(halt) =
             progress::showing(&tidying, entry.cluster.id.as_str(), provisioner.clean_up(&tidying, &request)).await
         {
-            tracing::error!("cannot release the marks of the unfinished update: {halt}");
+            tracing::error!("cannot clean up after the unfinished update: {halt}");
         }
     }
     let Report { items, kept_pools, .. } = result?;

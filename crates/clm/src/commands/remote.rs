@@ -11,6 +11,7 @@ use clm_web::TokenList;
 use reqwest::{RequestBuilder, Url};
 use serde_json::Value;
 
+use crate::flags::OutputFlag;
 use crate::output;
 use crate::output::Format;
 
@@ -25,8 +26,8 @@ pub struct Server {
     /// The authority that has signed the controller's certificate, or that certificate [default: the system's]
     #[arg(long, value_name = "FILE", env = "CLM_SERVER_CA_FILE")]
     server_ca_file: Option<PathBuf>,
-    #[arg(long, default_value = "text")]
-    pub output: Format,
+    #[command(flatten)]
+    pub output: OutputFlag,
 }
 
 #[derive(clap::Args)]
@@ -154,7 +155,7 @@ pub async fn overrule(OverrideArgs { unproven, duration, order }: OverrideArgs) 
 async fn send(command: Command, Args { revision, stage, reason, by, server }: Args, rest: Request) -> Result<()> {
     let request = Request { revision, stage, by: by.unwrap_or_default(), reason, ..rest };
     let order = server.post(&["orders", &label(command)], &request).await?;
-    match server.output {
+    match server.output.format {
         Format::Json => return output::print_json(&order),
         Format::Text => output::print(serde_json::from_value::<Order>(order)?),
     }

@@ -8,7 +8,7 @@ use clm_engine::status::{ClusterView, label};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::flags::{Daemon, Inputs};
+use crate::flags::{Daemon, Inputs, OutputFlag};
 use crate::output;
 use crate::output::Format;
 use crate::wiring::Archive;
@@ -18,8 +18,8 @@ pub struct Args {
     /// A time like 2027-03-28T01:00:00Z [default: now]
     #[arg(long, value_name = "TIME", value_parser = moment)]
     at: Option<Timestamp>,
-    #[arg(long, default_value = "text")]
-    output: Format,
+    #[command(flatten)]
+    output: OutputFlag,
     #[command(flatten)]
     daemon: Daemon,
     #[command(flatten)]
@@ -49,7 +49,7 @@ pub async fn run(Args { at, output, daemon, inputs }: Args) -> Result<()> {
     // The order of the list shows who gets a worker first.
     parts.config.workers = usize::MAX;
     let clusters = &Controller::new(parts, ControlChannel::default()).await?.schedule().await?.clusters;
-    if output == Format::Json {
+    if output.format == Format::Json {
         return output::print_json(&clusters.iter().map(entry).collect::<Vec<_>>());
     }
     let width = clusters.iter().map(|cluster| cluster.id.as_str().len()).max().unwrap_or_default();

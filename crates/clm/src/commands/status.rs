@@ -116,9 +116,9 @@ fn redraw(screen: &Term, lines: &[String]) -> Result<()> {
 /// A controller that stops answering is a line like any other, since it may only be starting again.
 async fn watch(server: &Server) -> Result<()> {
     let (screen, mut before, mut status) = (Term::buffered_stdout(), Vec::new(), Ok(fetch(server).await?));
-    let is_live = screen.is_term() && server.output == Format::Text;
+    let is_live = screen.is_term() && server.output.format == Format::Text;
     loop {
-        let now = match (status, server.output) {
+        let now = match (status, server.output.format) {
             (Ok(mut status), Format::Json) => {
                 // They differ at every look.
                 status
@@ -153,7 +153,7 @@ async fn watch(server: &Server) -> Result<()> {
 }
 
 pub async fn run(Args { watch: keeps_on, server }: Args) -> Result<()> {
-    match server.output {
+    match server.output.format {
         _ if keeps_on => watch(&server).await,
         Format::Json => output::print_json(&fetch(&server).await?),
         Format::Text => lines(&fetch(&server).await?, false).map(|lines| lines.iter().for_each(output::print)),

@@ -24,7 +24,7 @@ pub struct Args {
 pub async fn run(Args { cluster, dry_run, now, server }: Args) -> Result<()> {
     let answer = server.post(&["clusters", &cluster, "sync"], &SyncOptions { dry_run, now }).await?;
     let report: DriftReport = serde_json::from_value(answer["drift"].clone())?;
-    if server.output == Format::Json {
+    if server.output.format == Format::Json {
         output::print_json(&report)?;
     } else {
         report.repaired.iter().for_each(|object| output::print(plain(&format!("repaired {object}"))));
@@ -35,7 +35,7 @@ pub async fn run(Args { cluster, dry_run, now, server }: Args) -> Result<()> {
         (Some(error), _) => bail!("cluster {cluster}: {error}"),
         (None, Some(why)) if report.drifted() > 0 => bail!("{drifted}, and gets no repair while {why}"),
         (None, None) if report.drifted() > 0 => bail!("{drifted}"),
-        _ if server.output == Format::Text => output::print(format_args!("cluster {cluster} has no drift")),
+        _ if server.output.format == Format::Text => output::print(format_args!("cluster {cluster} has no drift")),
         _ => {}
     }
     Ok(())

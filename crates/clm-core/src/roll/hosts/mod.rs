@@ -40,6 +40,13 @@ pub fn version_of(node: &Node) -> Option<&str> {
     node.labels.get(VERSION_LABEL).or(node.annotations.get(UNPROVED_VERSION)).map(String::as_str)
 }
 
+/// The hosts that are a reason to update a cluster which has its release already. One that is down is none.
+pub fn outdated<'a>(selector: &Selector, version: &str, nodes: &'a [Node]) -> impl Iterator<Item = &'a Node> {
+    nodes
+        .iter()
+        .filter(move |node| node.is_ready() && selector.matches(&node.labels) && version_of(node) != Some(version))
+}
+
 /// A host's upgrade that is under way, or has failed. It is the annotation [`marks::UPGRADE`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Upgrade {

@@ -57,7 +57,7 @@ impl MachinePlanner {
             (None, _) => "it has never been installed by clm, and is no node",
         };
         let word = consent_word(machine);
-        let is_allowed = self.wanted.consent.split(|c: char| c == ',' || c.is_whitespace()).any(|it| it == word);
+        let is_allowed = crate::list_entries(&self.wanted.consent).any(|entry| entry == word);
         let advice = format!("check its address, and then add {word} to the config item {CONSENT_ITEM}");
         (!is_allowed).then(|| format!("machine {id} is left alone, since {doubt}; {advice}"))
     }

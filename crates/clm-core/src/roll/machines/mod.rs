@@ -7,14 +7,14 @@ mod in_place;
 mod pass;
 mod surge;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::queue::QueueMemory;
 use super::{Goal, NodeIndex, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
-use crate::cluster::NodePool;
+use crate::cluster::{Cluster, NodePool, PLUGIN};
 use crate::node::Node;
 use crate::settings::RollSettings;
 pub use identity::CONSENT_ITEM;
@@ -164,6 +164,10 @@ pub fn was_made_for(cluster: &str, node: &Node) -> bool {
         && parts.next().is_some()
 }
 
+fn plugin_pools(cluster: &Cluster) -> impl Iterator<Item = &NodePool> {
+    cluster.node_pools.iter().filter(|pool| cluster.backend_of(pool) == PLUGIN)
+}
+
 impl Inventory {
     pub fn machines_of<'a>(&'a self, pool: &'a str) -> impl Iterator<Item = &'a Machine> {
         self.machines.iter().filter(move |machine| machine.pool == pool)
@@ -203,9 +207,25 @@ impl Inventory {
         found.map(|machine| machine.id.clone()).collect()
     }
 
+    /// The Nodes whose machines are in no pool. Those of the cluster's own cloud are left to its cloud controller.
+    pub fn strays(&self, cluster: &Cluster, nodes: &[Node]) -> Vec<Node> {
+        let index = NodeIndex::new(nodes);
+        let is_in_pool = |machine: &Machine| plugin_pools(cluster).any(|pool| pool.name == machine.pool);
+        let kept = self.machines.iter().filter(|machine| self.is_alive(machine) || is_in_pool(machine));
+        let kept: BTreeSet<&String> = kept.filter_map(|machine| Some(&index.of(&machine.id)?.name)).collect();
+        let is_in_cloud = |node: &Node| cluster.is_on_aws() && node.provider_id.starts_with("aws:");
+        nodes.iter().filter(|node| !kept.contains(&node.name) && !is_in_cloud(node)).cloned().collect()
+    }
+
+    /// Only from a list in which no pool lacks a machine is it believed that some other machine is gone.
+    pub fn is_whole(&self, cluster: &Cluster) -> bool {
+        let has_its_size = |pool: &NodePool| self.machines_of(&pool.name).count() as i64 >= pool.min_size;
+        !self.machines.is_empty() && plugin_pools(cluster).all(has_its_size)
+    }
+
     /// What a plugin must not get wrong, since a machine could be lost by it.
     pub fn check(&self) -> Result<(), String> {
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         for Machine { id, pool, version, .. } in &self.machines {
             if id.is_empty() || pool.is_empty() {
                 return Err("a machine has no id, or no pool".to_owned());

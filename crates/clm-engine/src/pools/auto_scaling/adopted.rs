@@ -11,38 +11,43 @@ use clm_render::PoolSpec;
 
 use super::Limits;
 use super::groups::GroupMachines;
-use crate::pools::{Backend, Batch, OpenPool, listed};
+use crate::pools::{Backend, PoolKind, listed, needs_existing_eks};
+use crate::roll::{Batch, OpenPool};
 use crate::update::UpdateContext;
 use crate::update::infrastructure::Infrastructure;
 use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
 use crate::update::upgrade_check::VersionChange;
 use crate::{TaskError, roll};
 
-struct Adopted<'a>(Infrastructure<'a>);
+struct Adopted<'a> {
+    account: Infrastructure<'a>,
+}
 
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
-    // A cluster that never had a pool needs no right to any group.
-    let may_have_pools = !update.cluster().node_pools.is_empty() || update.request.had_pools;
-    let account = update.account().filter(|_| update.cluster().platform() == Some(Platform::ExistingEks))?;
-    may_have_pools.then(|| Box::new(Adopted(account)) as _)
+pub const KIND: PoolKind = PoolKind { name: SELF_MANAGED, misfit: needs_existing_eks, backend };
+
+fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+    if update.cluster().platform() != Some(Platform::ExistingEks) || !update.request.may_have_pools() {
+        return None;
+    }
+    Some(Box::new(Adopted { account: update.account()? }))
 }
 
 impl<'a> Adopted<'a> {
     async fn group_names(&self, pool: &str) -> Result<Vec<String>, TaskError> {
-        let cluster = self.0.update.cluster().name();
+        let cluster = self.account.update.cluster().name();
         let tags = format!("kubernetes.io/cluster/{cluster} and {POOL_TAG}={pool}");
         let lack = format!("node pool {pool}: no self-managed Auto Scaling group has the tags {tags}");
-        Ok(self.0.adopted_groups().await?.remove(pool).ok_or(lack)?)
+        Ok(self.account.adopted_groups().await?.remove(pool).ok_or(lack)?)
     }
 
     fn open_groups(&self, pool: &str, names: Vec<String>, goal: Goal) -> Result<OpenPool<'a>, TaskError> {
-        let update = self.0.update;
-        let (settings, drain) = update.settings(listed(update.cluster(), SELF_MANAGED, pool), goal)?;
+        let update = self.account.update;
+        let settings = update.settings(listed(update.cluster(), SELF_MANAGED, pool), goal)?;
         let names = names.into_iter().map(|name| (name.clone(), name)).collect();
         Ok(OpenPool {
-            machines: Box::new(GroupMachines::new(self.0, pool, goal, names, Limits::new(), false)),
+            machines: Box::new(GroupMachines::new(self.account, pool, goal, names, Limits::new(), false)),
             batch: Batch::Together,
-            state: PoolRoll::new(pool, goal, settings, drain),
+            state: PoolRoll::new(pool, goal, settings),
         })
     }
 }
@@ -51,7 +56,7 @@ impl<'a> Adopted<'a> {
 impl<'a> Backend<'a> for Adopted<'a> {
     /// A pool that leaves the registry keeps its machines.
     async fn deployed(&self) -> Result<BTreeSet<String>, TaskError> {
-        let cluster = self.0.update.cluster();
+        let cluster = self.account.update.cluster();
         let own = cluster.node_pools.iter().filter(|pool| cluster.backend_of(pool) == SELF_MANAGED);
         Ok(own.map(|pool| pool.name.clone()).collect())
     }
@@ -65,7 +70,7 @@ impl<'a> Backend<'a> for Adopted<'a> {
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
         for spec in specs {
-            let groups = self.0.read_groups(&self.group_names(&spec.pool.name).await?).await?;
+            let groups = self.account.read_groups(&self.group_names(&spec.pool.name).await?).await?;
             let instances = groups.iter().flat_map(|group| &group.instances);
             let old: Vec<String> = instances.clone().filter(|it| !it.current).map(|it| it.id.clone()).collect();
             let roll = PoolPlan::new(&spec.pool.name, Verb::Roll, old.len(), instances.count());
@@ -82,7 +87,7 @@ impl<'a> Backend<'a> for Adopted<'a> {
         match spec {
             Some(_) => self.open_groups(name, self.group_names(name).await?, goal).map(Some),
             None => {
-                let names = self.0.adopted_groups().await?.remove(name);
+                let names = self.account.adopted_groups().await?.remove(name);
                 names.map(|names| self.open_groups(name, names, Goal::CleanUp)).transpose()
             }
         }
@@ -91,9 +96,10 @@ impl<'a> Backend<'a> for Adopted<'a> {
     /// A pool may have left the registry in the middle of its roll.
     async fn finish(&self, _has_rolled: bool) -> Result<(), TaskError> {
         let listed = self.deployed().await?;
-        for (pool, names) in self.0.adopted_groups().await?.into_iter().filter(|(pool, _)| !listed.contains(pool)) {
-            if self.0.read_groups(&names).await?.iter().any(|group| !group.ledger.is_empty()) {
-                roll::run(self.0.update, vec![self.open_groups(&pool, names, Goal::CleanUp)?]).await?;
+        for (pool, names) in self.account.adopted_groups().await?.into_iter().filter(|(pool, _)| !listed.contains(pool))
+        {
+            if self.account.read_groups(&names).await?.iter().any(|group| !group.ledger.is_empty()) {
+                roll::run(self.account.update, vec![self.open_groups(&pool, names, Goal::CleanUp)?]).await?;
             }
         }
         Ok(())
@@ -101,5 +107,17 @@ impl<'a> Backend<'a> for Adopted<'a> {
 
     fn watch(&self, spec: &PoolSpec, applied: &mut Applied) {
         applied.adopted_pools.push(spec.pool.name.clone());
+    }
+
+    /// Someone may have changed a launch template.
+    async fn outdated(&self, applied: &Applied) -> Result<Vec<String>, TaskError> {
+        if applied.adopted_pools.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut names = self.account.adopted_groups().await?;
+        names.retain(|pool, _| applied.adopted_pools.contains(pool));
+        let groups = self.account.read_groups(&Vec::from_iter(names.into_values().flatten())).await?;
+        let instances = groups.into_iter().flat_map(|group| group.instances);
+        Ok(instances.filter(|instance| !instance.current).map(|instance| instance.id).collect())
     }
 }

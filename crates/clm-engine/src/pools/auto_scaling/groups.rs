@@ -12,8 +12,8 @@ use clm_core::roll::{Goal, NodeIndex, PoolPlanner};
 
 use super::Limits;
 use crate::TaskError;
-use crate::pools::Machines;
 use crate::ports::{self, Error, Kind};
+use crate::roll::Machines;
 use crate::status::MetricEvent;
 use crate::task::pauses;
 use crate::update::infrastructure::Infrastructure;

@@ -7,14 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use async_trait::async_trait;
-use clm_core::cluster::NodePool;
+use clm_core::cluster::{AUTO_SCALING, Cluster, NodePool};
 use clm_core::roll::groups::{Group, GroupChange, Instance};
 use clm_core::roll::{Goal, PoolRoll};
 use clm_core::stack::{Contrast, Outline, Purpose, Stack, StackSpec};
 use clm_render::{MachineSpec, PoolSpec};
 use futures::future::join_all;
 
-use super::{Backend, Batch, OpenPool};
+use super::{Backend, PoolKind};
+use crate::roll::{Batch, OpenPool};
 use crate::task::gather;
 use crate::update::UpdateContext;
 use crate::update::context::Replacer;
@@ -32,7 +33,16 @@ struct AutoScaling<'a> {
     rolling: tokio::sync::Mutex<()>,
 }
 
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+pub const KIND: PoolKind = PoolKind { name: AUTO_SCALING, misfit, backend };
+
+fn misfit(cluster: &Cluster, pool: &NodePool) -> Option<&'static str> {
+    if !cluster.has_stacks() {
+        return Some("needs AWS, with the provider aws or eks");
+    }
+    pool.is_karpenter().then_some("does not fit the profile worker-karpenter, which is for Karpenter's pools")
+}
+
+fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
     let infrastructure = update.infrastructure()?;
     Some(Box::new(AutoScaling { update, infrastructure, stacks: Mutex::default(), rolling: Default::default() }))
 }
@@ -143,9 +153,9 @@ impl<'a> AutoScaling<'a> {
         limits: Limits,
     ) -> Result<Option<OpenPool<'a>>, TaskError> {
         let name = stack.tags.get(POOL_TAG).cloned().unwrap_or_default();
-        let (mut settings, drain) = self.update.settings(spec.map(|spec| &spec.pool), goal)?;
+        let mut settings = self.update.settings(spec.map(|spec| &spec.pool), goal)?;
         if is_master(stack) {
-            settings = settings.for_control_plane();
+            settings.roll = settings.roll.for_control_plane();
         }
         let names = self.infrastructure.group_names(stack).await?;
         if names.is_empty() {
@@ -155,7 +165,7 @@ impl<'a> AutoScaling<'a> {
             }
             return Ok(None);
         }
-        let replacer = if goal == Goal::Replace { self.update.replacer(&settings).await? } else { Replacer::Clm };
+        let replacer = if goal == Goal::Replace { self.update.replacer(&settings.roll).await? } else { Replacer::Clm };
         if replacer == Replacer::LifecycleController {
             goal = Goal::Delegate;
         }
@@ -163,7 +173,7 @@ impl<'a> AutoScaling<'a> {
         Ok(Some(OpenPool {
             machines: Box::new(GroupMachines::new(self.infrastructure, &name, goal, names, limits, by_agent)),
             batch: if by_agent { Batch::ByAgent } else { Batch::Together },
-            state: PoolRoll::new(&name, goal, settings, drain),
+            state: PoolRoll::new(&name, goal, settings),
         }))
     }
 

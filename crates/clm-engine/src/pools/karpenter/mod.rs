@@ -1,12 +1,13 @@
 //! Karpenter pools. Karpenter launches their machines, so `clm` only applies their objects and retires old nodes.
 
-mod objects;
+mod go_clm;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use clm_core::cluster::{Cluster, KARPENTER, NodePool};
+use clm_core::karpenter::{self, has_drifted};
 use clm_core::manifest::{Deletion, Manifest, Propagation};
 use clm_core::marks::KARPENTER_LABEL;
 use clm_core::roll::on_demand::{LaunchedMachine, OnDemandPlanner};
@@ -16,10 +17,10 @@ use clm_render::{Component, MachineSpec, PoolSpec};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use self::objects::{GO_CLM_TAG, has_drifted};
-use super::{Backend, Batch, Machines, OpenPool};
+use super::{Backend, PoolKind};
 use crate::TaskError;
 use crate::ports::{self, ClusterApi, Error, Machine};
+use crate::roll::{Batch, Machines, OpenPool};
 use crate::status::MetricEvent;
 use crate::update::context::Replacer;
 use crate::update::infrastructure::Infrastructure;
@@ -51,12 +52,19 @@ enum OldBy {
 
 struct Karpenter<'a> {
     account: Infrastructure<'a>,
-    /// It has applied a change that Karpenter may not have judged the claims by yet.
-    has_changed: AtomicBool,
 }
 
-pub fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
-    Some(Box::new(Karpenter { account: update.infrastructure()?, has_changed: AtomicBool::new(false) }))
+pub const KIND: PoolKind = PoolKind { name: KARPENTER, misfit, backend };
+
+fn misfit(cluster: &Cluster, pool: &NodePool) -> Option<&'static str> {
+    if !cluster.has_stacks() {
+        return Some("needs AWS, with the provider aws or eks");
+    }
+    (!pool.is_karpenter()).then_some("does not fit the profile; Karpenter's pools have the profile worker-karpenter")
+}
+
+fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+    Some(Box::new(Karpenter { account: update.infrastructure()? }))
 }
 
 #[async_trait]
@@ -111,7 +119,10 @@ impl<'a> Backend<'a> for Karpenter<'a> {
         let objects =
             manifests::in_order(self.account.task, components.iter().flat_map(|component| &component.objects));
         let has_changed = manifests::apply(self.account.task, api, &objects, &[]).await?;
-        self.has_changed.fetch_or(has_changed, Ordering::Relaxed);
+        let rolls = !self.account.update.options.apply_only && !self.account.update.is_new();
+        if has_changed && rolls {
+            self.await_judgement_of_claims(specs).await?;
+        }
         Ok(())
     }
 
@@ -128,15 +139,16 @@ impl<'a> Backend<'a> for Karpenter<'a> {
             return Ok(None);
         }
         let pool = spec.map(|spec| &spec.pool);
-        let (settings, drain) = self.account.update.settings(pool, goal)?;
-        if goal == Goal::Replace && self.account.update.replacer(&settings).await? == Replacer::LifecycleController {
+        let settings = self.account.update.settings(pool, goal)?;
+        if goal == Goal::Replace && self.account.update.replacer(&settings.roll).await? == Replacer::LifecycleController
+        {
             goal = Goal::Delegate;
         }
         let machines = Box::new(self.instances(name, spec).await?);
         if spec.is_some() && matches!(goal, Goal::Replace | Goal::Delegate) {
-            self.await_judgement(&machines).await?;
+            self.await_ready(&machines).await?;
         }
-        Ok(Some(OpenPool { state: PoolRoll::new(name, goal, settings, drain), batch: Batch::Together, machines }))
+        Ok(Some(OpenPool { state: PoolRoll::new(name, goal, settings), batch: Batch::Together, machines }))
     }
 
     /// The NodePool goes first and leaves its nodes behind, so that none is added.
@@ -151,41 +163,35 @@ impl<'a> Backend<'a> for Karpenter<'a> {
 }
 
 impl<'a> Karpenter<'a> {
-    /// The Go CLM's own item for a pool whose image Karpenter picks.
-    fn names_family(&self, spec: &PoolSpec) -> bool {
-        const FAMILY: &str = "karpenter_ami_family_alias";
-        let family = spec.pool.item(FAMILY).or(self.account.update.cluster().item(FAMILY)).unwrap_or_default();
-        family.starts_with("bottlerocket") || family.starts_with("al2023")
-    }
-
-    fn is_of_go_clm(&self, spec: &PoolSpec) -> bool {
-        let mut classes = spec.objects().iter().filter(|it| objects::has_go_clm_tag(it));
-        classes.any(|class| self.names_family(spec) || !objects::has_alias(class))
-    }
-
     fn old_by(&self, spec: &PoolSpec) -> OldBy {
-        if self.is_of_go_clm(spec) && !self.names_family(spec) { OldBy::Class } else { OldBy::Claims }
+        if go_clm::judges_by_class(self.account.update.cluster(), spec) { OldBy::Class } else { OldBy::Claims }
     }
 
     /// Drift is held back only where `clm` takes it over. Any other NodePool, and the Go CLM's, are left to Karpenter.
     fn component(&self, spec: &PoolSpec) -> Option<Component> {
         let MachineSpec::Karpenter(rendered) = &spec.machines else { return None };
         let mut objects: Vec<Manifest> = rendered.iter().map(|it| it.with_label(OURS, &spec.pool.name)).collect();
-        if !self.is_of_go_clm(spec) {
-            objects.iter_mut().filter(|it| it.name() == spec.pool.name).for_each(objects::hold_back_drift);
+        if !go_clm::has_made(self.account.update.cluster(), spec) {
+            objects.iter_mut().filter(|it| it.name() == spec.pool.name).for_each(karpenter::hold_back_drift);
         }
         Some(Component { name: spec.pool.name.clone(), objects })
     }
 
     /// From a class that is not Ready, nothing launches and nothing drifts, so the pool would pass for up to date.
-    async fn await_judgement(&self, instances: &Instances<'_>) -> Result<(), TaskError> {
+    async fn await_ready(&self, instances: &Instances<'_>) -> Result<(), TaskError> {
         let (task, what) = (self.account.task, format!("read node pool {}", instances.pool));
         let look = || async { Ok(task.read(&what, || instances.lack()).await?.map_or(Ok(()), Err)) };
-        task.until(Reason::Replacement, READY_TIMEOUT, look).await?;
-        if instances.old_by == OldBy::Claims && self.has_changed.swap(false, Ordering::Relaxed) {
-            task.sleep(DRIFT_DELAY).await?;
+        task.until(Reason::Replacement, READY_TIMEOUT, look).await
+    }
+
+    /// After a change. The delay counts from when the last of the pools is Ready.
+    async fn await_judgement_of_claims(&self, specs: &[&PoolSpec]) -> Result<(), TaskError> {
+        let mut specs = specs.to_vec();
+        specs.retain(|spec| !spec.objects().is_empty() && self.old_by(spec) == OldBy::Claims);
+        for spec in &specs {
+            self.await_ready(&self.instances(&spec.pool.name, Some(spec)).await?).await?;
         }
-        Ok(())
+        if specs.is_empty() { Ok(()) } else { self.account.task.sleep(DRIFT_DELAY).await }
     }
 
     async fn instances(&self, name: &str, spec: Option<&PoolSpec>) -> Result<Instances<'a>, TaskError> {
@@ -258,14 +264,14 @@ impl Machines for Instances<'_> {
 impl Instances<'_> {
     async fn read(&self) -> ports::Result<Vec<LaunchedMachine>> {
         let mut tags = self.infrastructure.owner_tag();
-        let pool_tag = if self.old_by == OldBy::Class { GO_CLM_TAG } else { KARPENTER_LABEL };
+        let pool_tag = if self.old_by == OldBy::Class { go_clm::POOL_TAG } else { KARPENTER_LABEL };
         tags.insert(pool_tag.to_owned(), self.pool.clone());
         let mut all = self.infrastructure.cloud.machines(&tags).await?;
         all.retain(|machine| machine.tags.contains_key(KARPENTER_LABEL) && !self.terminated.contains(&machine.id));
         all.sort_by_key(|machine| (machine.launched, machine.id.clone()));
         let old = match self.old_by {
             OldBy::Claims => self.drifted().await?,
-            OldBy::Class => self.unlike_class(&all).await?,
+            OldBy::Class => go_clm::unlike_class(self.infrastructure.cloud, &self.own(CLASSES).await?, &all).await?,
             OldBy::Nothing => BTreeSet::new(),
         };
         let launched = all.into_iter().map(|Machine { id, zone, launched, .. }| LaunchedMachine {
@@ -290,14 +296,14 @@ impl Instances<'_> {
     async fn lack(&self) -> ports::Result<Option<String>> {
         if self.old_by == OldBy::Class {
             let class = self.own(CLASSES).await?;
-            return Ok(objects::lack("EC2NodeClass", &class).filter(|_| class["status"]["conditions"].is_array()));
+            return Ok(karpenter::lack("EC2NodeClass", &class).filter(|_| class["status"]["conditions"].is_array()));
         }
         let pool = self.own(POOLS).await?;
         let used = &pool["spec"]["template"]["spec"]["nodeClassRef"]["name"];
         let classes = self.api.list(CLASSES, "").await?.unwrap_or_default();
         let is_its = |it: &&Value| it["metadata"]["name"] == *used || it["metadata"]["labels"][OURS] == *self.pool;
-        let of_class = classes.iter().filter(is_its).find_map(|class| objects::lack("EC2NodeClass", class));
-        Ok(of_class.or_else(|| objects::lack("NodePool", &pool)))
+        let of_class = classes.iter().filter(is_its).find_map(|class| karpenter::lack("EC2NodeClass", class));
+        Ok(of_class.or_else(|| karpenter::lack("NodePool", &pool)))
     }
 
     async fn drifted(&self) -> ports::Result<BTreeSet<String>> {
@@ -308,27 +314,5 @@ impl Instances<'_> {
         let drifted = claims.iter().filter(|claim| has_drifted(claim, &pool, &classes));
         let ids = drifted.filter_map(|claim| claim["status"]["providerID"].as_str()?.rsplit('/').next());
         Ok(ids.map(str::to_owned).collect())
-    }
-
-    async fn unlike_class(&self, machines: &[Machine]) -> ports::Result<BTreeSet<String>> {
-        let spec = &self.own(CLASSES).await?["spec"];
-        let tags = spec["tags"].as_object().cloned().unwrap_or_default();
-        let terms = spec["amiSelectorTerms"].as_array().into_iter().flatten();
-        let images: Vec<&str> = terms.map(|term| term["id"].as_str()).collect::<Option<_>>().unwrap_or_default();
-        // With any other family, Karpenter wraps the user data in its own.
-        let is_custom = spec["amiFamily"].as_str().is_none_or(|family| family == "Custom");
-        let user_data = if is_custom { spec["userData"].as_str() } else { None };
-        let mut old = BTreeSet::new();
-        for machine in machines {
-            let has_tags = tags.iter().all(|(key, value)| machine.tags.get(key).map(String::as_str) == value.as_str());
-            let mut is_alike = has_tags && (images.is_empty() || images.contains(&machine.image.as_str()));
-            if is_alike && let Some(wanted) = user_data {
-                is_alike = self.infrastructure.cloud.user_data(&machine.id).await? == wanted.as_bytes();
-            }
-            if !is_alike {
-                old.insert(machine.id.clone());
-            }
-        }
-        Ok(old)
     }
 }

@@ -63,7 +63,7 @@ impl Installer<'_> {
 
     async fn install(&self, addon: &Addon, is_after_change: bool) -> Result<bool, TaskError> {
         let (update, api, task) = (self.update, self.api, self.update.task);
-        let timeout = addon.timeout.unwrap_or(update.input.settings(None)?.0.health_timeout);
+        let timeout = addon.timeout.unwrap_or(update.input.settings(None)?.roll.health_timeout);
         let waiter = Waiter { task, api, addon: &addon.name, timeout };
         let step = update.step_of(addon).await;
         // It has run if the add-on is done, and would run again each time that it is made.

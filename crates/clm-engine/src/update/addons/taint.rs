@@ -14,10 +14,9 @@ const DATA_FIELDS: [&str; 7] = ["annotations", "args", "binaryData", "command", 
 
 /// The values, with a stand-in for each that has a secret in it.
 pub fn with_stand_ins(task: &Task, values: &Value) -> Value {
-    let is_secret = |text: &str| task.mask(text) != text;
     match values {
-        Value::String(text) if is_secret(text) => STAND_IN.into(),
-        Value::Number(number) if is_secret(&number.to_string()) => 1.into(),
+        Value::String(text) if task.has_secret_in(text) => STAND_IN.into(),
+        Value::Number(number) if task.has_secret_in(&number.to_string()) => 1.into(),
         Value::Array(items) => items.iter().map(|item| with_stand_ins(task, item)).collect(),
         Value::Object(map) => map.iter().map(|(key, value)| (key.clone(), with_stand_ins(task, value))).collect(),
         other => other.clone(),

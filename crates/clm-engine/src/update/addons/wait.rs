@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use clm_core::health::{Deadline, Lack};
 use clm_core::list_briefly;
 use clm_core::manifest::{Deletion, Manifest, Propagation};
 use clm_core::waiting::Reason;
 use clm_core::workload::{Requirement, Selector};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::ports::{ClusterApi, Deadline, Lack, Object, Pods};
+use crate::ports::{ClusterApi, Object, Pods};
 use crate::{Task, TaskError};
 
 const READS_AT_ONCE: usize = 16;

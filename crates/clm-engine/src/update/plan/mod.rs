@@ -38,6 +38,7 @@ pub(crate) struct PlanBuilder<'a> {
     plan: Plan,
     /// The machines whose nodes would be drained, each with the name of its pool.
     to_remove: Strings,
+    pools_that_keep_disks: Vec<String>,
 }
 
 impl<'a> PlanBuilder<'a> {
@@ -51,8 +52,16 @@ impl<'a> PlanBuilder<'a> {
     ) -> Result<Self, TaskError> {
         let task = update.task;
         update.check_api_versions(contents).await?;
-        let mut builder =
-            Self { update, rendering, contents, pool_objects, depth, plan: Plan::default(), to_remove: Strings::new() };
+        let mut builder = Self {
+            update,
+            rendering,
+            contents,
+            pool_objects,
+            depth,
+            plan: Plan::default(),
+            to_remove: Strings::new(),
+            pools_that_keep_disks: Vec::new(),
+        };
         if let Some(infrastructure) = update.infrastructure() {
             builder.main_stacks(infrastructure).await?;
             // With a registry file, a cluster can be `requested` there long after it was created.
@@ -92,10 +101,6 @@ impl<'a> PlanBuilder<'a> {
     /// The update would fail for this.
     pub fn refuse(&mut self, why: String) {
         self.plan.refusals.push(why);
-    }
-
-    pub fn is_refused(&self) -> bool {
-        !self.plan.refusals.is_empty()
     }
 
     pub fn upgrades(&mut self, changes: &[Change]) {

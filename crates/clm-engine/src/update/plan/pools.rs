@@ -1,6 +1,5 @@
 //! Adds pools to a plan, and finds what their drains would lose, and what would block them.
 
-use clm_core::cluster::Platform;
 use clm_core::drain::{Cause, Protections, forecast, must_leave};
 use clm_core::roll::NodeIndex;
 use clm_core::workload::Pod;
@@ -36,6 +35,11 @@ impl PlanBuilder<'_> {
         }
     }
 
+    /// A drain of that pool loses no local volume.
+    pub fn keeps_disks_of(&mut self, pool: &str) {
+        self.pools_that_keep_disks.push(pool.to_owned());
+    }
+
     pub(super) async fn blockers(&mut self) -> Result<(), TaskError> {
         if self.to_remove.is_empty() || self.depth == Depth::Reading || !self.has_api() {
             return Ok(());
@@ -45,20 +49,19 @@ impl PlanBuilder<'_> {
         let all = self.update.nodes().await?;
         let index = NodeIndex::new(&all);
         let nodes: Vec<_> = self.to_remove.iter().filter_map(|(id, pool)| Some((index.of(id)?, pool))).collect();
-        let keeps_disks = self.update.cluster().platform() == Some(Platform::Kubernetes);
         let budgets = task.read("list the disruption budgets", || api.budgets(None)).await?;
         let lists: Vec<_> =
             nodes.iter().map(|(node, _)| task.read("list pods", || api.pods(Pods::OnNode(&node.name)))).collect();
         let lists: Vec<Vec<Pod>> = stream::iter(lists).buffered(READS_AT_ONCE).try_collect().await?;
         for ((_, name), pods) in nodes.into_iter().zip(lists) {
-            let (_, settings) =
-                self.update.input.settings(self.update.cluster().node_pools.iter().find(|it| it.name == *name))?;
+            let pool = self.update.cluster().node_pools.iter().find(|pool| pool.name == *name);
+            let settings = self.update.input.settings(pool)?.drain;
             for pod in pods.iter().filter(|pod| must_leave(pod)) {
                 let outlook = forecast(pod, &budgets, &settings, Protections::default(), task.clock.now());
                 let mut losses: Vec<String> = outlook.losses.iter().map(ToString::to_string).collect();
                 // A Job holds a drain only for its grace.
                 let mut cause = outlook.blocked_by.filter(|cause| !matches!(cause, Cause::Job { .. }));
-                if !pod.claims.is_empty() && !keeps_disks {
+                if !pod.claims.is_empty() && !self.pools_that_keep_disks.contains(name) {
                     let volumes =
                         task.read(format!("read the volumes of pod {}", pod.path()), || api.local_volumes(pod)).await?;
                     if settings.allow_local_volume_loss {

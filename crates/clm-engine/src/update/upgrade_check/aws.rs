@@ -3,9 +3,10 @@
 use clm_core::Strings;
 use clm_core::cluster::MANAGED;
 use clm_core::eks::node_groups;
+use clm_core::finding::{Check, Finding};
 use clm_core::kube_version::KubeVersion;
 use clm_core::node::Node;
-use clm_core::upgrade_check::{Check, Finding, PodSpec, aws};
+use clm_core::upgrade_check::{PodSpec, aws};
 
 use super::Checker;
 use crate::TaskError;
@@ -30,12 +31,9 @@ impl Checker<'_> {
 
     /// CloudFormation would move the control plane first, and then be unable to take it back.
     pub(super) async fn stack_addons(&mut self, versions: &Strings, target: KubeVersion) -> Result<(), TaskError> {
-        let update = self.update;
-        let Some(eks) = update.eks() else { return Ok(()) };
+        let Some(eks) = self.update.eks() else { return Ok(()) };
         for (name, version) in versions {
-            let what = format!("list the versions of the EKS add-on {name}");
-            let offers =
-                update.task.read(what, || eks.cloud.addon_offers(name, KubeVersion::of_minor(target.minor))).await;
+            let offers = eks.addon_offers(name, target).await;
             let found = offers.map(|offers| Vec::from_iter(aws::unfit_addon(name, version, &offers, target)));
             self.note(Check::EKS_ADDON, "the versions of EKS add-ons", found)?;
         }
@@ -52,7 +50,7 @@ impl Checker<'_> {
         Ok(findings)
     }
 
-    pub(super) async fn eks(&mut self, server: KubeVersion, target: KubeVersion) -> Result<(), TaskError> {
+    pub async fn eks(&mut self, server: KubeVersion, target: KubeVersion) -> Result<(), TaskError> {
         let update = self.update;
         let Some(eks) = update.eks().filter(|_| target.minor > server.minor) else { return Ok(()) };
         let found = self.addons(eks, target).await;
@@ -69,7 +67,7 @@ impl Checker<'_> {
         let on_instances = nodes.iter().map(Node::machine_id).filter(|id| id.starts_with("i-"));
         let instances: Vec<String> = on_instances.map(str::to_owned).collect();
         let subnets = update.task.read("read the subnets", || account.cloud.subnets_of(&instances)).await;
-        let (surge, is_eks) = (update.input.settings(None)?.0.max_surge, update.cluster().is_on_eks());
+        let (surge, is_eks) = (update.input.settings(None)?.roll.max_surge, update.cluster().is_on_eks());
         let judge = |subnet| aws::addresses(&subnet, nodes, pods, surge, is_eks);
         self.note(
             Check::ADDRESSES,

@@ -1,48 +1,31 @@
-//! Reads a cluster for the check before an upgrade, and keeps an update that changes its version from starting.
+//! Reads a cluster for the check before an upgrade. `clm_core::upgrade_check` judges what is read.
 
 mod aws;
+mod version_change;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use clm_core::finding::{Check, Finding};
 use clm_core::kube_version::KubeVersion;
 use clm_core::manifest::{Manifest, ObjectKey};
 use clm_core::node::Node;
-use clm_core::stack::StackSpec;
-use clm_core::upgrade_check::{self, Check, Finding, PodSpec, WAIVERS_ITEM, placement, restart, versions, workloads};
-use clm_core::{list_briefly, marks};
-use clm_render::Rendering;
+use clm_core::upgrade_check::{self, PodSpec, WAIVERS_ITEM, placement, restart, versions, workloads};
 use futures::{StreamExt, TryStreamExt, stream};
-use serde::Serialize;
 
+pub use version_change::VersionChange;
+
+use super::UpdateContext;
 use super::contents::Contents;
-use super::{Provisioner, Request, UpdateContext};
-use crate::pools::BackendPools;
+use crate::TaskError;
 use crate::ports::{self, ClusterApi, Code, Served};
-use crate::{Task, TaskError};
 
 const READS_AT_ONCE: usize = 8;
 const RIGHTS: &str = "apply manifests/clm-rbac.yaml, whose role clm-check allows this, and try again";
 
-/// An update is about to change the version of Kubernetes.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct VersionChange {
-    pub target: KubeVersion,
-    /// The control plane or some node is at a later minor version.
-    pub is_downgrade: bool,
-}
-
-#[derive(Debug, Default, Serialize)]
-pub struct CheckReport {
-    /// Both are empty if the API server cannot be asked.
-    pub from: String,
-    pub to: String,
-    pub findings: Vec<Finding>,
-}
-
-struct Checker<'a> {
+pub struct Checker<'a> {
     update: &'a UpdateContext<'a>,
     api: &'a dyn ClusterApi,
-    findings: Vec<Finding>,
+    pub findings: Vec<Finding>,
 }
 
 fn key(group: &str, kind: &str, namespace: &str, name: &str) -> ObjectKey {
@@ -50,9 +33,18 @@ fn key(group: &str, kind: &str, namespace: &str, name: &str) -> ObjectKey {
     ObjectKey { group: group.to_owned(), kind: kind.to_owned(), namespace, name: name.to_owned() }
 }
 
-impl Checker<'_> {
+impl<'a> Checker<'a> {
+    pub fn new(update: &'a UpdateContext<'a>, api: &'a dyn ClusterApi) -> Self {
+        Self { update, api, findings: Vec::new() }
+    }
+
     /// Gives what was read. If that has failed, each of the checks that need it gets a finding.
-    fn seen<T>(&mut self, checks: &[Check], what: &str, read: Result<T, TaskError>) -> Result<Option<T>, TaskError> {
+    pub fn seen<T>(
+        &mut self,
+        checks: &[Check],
+        what: &str,
+        read: Result<T, TaskError>,
+    ) -> Result<Option<T>, TaskError> {
         self.seen_with(RIGHTS, checks, what, read)
     }
 
@@ -117,9 +109,22 @@ impl Checker<'_> {
         Ok(findings)
     }
 
-    async fn versions(&mut self, server: KubeVersion, target: KubeVersion, nodes: &[Node]) -> Result<(), TaskError> {
+    /// EKS cannot go back. If the finding of a downgrade is waived, every version stays as it is.
+    fn keeps_versions(&self, is_downgrade: bool) -> bool {
+        is_downgrade && self.update.existing_eks().is_some()
+    }
+
+    pub async fn versions(
+        &mut self,
+        server: KubeVersion,
+        target: KubeVersion,
+        nodes: &[Node],
+    ) -> Result<(), TaskError> {
         let (task, api) = (self.update.task, self.api);
         self.findings.extend(versions::step(server, target));
+        if self.keeps_versions(target.minor < server.minor) {
+            return Ok(());
+        }
         self.findings.extend(versions::kubelets(nodes, target));
         self.kube_proxy(target).await?;
         let calls = task.read("read the metrics", || api.deprecated_calls()).await;
@@ -128,7 +133,11 @@ impl Checker<'_> {
         Ok(())
     }
 
-    async fn channel(&mut self, contents: Result<&Contents, TaskError>, target: KubeVersion) -> Result<(), TaskError> {
+    pub async fn channel(
+        &mut self,
+        contents: Result<&Contents, TaskError>,
+        target: KubeVersion,
+    ) -> Result<(), TaskError> {
         let found = match contents {
             Ok(contents) => self.removed_apis(contents, target).await,
             Err(error) => Err(error),
@@ -213,7 +222,7 @@ impl Checker<'_> {
         Ok(workloads::local_data(spec, &volumes, nodes))
     }
 
-    async fn workloads(&mut self, nodes: &[Node]) -> Result<(), TaskError> {
+    pub async fn workloads(&mut self, nodes: &[Node]) -> Result<(), TaskError> {
         let (task, api) = (self.update.task, self.api);
         let pods = task.read("list the pods", || api.pod_specs()).await;
         let Some(pods) = self.seen(&[Check::BUDGET, Check::RESTART], "the workloads", pods)? else { return Ok(()) };
@@ -221,8 +230,7 @@ impl Checker<'_> {
         let budgets = self.seen(&[Check::BUDGET], "the budgets", budgets)?;
         self.findings.extend(workloads::budgets(&pods, &budgets.unwrap_or_default()));
         self.restarts(nodes, &pods).await?;
-        let surges =
-            self.update.input.settings(None).is_ok_and(|(_, drain)| drain.surge || drain.surge_single_replicas);
+        let surges = self.update.input.settings(None).is_ok_and(|it| it.drain.surge || it.drain.surge_single_replicas);
         self.findings.extend(workloads::interruptions(nodes, &pods, surges));
         self.findings.extend(workloads::protected(&pods, task.clock.now()));
         self.findings.extend(placement::room(nodes, &pods));
@@ -234,139 +242,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn finish(self) -> Vec<Finding> {
+    pub fn finish(self) -> Vec<Finding> {
         upgrade_check::settle(self.findings, self.update.cluster().item(WAIVERS_ITEM).unwrap_or_default())
-    }
-}
-
-impl UpdateContext<'_> {
-    /// While EKS upgrades a control plane, its servers answer with either version.
-    pub(crate) async fn server_version(&self) -> Result<KubeVersion, TaskError> {
-        if let Some(eks) = self.eks() {
-            return Ok(eks.cluster().await?.version);
-        }
-        let api = self.api().await?;
-        Ok(self.task.read("ask for the version of Kubernetes", || api.kubernetes_version()).await?.parse()?)
-    }
-
-    /// The item decides the version of a control plane on EKS, directly or through the channel's stack.
-    pub(crate) async fn control_plane_upgrade(&self) -> Result<Option<VersionChange>, TaskError> {
-        let wanted = KubeVersion::wanted_by(&self.cluster().config_items).ok().flatten();
-        let has_stack = self.cluster().provider == "eks" && !self.is_new();
-        let Some(target) = wanted.filter(|_| has_stack || self.existing_eks().is_some()) else { return Ok(None) };
-        if has_stack && self.api_if_up().await?.is_none() {
-            return Ok(None);
-        }
-        let server = self.server_version().await?;
-        Ok((target.minor != server.minor)
-            .then_some(VersionChange { target, is_downgrade: target.minor < server.minor }))
-    }
-
-    /// Fails for what blocks the change, and warns of the rest.
-    pub(crate) async fn check_version_change(
-        &self,
-        change: VersionChange,
-        cluster_stack: Option<&StackSpec>,
-        contents: &Contents,
-    ) -> Result<(), TaskError> {
-        let (server, nodes) = (self.server_version().await?, self.nodes().await?);
-        let mut checker = Checker { update: self, api: self.api().await?.as_ref(), findings: Vec::new() };
-        if change.is_downgrade && self.existing_eks().is_some() {
-            // With this waived, every version stays as it is.
-            checker.findings.extend(versions::step(server, change.target));
-        } else {
-            // Nodes that only catch up with the server lessen the skew.
-            if change.is_downgrade || change.target.minor > server.minor {
-                checker.versions(server, change.target, &nodes).await?;
-                checker.channel(Ok(contents), change.target).await?;
-                checker.eks(server, change.target).await?;
-                if let Some(stack) = cluster_stack {
-                    checker.stack_addons(&stack.outline.eks_addons, change.target).await?;
-                }
-            }
-            // With a node out of service, a finding may be one that only this update can mend.
-            if !nodes.iter().any(marks::is_draining) {
-                checker.workloads(&nodes).await?;
-            }
-        }
-        let mut findings = checker.finish();
-        findings.retain(|finding| !finding.waived);
-        // A wrong version is the cause of most other findings.
-        findings.sort_by_key(|finding| finding.check != Check::VERSION.name);
-        let (blocking, others): (Vec<_>, Vec<_>) = findings.iter().partition(|finding| finding.stops_update);
-        if !others.is_empty() {
-            self.task.warn(format_args!("`clm check` has these warnings: {}", list_briefly(others)));
-        }
-        let Some(first) = blocking.first() else { return Ok(()) };
-        let reasons = list_briefly(blocking.iter().map(|finding| format!("{finding} ({})", finding.remedy)));
-        let advice =
-            format!(". To accept a finding, add it to the config item {WAIVERS_ITEM}, as in {}", first.waiver());
-        let advice = if first.can_be_waived { advice.as_str() } else { "" };
-        Err(format!("the change to Kubernetes {} is refused: {reasons}{advice}", change.target).into())
-    }
-}
-
-/// What an update refuses outright.
-fn refused(check: Check, why: String) -> Finding {
-    let finding = check.finds("", "the record", format!("cannot work: {why}"), "correct the registry or the channel");
-    Finding { can_be_waived: false, ..finding }
-}
-
-/// What cannot be read is left to the other checks, which name the right that is missing.
-async fn pool_refusals(update: &UpdateContext<'_>, rendering: &Rendering) -> Result<Vec<Finding>, TaskError> {
-    let mut findings = Vec::new();
-    for pools in BackendPools::all(update) {
-        match pools.backend.check(&pools.specs(&rendering.pools)).await {
-            Err(TaskError::Cancelled) => return Err(TaskError::Cancelled),
-            Err(TaskError::Failed(error)) if error.code != Code::Forbidden => {
-                findings.push(refused(Check::POOL, update.task.mask(&error.message)));
-            }
-            _ => {}
-        }
-    }
-    Ok(findings)
-}
-
-impl Provisioner {
-    /// Without `target`, it checks for the item `kubernetes_version` if that is another minor version than the
-    /// server's, and else for the next one. A channel that does not render leaves the other checks as they are.
-    pub async fn check(
-        &self,
-        task: &Task,
-        request: &Request,
-        target: Option<KubeVersion>,
-    ) -> Result<CheckReport, TaskError> {
-        let work = async {
-            let update = self.without_rendering(task, request).await?;
-            let api = update.api().await?.as_ref();
-            task.abortable(api.ping()).await?.map_err(|error| error.during("cannot reach the API server"))?;
-            let server = update.server_version().await?;
-            let wanted = KubeVersion::wanted_by(&update.cluster().config_items);
-            let findings = Vec::from_iter(wanted.clone().err().map(|why| refused(Check::VERSION, why)));
-            let wanted = wanted.unwrap_or_default().filter(|wanted| wanted.minor != server.minor);
-            let target = target.or(wanted).unwrap_or(KubeVersion::of_minor(server.minor + 1));
-
-            let mut checker = Checker { update: &update, api, findings };
-            let nodes = checker.seen(&[Check::KUBELET_SKEW, Check::RESTART], "the nodes", update.nodes().await)?;
-            if target.minor < server.minor && update.existing_eks().is_some() {
-                // With this waived, every version stays as it is.
-                checker.findings.extend(versions::step(server, target));
-            } else {
-                checker.versions(server, target, nodes.as_deref().unwrap_or_default()).await?;
-            }
-            let contents = async {
-                let (rendered, rendering) = self.prepare(task, request).await?;
-                Ok((rendered.contents(&rendering, Some(api)).await?, pool_refusals(&rendered, &rendering).await?))
-            };
-            let found: Result<(Contents, Vec<Finding>), TaskError> = contents.await;
-            checker.channel(found.as_ref().map(|(contents, _)| contents).map_err(TaskError::clone), target).await?;
-            checker.findings.extend(found.into_iter().flat_map(|(_, refusals)| refusals));
-            if let Some(nodes) = &nodes {
-                checker.workloads(nodes).await?;
-            }
-            checker.eks(server, target).await?;
-            Ok(CheckReport { from: server.to_string(), to: target.to_string(), findings: checker.finish() })
-        };
-        work.await.map_err(|error| task.masked(error))
     }
 }

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use clm_core::version::cluster_hash;
+use clm_core::cluster_hash::cluster_hash;
 use clm_lab::{Controller, Repository, RestRegistry, aws, eventually, lock};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use axum::body::Bytes;
 use axum::http::Uri;
-use clm_core::version::cluster_hash;
+use clm_core::cluster_hash::cluster_hash;
 use clm_lab::programs::{fail, free_port};
 use clm_lab::{ControlPlane, Controller, Lab, Repository, RestRegistry, aws, eventually};
 use serde_json::{Value, json};

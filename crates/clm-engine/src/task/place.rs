@@ -13,8 +13,8 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
+use super::{Task, TaskError};
 use crate::status::Phase;
-use crate::{Task, TaskError};
 
 /// How long an update that has changed nothing yet keeps its place while a call is unanswered.
 const FIRST_ANSWER: Duration = Duration::from_millis(1500);

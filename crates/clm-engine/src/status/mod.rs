@@ -1,4 +1,7 @@
-//! What the engine shows of itself: a snapshot for the status, and a stream of things to count.
+//! The snapshot of the controller and its clusters that the status, the page and the gauges show.
+
+mod metrics;
+mod progress;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,12 +9,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
-use clm_core::drain::Report;
 use clm_core::drift::DriftReport;
-use clm_core::fleet::{Action, Order, Place, StageReport};
+use clm_core::fleet::{Action, Order, StageReport};
 pub use clm_core::history::Ending;
 use clm_core::history::{Releases, UpdateRecord};
-use clm_core::roll::{Counts, NodeView};
 use clm_core::state::ClusterState;
 use clm_core::status::Status;
 use clm_core::version::Version;
@@ -19,84 +20,10 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
+pub use metrics::{Attempt, MetricEvent, Observer};
+pub use progress::{Live, Phase, Progress};
+
 use crate::lock;
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    #[default]
-    Render,
-    Stacks,
-    ControlPlane,
-    Workers,
-    Manifests,
-    Removal,
-    Release,
-}
-
-/// How far one update has come.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Progress {
-    pub phase: Phase,
-    pub started: Timestamp,
-    pub last_step: Timestamp,
-    pub waiting: Option<Wait>,
-    pub pools: BTreeMap<String, Counts>,
-    /// By pool.
-    pub nodes: BTreeMap<String, Vec<NodeView>>,
-    pub drains: Vec<Report>,
-    pub warnings: Vec<String>,
-    pub place: Place,
-    /// It has made a change to the cluster.
-    #[serde(skip)]
-    pub has_changed: bool,
-    /// When it last got its place.
-    #[serde(skip)]
-    pub place_since: Timestamp,
-    /// Since when it has waited only for drains that someone else holds up.
-    #[serde(skip)]
-    pub blocked_since: Option<Timestamp>,
-    /// What it is going to fail with, once it has turned back.
-    #[serde(skip)]
-    pub failure: Option<String>,
-    /// Why the controller has cancelled it.
-    #[serde(skip)]
-    pub stopped_for: Option<String>,
-    #[serde(skip)]
-    pub is_preempted: bool,
-}
-
-impl Progress {
-    pub fn show_pool(&mut self, name: &str, nodes: &[NodeView]) {
-        self.pools.insert(name.to_owned(), Counts::of(nodes));
-        self.nodes.insert(name.to_owned(), nodes.to_vec());
-    }
-
-    /// The nodes that have yet to go, and those that are new and ready.
-    pub fn old_and_new(&self) -> (u32, u32) {
-        self.pools.values().fold((0, 0), |(old, new), pool| (old + pool.old + pool.draining, new + pool.new))
-    }
-}
-
-/// A [`Progress`] that its update keeps current.
-#[derive(Debug, Clone, Default)]
-pub struct Live(Arc<Mutex<Progress>>);
-
-impl Live {
-    pub fn get(&self) -> Progress {
-        lock(&self.0).clone()
-    }
-
-    pub fn with<T>(&self, edit: impl FnOnce(&mut Progress) -> T) -> T {
-        edit(&mut lock(&self.0))
-    }
-}
-
-impl Serialize for Live {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        self.get().serialize(out)
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -245,44 +172,6 @@ pub struct Snapshot {
 }
 
 pub type StatusWatch = tokio::sync::watch::Receiver<Arc<Snapshot>>;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Attempt {
-    Accepted,
-    Gone,
-    Refused,
-    Failed,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum MetricEvent {
-    Update {
-        ending: Ending,
-        took: Duration,
-    },
-    Phase {
-        phase: Phase,
-        took: Duration,
-    },
-    Eviction(Attempt),
-    /// From the start of its node's drain until its eviction was accepted.
-    Evicted {
-        took: Duration,
-    },
-    Forced,
-    Terminated,
-}
-
-pub trait Observer: Send + Sync {
-    fn note(&self, event: MetricEvent);
-
-    fn phase_ended(&self, _phase: Phase, _ending: Ending) {}
-}
-
-impl Observer for () {
-    fn note(&self, _: MetricEvent) {}
-}
 
 /// The name that a unit variant has in JSON, for use as a label.
 pub fn label(value: impl Serialize) -> String {

@@ -1,10 +1,8 @@
 //! What Karpenter's own objects say: NodePools, EC2NodeClasses and NodeClaims.
 
-use clm_core::manifest::Manifest;
 use serde_json::{Value, json};
 
-/// The Go CLM's channels have their classes put this tag on each instance. Karpenter itself does not.
-pub const GO_CLM_TAG: &str = "node.kubernetes.io/node-pool";
+use crate::manifest::Manifest;
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
@@ -12,14 +10,6 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 
 fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
     items(&object["status"]["conditions"])
-}
-
-pub fn has_go_clm_tag(class: &Manifest) -> bool {
-    class.kind() == "EC2NodeClass" && class.object()["spec"]["tags"][GO_CLM_TAG].is_string()
-}
-
-pub fn has_alias(class: &Manifest) -> bool {
-    items(&class.object()["spec"]["amiSelectorTerms"]).any(|term| term["alias"].is_string())
 }
 
 /// Gives a NodePool a budget of no nodes for drift, and leaves its other disruptions as they were. Karpenter would
@@ -60,7 +50,7 @@ pub fn lack(kind: &str, object: &Value) -> Option<String> {
             let unmet = conditions(object).filter(|it| it["status"] != "True");
             let reasons =
                 unmet.filter_map(|it| it["message"].as_str().filter(|it| !it.is_empty()).or(it["reason"].as_str()));
-            Some(format!("{name} is not Ready: {}", clm_core::list_briefly(reasons)))
+            Some(format!("{name} is not Ready: {}", crate::list_briefly(reasons)))
         }
     }
 }

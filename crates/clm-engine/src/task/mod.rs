@@ -1,5 +1,7 @@
 //! One piece of work on one cluster: its cancellation, its retries, and what it says of itself.
 
+mod place;
+
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,8 +14,8 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use crate::place::PlaceSignals;
-use crate::ports::{self, Kind};
+use self::place::PlaceSignals;
+use crate::ports::{self, Code, Kind};
 use crate::status::{Ending, Live, MetricEvent, Observer, Phase};
 use crate::{Clock, Fence, lock};
 
@@ -102,6 +104,10 @@ impl Task {
 
     pub fn has_secrets(&self) -> bool {
         !lock(&self.redactor).is_empty()
+    }
+
+    pub fn has_secret_in(&self, text: &str) -> bool {
+        lock(&self.redactor).is_in(text)
     }
 
     pub fn mask(&self, text: &str) -> String {
@@ -277,7 +283,8 @@ impl Task {
             match look().await? {
                 Ok(answer) => return Ok(answer),
                 Err(lack) if self.clock.now() >= deadline => {
-                    return Err(format!("gave up after {}: {lack}", time::show(limit)).into());
+                    let error = ports::Error::permanent(format!("gave up after {}: {lack}", time::show(limit)));
+                    return Err(ports::Error { code: Code::TimedOut, ..error }.into());
                 }
                 Err(lack) => self.waiting(Wait::new(reason, lack).until(deadline)),
             }
@@ -312,9 +319,13 @@ impl Retry {
             (task.clock.now(), Box::new(pauses(Duration::from_secs(20))))
         });
         let deadline = time::after(*since, PATIENCE);
-        if error.kind == Kind::Permanent || task.clock.now() >= deadline {
+        if error.kind == Kind::Permanent {
+            return Err(error.into());
+        }
+        if task.clock.now() >= deadline {
+            let code = if error.code == Code::Unspecified { Code::TimedOut } else { error.code };
             // No caller is to try it all over again.
-            return Err(ports::Error { kind: Kind::Permanent, ..error }.into());
+            return Err(ports::Error { kind: Kind::Permanent, code, ..error }.into());
         }
         if error.kind != Kind::Conflict || time::between(*since, task.clock.now()) > ROUTINE_CONFLICTS {
             task.leave_place_if_failing(*since, &error);
