@@ -328,7 +328,7 @@ async fn stages_and_unknown_keys_are_counted() -> Result<()> {
 #[tokio::test]
 async fn a_gate_fails_on_an_answer_that_is_too_large() -> Result<()> {
     let (url, _server) = verbose_server(20).await?;
-    let gate = clm_core::policy::Check::Prometheus { url, query: "up".into(), min: None, max: None, login: None };
+    let gate = clm_core::policy::GateCheck::Prometheus { url, query: "up".into(), min: None, max: None, login: None };
     let checker = clm_sources::Checker::new(clm_engine::Processes::new(1, PATIENCE));
     let fault = checker.check(&gate, &[Default::default()], "abc").await.err().context("it has passed")?;
     assert!(fault.message.contains("larger than 16 MiB"), "{fault:?}");

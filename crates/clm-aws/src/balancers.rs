@@ -34,7 +34,8 @@ impl Standings {
 impl Account {
     /// A group can go on naming a balancer that has been deleted. That one serves nobody, and does not count.
     pub async fn standings(&self, group: &str, classic: &[String], targets: &[String]) -> Result<Standings> {
-        let (mut standings, mut existing) = (Vec::new(), (Vec::new(), Vec::new()));
+        let mut standings = Vec::new();
+        let mut existing = (Vec::new(), Vec::new());
         for name in classic {
             let found = match self.clients.classic.describe_instance_health().load_balancer_name(name).send().await {
                 Err(error) if error.is("LoadBalancerNotFound") => continue,
@@ -79,10 +80,8 @@ impl Account {
         const GONE: &[&str] = &["InvalidInstance", "InvalidTarget"];
         let (names, arns) = lock(&self.balancers).get(group).cloned().unwrap_or_default();
         for name in names {
-            let (client, instance) = (
-                aws_sdk_elasticloadbalancing::Client::new(&self.writing),
-                Instance::builder().instance_id(instance).build(),
-            );
+            let client = aws_sdk_elasticloadbalancing::Client::new(&self.writing);
+            let instance = Instance::builder().instance_id(instance).build();
             match registered {
                 true => done_if(
                     GONE,
@@ -105,10 +104,8 @@ impl Account {
             }
         }
         for arn in arns {
-            let (client, target) = (
-                aws_sdk_elasticloadbalancingv2::Client::new(&self.writing),
-                TargetDescription::builder().id(instance).build(),
-            );
+            let client = aws_sdk_elasticloadbalancingv2::Client::new(&self.writing);
+            let target = TargetDescription::builder().id(instance).build();
             match registered {
                 true => done_if(GONE, client.register_targets().target_group_arn(arn).targets(target).send().await)?,
                 false => done_if(GONE, client.deregister_targets().target_group_arn(arn).targets(target).send().await)?,

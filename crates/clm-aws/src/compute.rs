@@ -85,13 +85,14 @@ impl Compute for Account {
                 by_subnet.entry(text(instance.subnet_id())).or_default().instances.insert(text(instance.instance_id()));
             }
         }
-        let (ids, mut found) = (Vec::from_iter(by_subnet.keys().cloned()), Vec::new());
+        let ids = Vec::from_iter(by_subnet.keys().cloned());
+        let mut found = Vec::new();
         for chunk in ids.chunks(FILTER_VALUES) {
             let pages =
                 self.clients.ec2.describe_subnets().filters(among("subnet-id", chunk)).into_paginator().items().send();
             for subnet in pages.try_collect().await.map_err(Fault::into_error)? {
-                let (id, free_addresses) =
-                    (text(subnet.subnet_id()), subnet.available_ip_address_count().unwrap_or_default().unsigned_abs());
+                let id = text(subnet.subnet_id());
+                let free_addresses = subnet.available_ip_address_count().unwrap_or_default().unsigned_abs();
                 found.extend(by_subnet.remove(&id).map(|used| SubnetUse { id, free_addresses, ..used }));
             }
         }

@@ -2,15 +2,15 @@
 
 use aws_sdk_route53::Client;
 use aws_sdk_route53::types::{Change, ChangeAction, ChangeBatch, ResourceRecordSet};
-use clm_core::remnants::{Claimed, Record};
+use clm_core::remnants::{Claimed, DnsRecord};
 use clm_engine::ports::{Error, Kind, Result};
 
 use crate::account::Account;
 use crate::errors::Fault;
 use crate::text;
 
-fn record(zone: &str, set: &ResourceRecordSet) -> Record {
-    Record {
+fn record(zone: &str, set: &ResourceRecordSet) -> DnsRecord {
+    DnsRecord {
         zone: zone.to_owned(),
         name: set.name().to_lowercase(),
         kind: set.r#type().as_str().to_owned(),
@@ -40,8 +40,9 @@ async fn list(client: &Client, zone: &str, name: Option<&str>) -> Result<Vec<Res
     }
 }
 
-pub async fn all(account: &Account) -> Result<Vec<Record>> {
-    let (client, mut found) = (Client::new(&account.reading), Vec::new());
+pub async fn all(account: &Account) -> Result<Vec<DnsRecord>> {
+    let client = Client::new(&account.reading);
+    let mut found = Vec::new();
     for zone in
         client.list_hosted_zones().into_paginator().items().send().try_collect().await.map_err(Fault::into_error)?
     {
@@ -52,7 +53,8 @@ pub async fn all(account: &Account) -> Result<Vec<Record>> {
 
 /// Route 53 makes the whole batch or none of it, and only if each record still is as it was read.
 pub async fn delete(account: &Account, Claimed { claim, records }: &Claimed) -> Result<()> {
-    let (reader, mut changes) = (Client::new(&account.reading), Vec::new());
+    let reader = Client::new(&account.reading);
+    let mut changes = Vec::new();
     for wanted in records.iter().chain([claim]) {
         let sets = list(&reader, &claim.zone, Some(&wanted.name)).await?;
         let same = sets.into_iter().find(|set| record(&claim.zone, set) == *wanted);

@@ -147,7 +147,8 @@ impl Account {
 #[async_trait]
 impl Groups for Account {
     async fn groups(&self, names: &[String]) -> Result<Vec<Group>> {
-        let (mut groups, mut resolved) = (Vec::new(), Resolved::new());
+        let mut groups = Vec::new();
+        let mut resolved = Resolved::new();
         // No names at all would ask for every group there is.
         for chunk in names.chunks(NAMES_AT_ONCE) {
             let pages = self
@@ -181,7 +182,8 @@ impl Groups for Account {
     }
 
     async fn change(&self, group: &str, change: &GroupChange) -> Result<()> {
-        let (client, number) = (&self.clients.group_writer, |size: u32| i32::try_from(size).unwrap_or(i32::MAX));
+        let client = &self.clients.group_writer;
+        let number = |size: u32| i32::try_from(size).unwrap_or(i32::MAX);
         match change {
             GroupChange::Record(ledger) => {
                 self.set_tag(group, LEDGER_TAG, (!ledger.is_empty()).then(|| ledger.to_string())).await

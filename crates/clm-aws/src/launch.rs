@@ -96,7 +96,8 @@ impl Account {
         template: &LaunchTemplateSpecification,
         resolved: &mut Resolved,
     ) -> Result<Option<Arc<ResponseLaunchTemplateData>>> {
-        let (key, version) = (key(template), template.version().unwrap_or("$Default"));
+        let key = key(template);
+        let version = template.version().unwrap_or("$Default");
         if let Some(known) = resolved.get(&key).cloned().or_else(|| lock(&self.launches.versions).get(&key).cloned()) {
             return Ok(known);
         }
@@ -155,7 +156,8 @@ impl Account {
         let wanted = fitting
             .map(|entry| entry.launch_template_specification().unwrap_or(usual))
             .chain(overrides.is_empty().then_some(usual));
-        let (data, mut is_wanted) = (self.version(used, resolved).await?, false);
+        let data = self.version(used, resolved).await?;
+        let mut is_wanted = false;
         for template in wanted.collect::<Vec<_>>() {
             let missing = || Error::transient(format!("the group's launch template {} is not found", key(template)));
             is_wanted |= data == Some(self.version(template, resolved).await?.ok_or_else(missing)?);

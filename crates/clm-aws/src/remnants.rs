@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use aws_sdk_elasticloadbalancingv2::types::LoadBalancerAttribute;
 use clm_core::Strings;
-use clm_core::remnants::{Kind, Record, Remnant, Rule, Tagged};
+use clm_core::remnants::{DnsRecord, Remnant, RemnantKind, Rule, Tagged};
 use clm_engine::ports::{self, Error, Remnants, Result};
 
 use crate::account::Account;
@@ -34,7 +34,8 @@ fn relist_if_gone(error: impl Fault) -> Error {
 
 impl Account {
     async fn classic_balancers(&self) -> Result<Vec<Tagged>> {
-        let (client, mut found) = (&self.clients.classic, Vec::new());
+        let client = &self.clients.classic;
+        let mut found = Vec::new();
         let all = client.describe_load_balancers().into_paginator().items().send().try_collect().await;
         let names: Vec<String> =
             all.map_err(Fault::into_error)?.into_iter().filter_map(|it| it.load_balancer_name).collect();
@@ -86,25 +87,25 @@ fn done_unless_in_use<T, E: Fault>(result: std::result::Result<T, E>) -> Result<
 
 #[async_trait]
 impl Remnants for Account {
-    async fn tagged(&self, kind: Kind) -> Result<Vec<Tagged>> {
+    async fn tagged(&self, kind: RemnantKind) -> Result<Vec<Tagged>> {
         let client = &self.clients.targets;
         match kind {
-            Kind::ClassicBalancer => self.classic_balancers().await,
-            Kind::Balancer => {
+            RemnantKind::ClassicBalancer => self.classic_balancers().await,
+            RemnantKind::Balancer => {
                 let all = client.describe_load_balancers().into_paginator().items().send().try_collect().await;
                 self.with_tags(
                     all.map_err(Fault::into_error)?.into_iter().filter_map(|it| it.load_balancer_arn).collect(),
                 )
                 .await
             }
-            Kind::TargetGroup => {
+            RemnantKind::TargetGroup => {
                 let all = client.describe_target_groups().into_paginator().items().send().try_collect().await;
                 self.with_tags(
                     all.map_err(Fault::into_error)?.into_iter().filter_map(|it| it.target_group_arn).collect(),
                 )
                 .await
             }
-            Kind::SecurityGroup => {
+            RemnantKind::SecurityGroup => {
                 let pages =
                     self.clients.ec2.describe_security_groups().max_results(1000).into_paginator().items().send();
                 let all = pages.try_collect().await.map_err(Fault::into_error)?;
@@ -129,23 +130,23 @@ impl Remnants for Account {
         Ok(pages.try_collect().await.map_err(Fault::into_error)?.into_iter().filter_map(rule).collect())
     }
 
-    async fn records(&self) -> Result<Vec<Record>> {
+    async fn records(&self) -> Result<Vec<DnsRecord>> {
         crate::dns::all(self).await
     }
 
     async fn remove(&self, remnant: &Remnant) -> Result<()> {
         let ec2 = || aws_sdk_ec2::Client::new(&self.writing);
         match remnant {
-            Remnant::Resource(Kind::ClassicBalancer, name) => {
+            Remnant::Resource(RemnantKind::ClassicBalancer, name) => {
                 let client = aws_sdk_elasticloadbalancing::Client::new(&self.writing);
                 done_if(GONE, client.delete_load_balancer().load_balancer_name(name).send().await)
             }
-            Remnant::Resource(Kind::Balancer, arn) => self.delete_balancer(arn).await,
-            Remnant::Resource(Kind::TargetGroup, arn) => {
+            Remnant::Resource(RemnantKind::Balancer, arn) => self.delete_balancer(arn).await,
+            Remnant::Resource(RemnantKind::TargetGroup, arn) => {
                 let client = aws_sdk_elasticloadbalancingv2::Client::new(&self.writing);
                 done_unless_in_use(client.delete_target_group().target_group_arn(arn).send().await)
             }
-            Remnant::Resource(Kind::SecurityGroup, id) => {
+            Remnant::Resource(RemnantKind::SecurityGroup, id) => {
                 done_if(GONE, ec2().delete_security_group().group_id(id).send().await)
             }
             Remnant::Rule(Rule { id, group, is_egress: true, .. }) => done_if(

@@ -92,7 +92,8 @@ impl Account {
     async fn validation_failures(&self, change_set: &str, reason: &str) -> String {
         let pages = self.clients.stacks.describe_events().change_set_name(change_set).into_paginator().items().send();
         let failure = |event: &sdk::OperationEvent| {
-            let (id, kind) = (event.logical_resource_id()?, event.resource_type().unwrap_or_default());
+            let id = event.logical_resource_id()?;
+            let kind = event.resource_type().unwrap_or_default();
             let path = event.validation_path().map(|path| format!(" at {path}")).unwrap_or_default();
             let is_warning = event.validation_failure_mode() == Some(&sdk::HookFailureMode::Warn);
             Some(format!("{id} ({kind}){path}: {}", event.validation_status_reason().filter(|_| !is_warning)?))
@@ -176,13 +177,11 @@ impl Stacks for Account {
 
     /// Events come newest first, so the last failure before the operation's own start is the first.
     async fn first_failure(&self, stack: &str) -> Result<Option<String>> {
-        let (mut events, mut first) =
-            (self.clients.stacks.describe_stack_events().stack_name(stack).into_paginator().items().send(), None);
+        let mut events = self.clients.stacks.describe_stack_events().stack_name(stack).into_paginator().items().send();
+        let mut first = None;
         while let Some(event) = events.try_next().await.map_err(Fault::into_error)? {
-            let (status, reason) = (
-                event.resource_status().map_or("", sdk::ResourceStatus::as_str),
-                event.resource_status_reason().unwrap_or_default(),
-            );
+            let status = event.resource_status().map_or("", sdk::ResourceStatus::as_str);
+            let reason = event.resource_status_reason().unwrap_or_default();
             if event.physical_resource_id() == event.stack_id() {
                 if ["CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS"].contains(&status) {
                     break;
@@ -218,7 +217,8 @@ impl Stacks for Account {
     }
 
     async fn propose(&self, submission: Submission<'_>) -> Result<String> {
-        let ((body, url), Submission { stack, token, .. }) = (self.source(submission.template), submission);
+        let (body, url) = self.source(submission.template);
+        let Submission { stack, token, .. } = submission;
         let request =
             self.stack_writer().create_change_set().stack_name(stack).set_template_body(body).set_template_url(url);
         let request = request
@@ -238,7 +238,8 @@ impl Stacks for Account {
 
     async fn proposal(&self, change_set: &str) -> Result<Proposal> {
         use sdk::{ChangeSetStatus as Status, ExecutionStatus as Execution};
-        let (mut changes, mut next) = (Vec::new(), None);
+        let mut changes = Vec::new();
+        let mut next = None;
         loop {
             let page = match self
                 .clients

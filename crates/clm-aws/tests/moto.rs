@@ -10,7 +10,7 @@ use aws_credential_types::provider::SharedCredentialsProvider;
 use clm_aws::{Aws, AwsOptions};
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
-use clm_core::eks::State;
+use clm_core::eks::EksState;
 use clm_core::eks::node_groups::Image;
 use clm_core::roll::groups::{GroupChange, Ledger};
 use clm_core::stack::{Condition, Effect};
@@ -219,7 +219,7 @@ async fn eks_clusters_node_groups_tagged_groups_and_subnets() {
     let cluster = cloud.eks_cluster("blue").await.unwrap().unwrap();
     assert_eq!(
         (cluster.version.minor, cluster.health.state, cluster.tags["env"].as_str()),
-        (33, State::Active, "test")
+        (33, EksState::Active, "test")
     );
     assert_eq!(cloud.node_group_names("blue").await.unwrap(), ["main"]);
     let group = cloud.node_group("blue", "main").await.unwrap().unwrap();

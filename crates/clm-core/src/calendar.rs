@@ -60,7 +60,8 @@ fn weekdays(text: &str) -> Result<String, String> {
     let mut days = std::collections::BTreeSet::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (first, last) = (day(first)?, day(last)?);
+        let first = day(first)?;
+        let last = day(last)?;
         days.extend((0..=(last + 7 - first) % 7).map(|step| ((first + step) % 7 + 1).to_string()));
     }
     Ok(Vec::from_iter(days).join(","))

@@ -106,7 +106,8 @@ mod tests {
 
     #[test]
     fn an_entry_that_moves_in_its_list_has_not_changed() {
-        let (a, b) = (json!({"name": "a", "args": ["-v"]}), json!({"name": "b"}));
+        let a = json!({"name": "a", "args": ["-v"]});
+        let b = json!({"name": "b"});
         let found = shown(json!({"c": [a]}), json!({"c": [b, {"name": "a", "args": ["-v", "-x"]}]}));
         assert_eq!(found, [r#"c[a].args "-v\n" "-v\n-x\n""#, r#"c[b].name "" "b""#]);
     }

@@ -52,7 +52,8 @@ impl Rollouts {
     /// The rollouts that have failed. A node that is not Ready may be why a DaemonSet does not finish.
     pub fn overdue(&mut self, health: &Health, timeout: Duration, now: Timestamp) -> Vec<String> {
         self.has_been_healthy |= health.faults().next().is_none();
-        let (mut overdue, timeless) = (health.rollouts_with(Deadline::Passed), health.rollouts_with(Deadline::None));
+        let mut overdue = health.rollouts_with(Deadline::Passed);
+        let timeless = health.rollouts_with(Deadline::None);
         self.unchanged.take_if(|(before, _)| *before != timeless || !health.unready_nodes.is_empty());
         let (timeless, since) = self.unchanged.get_or_insert((timeless, now));
         if !self.has_been_healthy && time::between(*since, now) >= timeout {

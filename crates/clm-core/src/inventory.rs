@@ -36,7 +36,7 @@ pub struct Inventory {
     /// The digest of the stored copy of the components' objects.
     pub components: String,
     pub addons: Vec<AddonRecord>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<InventoryEntry>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -48,13 +48,13 @@ pub struct AddonRecord {
     pub digest: String,
     /// It was installed before it got this source.
     pub is_upgrade: bool,
-    pub step: Step,
+    pub step: AddonStep,
 }
 
 /// How far an add-on has come with its source.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Step {
+pub enum AddonStep {
     #[default]
     Begun,
     /// The hooks that come before its objects have run.
@@ -70,7 +70,7 @@ pub struct ReleaseRef {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct InventoryEntry {
     #[serde(flatten)]
     pub key: ObjectKey,
     pub api_version: String,
@@ -163,10 +163,10 @@ impl Inventory {
 
     /// An add-on that has left the channel, and whose objects have stayed, counts too.
     pub fn has_installed(&self, name: &str) -> bool {
-        let has_stayed = |entry: &Entry| {
+        let has_stayed = |entry: &InventoryEntry| {
             entry.addon.as_deref() == Some(name) && entry.state == EntryState::LeftBehind && !is_protected(&entry.key)
         };
-        self.addon(name).is_some_and(|addon| addon.is_upgrade || addon.step == Step::Done)
+        self.addon(name).is_some_and(|addon| addon.is_upgrade || addon.step == AddonStep::Done)
             || self.entries.iter().any(has_stayed)
     }
 
@@ -175,10 +175,11 @@ impl Inventory {
         let mut entries: BTreeMap<_, _> = self.entries.drain(..).map(|entry| (entry.key.clone(), entry)).collect();
         for Arrival { manifest, addon, is_hook, exists, holds_secret } in arrivals {
             let key = manifest.key();
-            let has_held_secret = holds_secret || entries.get(&key).is_some_and(|known: &Entry| known.has_held_secret);
+            let has_held_secret =
+                holds_secret || entries.get(&key).is_some_and(|known: &InventoryEntry| known.has_held_secret);
             let (added_by, is_adopted) =
                 entries.remove(&key).map_or((release.clone(), exists), |known| (known.added_by, known.is_adopted));
-            let entry = Entry {
+            let entry = InventoryEntry {
                 key: key.clone(),
                 api_version: manifest.api_version().to_owned(),
                 addon: addon.map(str::to_owned),
@@ -196,8 +197,8 @@ impl Inventory {
 
     /// The entries that the channel no longer has. What a hook has made stays with its add-on, as it does with Helm,
     /// since a chart may have that hook only when it is first installed.
-    pub fn departed(&self, wanted: &BTreeSet<ObjectKey>, addons: &[&str]) -> Vec<Entry> {
-        let stays_with_addon = |entry: &Entry| {
+    pub fn departed(&self, wanted: &BTreeSet<ObjectKey>, addons: &[&str]) -> Vec<InventoryEntry> {
+        let stays_with_addon = |entry: &InventoryEntry| {
             entry.is_hook
                 && entry.state != EntryState::Undone
                 && !["Job", "Pod"].contains(&entry.key.kind.as_str())
@@ -260,7 +261,7 @@ fn keep_mark(object: &Value) -> Option<&'static str> {
 }
 
 impl Pruning {
-    pub fn fate(&self, entry: &Entry, live: &LiveObject) -> Fate {
+    pub fn fate(&self, entry: &InventoryEntry, live: &LiveObject) -> Fate {
         let LiveObject { manifest, has_mark, rival, other_author } = live;
         let rival = if *has_mark { rival } else { other_author };
         // A manifest may give a namespace to a custom resource that has none.

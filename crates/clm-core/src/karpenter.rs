@@ -61,14 +61,16 @@ pub fn has_drifted(claim: &Value, pool: &Value, classes: &[Value]) -> bool {
     let class = classes.iter().find(is_its).unwrap_or(&Value::Null);
     // A new Karpenter may hash in another way. It then rewrites the claim's hash, and that is no drift.
     let differs = |owner: &Value, hash: &str| {
-        let (ours, theirs, version) =
-            (&claim["metadata"]["annotations"], &owner["metadata"]["annotations"], format!("{hash}-version"));
+        let ours = &claim["metadata"]["annotations"];
+        let theirs = &owner["metadata"]["annotations"];
+        let version = format!("{hash}-version");
         ours[hash].is_string()
             && theirs[hash].is_string()
             && ours[hash] != theirs[hash]
             && ours[&version] == theirs[&version]
     };
-    let (image, images) = (&claim["status"]["imageID"], &class["status"]["amis"]);
+    let image = &claim["status"]["imageID"];
+    let images = &class["status"]["amis"];
     conditions(claim).any(|it| it["type"] == "Drifted" && it["status"] == "True")
         || image.is_string() && items(images).next().is_some() && items(images).all(|it| it["id"] != *image)
         || differs(pool, "karpenter.sh/nodepool-hash")

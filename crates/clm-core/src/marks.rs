@@ -240,7 +240,8 @@ mod tests {
 
     #[test]
     fn a_status_that_the_lifecycle_controller_has_moved_on_is_left_to_it() {
-        let (waiting, now) = (Role::Waiting { repel: false }, Timestamp::UNIX_EPOCH);
+        let waiting = Role::Waiting { repel: false };
+        let now = Timestamp::UNIX_EPOCH;
         let patch = assign(&Node::default(), waiting, now).unwrap();
         let annotations = patch.annotations.into_iter().map(|(key, value)| (key, value.unwrap())).collect();
         let labels = [(STATUS_LABEL.to_owned(), "draining".to_owned())].into();

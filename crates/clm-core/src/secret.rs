@@ -51,7 +51,8 @@ fn go_quoted(text: &str) -> String {
 
 /// As it is, as it stands in a URL's query, and as JSON, Go and Rust quote it, once or twice.
 fn spellings(text: &str) -> Vec<String> {
-    let (json, rust) = (json_quoted(text), format!("{text:?}"));
+    let json = json_quoted(text);
+    let rust = format!("{text:?}");
     let for_html = json.replace('&', r"\u0026").replace('<', r"\u003c").replace('>', r"\u003e");
     let once = [json, for_html, go_quoted(text), rust[1..rust.len() - 1].to_owned()];
     let twice = once.each_ref().map(|quoted| json_quoted(quoted));
@@ -107,7 +108,8 @@ impl Redactor {
     pub fn mask(&self, text: &str) -> String {
         let mut places = self.places(text);
         places.sort_by_key(|place| place.start);
-        let (mut masked, mut done) = (String::new(), 0);
+        let mut masked = String::new();
+        let mut done = 0;
         for Range { start, end } in places {
             if start >= done {
                 masked.extend([&text[done..start], MASK]);

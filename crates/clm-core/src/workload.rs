@@ -23,7 +23,7 @@ pub const UPGRADE_NAMESPACE: &str = "kube-system";
 const STEADY_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Phase {
+pub enum PodPhase {
     Pending,
     #[default]
     Running,
@@ -48,7 +48,7 @@ pub struct Pod {
     pub labels: Strings,
     /// Its controller.
     pub owner: Option<Owner>,
-    pub phase: Phase,
+    pub phase: PodPhase,
     pub ready: bool,
     /// It fits on no node, or a container keeps crashing or cannot be started.
     pub failing: bool,
@@ -101,7 +101,7 @@ impl Pod {
 
     /// It has neither finished nor been deleted.
     pub fn is_alive(&self) -> bool {
-        self.deadline.is_none() && self.phase != Phase::Finished
+        self.deadline.is_none() && self.phase != PodPhase::Finished
     }
 
     pub fn is_serving(&self) -> bool {
@@ -125,7 +125,7 @@ impl Pod {
             Some(reason) if self.node.is_empty() => return format!("fits on no node: {reason}"),
             Some(reason) => format!("is in {reason}"),
             None if self.node.is_empty() => return "has not been scheduled".to_owned(),
-            None if self.phase == Phase::Pending => "has not started".to_owned(),
+            None if self.phase == PodPhase::Pending => "has not started".to_owned(),
             None if self.restarts > 0 => format!("has restarted {} times", self.restarts),
             None => "runs, and is not Ready".to_owned(),
         };

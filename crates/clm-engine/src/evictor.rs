@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use clm_core::drain::{
-    Action, Answer, Cause, DrainInput, DrainOrder, DrainPlanner, DrainStage, Report, Scope, must_leave,
+    Answer, Cause, DrainAction, DrainInput, DrainOrder, DrainPlanner, DrainReport, DrainScope, DrainStage, must_leave,
 };
 use clm_core::node::Node;
 use clm_core::workload::{Budget, Pod, WorkloadName};
@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::ports::{self, ClusterApi, Code, Kind, Pods};
-use crate::status::{Attempt, MetricEvent};
+use crate::status::{EvictionOutcome, MetricEvent};
 use crate::task::{FIRST_REMINDER, RAREST_REMINDER};
 use crate::watch_cache::{self, WatchCache};
 use crate::{Task, TaskError};
@@ -35,7 +35,7 @@ struct Evictor<'a> {
     /// Each with the pod that it is about, and whether it is on show.
     blocker_warnings: Vec<(String, String, bool)>,
     /// What waits for the update to have its place back, and since when.
-    postponed: Vec<(Action, Timestamp)>,
+    postponed: Vec<(DrainAction, Timestamp)>,
 }
 
 /// Drains the nodes that `orders` names at any moment. It ends, once its requests are answered, when the sender of
@@ -44,7 +44,7 @@ pub async fn run(
     api: &Arc<dyn ClusterApi>,
     task: &Task,
     mut orders: watch::Receiver<Vec<DrainOrder>>,
-    reports: watch::Sender<Vec<Report>>,
+    reports: watch::Sender<Vec<DrainReport>>,
 ) {
     let (planner, pods, budgets, namespaces, reminders, blocker_warnings, postponed) = Default::default();
     let mut evictor = Evictor { api, task, planner, pods, budgets, namespaces, reminders, blocker_warnings, postponed };
@@ -73,7 +73,7 @@ pub async fn run(
             let node = current
                 .iter()
                 .map(|order| &order.node)
-                .find(|node| matches!(&action, Action::Force { pod, .. } if pod.node == node.name));
+                .find(|node| matches!(&action, DrainAction::Force { pod, .. } if pod.node == node.name));
             requests.push(perform(api.as_ref(), task, action, node.cloned()));
         }
         let reminder = evictor.remind(&plan.reports);
@@ -116,7 +116,8 @@ impl Evictor<'_> {
     fn follow(&mut self, orders: &[DrainOrder]) {
         self.pods.retain(|name, _| orders.iter().any(|order| order.node.name == *name));
         for DrainOrder { node, .. } in orders {
-            let (api, name) = (self.api.clone(), node.name.clone());
+            let api = self.api.clone();
+            let name = node.name.clone();
             self.pods.entry(name.clone()).or_insert_with(|| WatchCache::new(move || api.watch_pods(&name)));
         }
         let pods = self.pods.values().filter_map(WatchCache::items).flatten();
@@ -126,7 +127,8 @@ impl Evictor<'_> {
             self.namespaces.retain(|namespace, _| namespaces.contains(namespace));
         }
         for namespace in namespaces {
-            let (api, name) = (self.api.clone(), namespace.clone());
+            let api = self.api.clone();
+            let name = namespace.clone();
             self.budgets.entry(name.clone()).or_insert_with(|| WatchCache::new(move || api.watch_budgets(&name)));
         }
         let broken = self
@@ -139,16 +141,17 @@ impl Evictor<'_> {
     }
 
     /// An update that has left its place takes no pod until it has that back.
-    fn due(&mut self, mut actions: Vec<Action>, orders: &[DrainOrder]) -> Vec<Action> {
+    fn due(&mut self, mut actions: Vec<DrainAction>, orders: &[DrainOrder]) -> Vec<DrainAction> {
         let now = self.task.clock.now();
         self.postponed.extend(actions.extract_if(.., |action| action.victim().is_some()).map(|action| (action, now)));
         if self.postponed.is_empty() || !self.task.claim_place() {
             return actions;
         }
         for (action, since) in std::mem::take(&mut self.postponed) {
-            let is_ordered = |pod: &Pod| orders.iter().any(|it| it.node.name == pod.node && it.scope != Scope::Nothing);
+            let is_ordered =
+                |pod: &Pod| orders.iter().any(|it| it.node.name == pod.node && it.scope != DrainScope::Nothing);
             // The API server judges an eviction when it arrives, but nothing judges a forced deletion again.
-            let is_stale = matches!(action, Action::Force { .. }) && time::between(since, now) > FORCE_VALIDITY;
+            let is_stale = matches!(action, DrainAction::Force { .. }) && time::between(since, now) > FORCE_VALIDITY;
             if since < now && (is_stale || !action.victim().is_some_and(is_ordered)) {
                 self.planner.record(&action, Answer::Failed("it had to wait for a worker".to_owned()), now);
             } else {
@@ -159,7 +162,7 @@ impl Evictor<'_> {
     }
 
     /// A warning goes once its pod is no longer held.
-    fn warn_of_blockers(&mut self, new: Vec<(String, String)>, reports: &[Report]) {
+    fn warn_of_blockers(&mut self, new: Vec<(String, String)>, reports: &[DrainReport]) {
         self.blocker_warnings.extend(new.into_iter().map(|(pod, message)| (pod, message, false)));
         for (pod, message, is_shown) in &mut self.blocker_warnings {
             let mut blockers = reports.iter().flat_map(|report| &report.blockers);
@@ -172,14 +175,15 @@ impl Evictor<'_> {
         }
     }
 
-    fn record(&mut self, action: &Action, answer: Answer) {
-        let (task, now) = (self.task, self.task.clock.now());
-        if let Action::Evict(pod) = action {
+    fn record(&mut self, action: &DrainAction, answer: Answer) {
+        let task = self.task;
+        let now = self.task.clock.now();
+        if let DrainAction::Evict(pod) = action {
             task.observer.note(MetricEvent::Eviction(match answer {
-                Answer::Accepted => Attempt::Accepted,
-                Answer::Gone => Attempt::Gone,
-                Answer::Refused { .. } => Attempt::Refused,
-                _ => Attempt::Failed,
+                Answer::Accepted => EvictionOutcome::Accepted,
+                Answer::Gone => EvictionOutcome::Gone,
+                Answer::Refused { .. } => EvictionOutcome::Refused,
+                _ => EvictionOutcome::Failed,
             }));
             tracing::debug!(node = pod.node, "eviction of {}: {answer:?}", pod.path());
             let started = task.progress.with(|progress| {
@@ -194,8 +198,9 @@ impl Evictor<'_> {
     }
 
     /// Logs the pods that have been blocked for long, and says when the next is due.
-    fn remind(&mut self, reports: &[Report]) -> Option<Timestamp> {
-        let (now, mut before) = (self.task.clock.now(), std::mem::take(&mut self.reminders));
+    fn remind(&mut self, reports: &[DrainReport]) -> Option<Timestamp> {
+        let now = self.task.clock.now();
+        let mut before = std::mem::take(&mut self.reminders);
         for (report, blocker) in
             reports.iter().flat_map(|report| report.blockers.iter().map(move |blocker| (report, blocker)))
         {
@@ -217,8 +222,8 @@ impl Evictor<'_> {
     }
 }
 
-fn publish(task: &Task, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) {
-    fn gist(report: &Report) -> (&str, DrainStage, bool, bool) {
+fn publish(task: &Task, new: Vec<DrainReport>, reports: &watch::Sender<Vec<DrainReport>>) {
+    fn gist(report: &DrainReport) -> (&str, DrainStage, bool, bool) {
         (&report.node, report.stage, report.stalled_since.is_some(), report.is_stuck())
     }
     task.show_drains(&new);
@@ -229,7 +234,7 @@ fn publish(task: &Task, new: Vec<Report>, reports: &watch::Sender<Vec<Report>>) 
     });
 }
 
-async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option<Node>) -> (Action, Answer) {
+async fn perform(api: &dyn ClusterApi, task: &Task, action: DrainAction, node: Option<Node>) -> (DrainAction, Answer) {
     let mut answer = send(api, task, &action, node.as_ref()).await;
     // An API server that is starting forbids everything, until it has read its roles.
     if answer.as_ref().is_err_and(|error| error.code == Code::Forbidden) {
@@ -246,31 +251,31 @@ async fn perform(api: &dyn ClusterApi, task: &Task, action: Action, node: Option
     (action, answer)
 }
 
-async fn send(api: &dyn ClusterApi, task: &Task, action: &Action, node: Option<&Node>) -> ports::Result<Answer> {
+async fn send(api: &dyn ClusterApi, task: &Task, action: &DrainAction, node: Option<&Node>) -> ports::Result<Answer> {
     match action {
         _ if task.check().is_err() => Err(ports::Error::transient("interrupted")),
-        Action::Evict(pod) => api.evict(pod).await,
-        Action::ReadWorkload(pod) => match pod.workload() {
+        DrainAction::Evict(pod) => api.evict(pod).await,
+        DrainAction::ReadWorkload(pod) => match pod.workload() {
             Some(name) => api.workload(name).await.map(|found| found.map_or(Answer::Gone, Answer::Workload)),
             None => Ok(Answer::Gone),
         },
-        Action::CheckSurge(pod) => {
+        DrainAction::CheckSurge(pod) => {
             api.surge_obstacle(pod).await.map(|found| found.map_or(Answer::Accepted, Answer::Impossible))
         }
-        Action::Detach(pod) => api.detach(pod).await,
-        Action::Reattach(pod) => reattach(api, pod).await,
-        Action::ListLocalVolumes(pod) => {
+        DrainAction::Detach(pod) => api.detach(pod).await,
+        DrainAction::Reattach(pod) => reattach(api, pod).await,
+        DrainAction::ListLocalVolumes(pod) => {
             let found = api.local_volumes(pod).await.map(Answer::Volumes);
             found.map_err(|error| error.during("cannot tell whether its volumes are local"))
         }
-        Action::Discard(pod) => api.delete_pod(pod).await,
-        Action::ListVolumes { node, except } => api.volumes(node, except).await.map(Answer::Volumes),
-        Action::ListSiblings { pod, selectors } => {
+        DrainAction::Discard(pod) => api.delete_pod(pod).await,
+        DrainAction::ListVolumes { node, except } => api.volumes(node, except).await.map(Answer::Volumes),
+        DrainAction::ListSiblings { pod, selectors } => {
             let lists =
                 selectors.iter().map(|selector| api.pods(Pods::Selected { namespace: &pod.namespace, selector }));
             futures::future::try_join_all(lists).await.map(|lists| Answer::Siblings(lists.concat()))
         }
-        Action::Force { pod, cause } => force(api, task, pod, cause, node).await,
+        DrainAction::Force { pod, cause } => force(api, task, pod, cause, node).await,
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clm_core::edits::EditLog;
 use clm_core::fleet::{Answers, Clearance, Kinship, Lineage, Orders, Question};
 use clm_core::version::Revision;
-use clm_render::{Entry, Tree};
+use clm_render::{Tree, TreeEntry};
 
 use crate::Sources;
 use crate::ports::{ConfigSource, Kind, Result};
@@ -14,16 +14,16 @@ use crate::ports::{ConfigSource, Kind, Result};
 struct ChangedFile {
     source: usize,
     path: String,
-    before: Option<Entry>,
-    after: Option<Entry>,
+    before: Option<TreeEntry>,
+    after: Option<TreeEntry>,
 }
 
 /// How often each line occurs. Manifests share many of theirs.
 type Lines<'a> = BTreeMap<&'a [u8], usize>;
 
-fn lines(entry: Option<&Entry>) -> Lines<'_> {
+fn lines(entry: Option<&TreeEntry>) -> Lines<'_> {
     let mut counts = Lines::new();
-    if let Some(Entry::File(bytes)) = entry {
+    if let Some(TreeEntry::File(bytes)) = entry {
         for line in bytes.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()) {
             *counts.entry(line).or_default() += 1;
         }
@@ -33,7 +33,8 @@ fn lines(entry: Option<&Entry>) -> Lines<'_> {
 
 impl ChangedFile {
     fn added_lines(&self) -> Lines<'_> {
-        let (before, mut added) = (lines(self.before.as_ref()), lines(self.after.as_ref()));
+        let before = lines(self.before.as_ref());
+        let mut added = lines(self.after.as_ref());
         for (line, count) in &mut added {
             *count = count.saturating_sub(before.get(line).copied().unwrap_or_default());
         }
@@ -90,7 +91,8 @@ impl Sources {
             let trees = (load(source.as_ref(), before[at]).await?, load(source.as_ref(), after[at]).await?);
             let (Some(before), Some(after)) = trees else { return Ok(Vec::new()) };
             for path in before.0.keys().chain(after.0.keys()).collect::<BTreeSet<_>>() {
-                let (before, after) = (before.0.get(path).cloned(), after.0.get(path).cloned());
+                let before = before.0.get(path).cloned();
+                let after = after.0.get(path).cloned();
                 changed.extend((before != after).then(|| ChangedFile {
                     source: at,
                     path: path.clone(),
@@ -145,7 +147,8 @@ impl Sources {
             return Ok(Kinship::Repeats);
         }
         // A cluster may follow another branch in a source that the release has left alone.
-        let (parts, mut descends) = (self.split(revision)?, false);
+        let parts = self.split(revision)?;
+        let mut descends = false;
         for at in changed.iter().map(|file| file.source).collect::<BTreeSet<_>>() {
             descends |= self.0[at].1.descends_from(parts[at], halted_parts[at]).await?;
         }

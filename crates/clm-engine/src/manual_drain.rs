@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Poll;
 
-use clm_core::drain::{DrainOrder, DrainStage, Forecast, Protections, Report, forecast, losses};
+use clm_core::drain::{DrainOrder, DrainReport, DrainStage, Forecast, Protections, forecast, losses};
 use clm_core::marks::{self, Manual};
 use clm_core::node::Node;
 use clm_core::settings::DrainSettings;
@@ -35,12 +35,12 @@ pub async fn drain(
     task: &Task,
     names: &[String],
     how: &ManualDrain,
-) -> Result<Vec<Report>, TaskError> {
+) -> Result<Vec<DrainReport>, TaskError> {
     let mut nodes = look_up(api, task, names).await?;
     refuse_losses(api.as_ref(), task, names, how.protections).await?;
     let start = task.clock.now();
     let (order, orders) = watch::channel(Vec::new());
-    let (report, mut reports) = watch::channel(Vec::<Report>::new());
+    let (report, mut reports) = watch::channel(Vec::<DrainReport>::new());
     let steer = async {
         let order = order;
         let all = names.iter().map(|name| (name, Manual::Begin)).collect();
@@ -75,7 +75,7 @@ pub async fn drain(
     for name in names.iter().filter(|name| nodes[*name].items().is_some_and(<[Node]>::is_empty)) {
         task.warn(format_args!("node {name} was deleted, and counts as drained"));
         reports.retain(|report| report.node != *name);
-        reports.push(Report { stage: DrainStage::Drained, ..Report::new(name, start, task.clock.now()) });
+        reports.push(DrainReport { stage: DrainStage::Drained, ..DrainReport::new(name, start, task.clock.now()) });
     }
     let is_drained =
         |name: &String| reports.iter().any(|report| report.node == *name && report.stage == DrainStage::Drained);
@@ -135,7 +135,8 @@ pub async fn preview(
     how: &ManualDrain,
 ) -> Result<Vec<(String, Vec<Forecast>)>, TaskError> {
     look_up(api, task, names).await?;
-    let (mut budgets, mut nodes) = (BTreeMap::new(), Vec::new());
+    let mut budgets = BTreeMap::new();
+    let mut nodes = Vec::new();
     for name in names {
         let mut forecasts = Vec::new();
         for pod in task.read("list pods", || api.pods(Pods::OnNode(name))).await? {
@@ -160,7 +161,8 @@ async fn changed(nodes: &mut Caches) {
 /// A person is waiting, so a cluster that cannot be reached at the start is an error at once.
 async fn look_up(api: &Arc<dyn ClusterApi>, task: &Task, names: &[String]) -> Result<Caches, TaskError> {
     let cache = |name: &String| {
-        let (api, name) = (api.clone(), name.clone());
+        let api = api.clone();
+        let name = name.clone();
         (name.clone(), WatchCache::new(move || api.watch_nodes(Some(&name))))
     };
     let mut nodes: Caches = names.iter().map(cache).collect();

@@ -78,7 +78,9 @@ impl Processes {
             .kill_on_drop(true);
         let mut child = command.spawn().map_err(|error| Error::permanent(format!("cannot run {name}: {error}")))?;
         let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let feed = async {
             if let Some(mut stdin) = stdin {
                 // A child may end without reading. Its status tells whether that is a fault.

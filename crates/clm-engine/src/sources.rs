@@ -109,7 +109,8 @@ impl Sources {
 
     /// The commits that lead to a revision and not to `since`. Without `since`, it is each source's newest.
     pub async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
-        let (mut commits, since) = (Vec::new(), since.and_then(|since| self.split(since).ok()));
+        let mut commits = Vec::new();
+        let since = since.and_then(|since| self.split(since).ok());
         for (at, ((_, source), id)) in self.0.iter().zip(self.split(revision)?).enumerate() {
             let since = since.as_ref().map(|ids| ids[at]);
             commits.extend(source.log(id, since, if since.is_some() { most } else { 1 }).await?);

@@ -45,7 +45,8 @@ fn encode(name: String, content: &impl Serialize) -> Result<Document> {
 impl StateCell {
     pub async fn open(store: Arc<dyn StateStore>) -> Result<Self> {
         let saved = Self::read(store.as_ref()).await;
-        let saved = saved.map_err(|error| error.during(format_args!("cannot read the state in {}", store.place())))?;
+        let saved =
+            saved.map_err(|error| error.during(format_args!("cannot read the state in {}", store.location())))?;
         Ok(Self { store, saved: Mutex::new(saved), writing: tokio::sync::Mutex::default() })
     }
 
@@ -88,7 +89,7 @@ impl StateCell {
     }
 
     fn unsaved(&self, error: Error) -> Error {
-        error.during(format_args!("cannot save the state in {}", self.store.place()))
+        error.during(format_args!("cannot save the state in {}", self.store.location()))
     }
 
     async fn save_clusters(&self, clusters: Vec<(ClusterId, Arc<ClusterState>)>) -> Result<()> {
@@ -118,8 +119,10 @@ impl StateCell {
         self.store.has_met_deletion();
         lock(&self.saved).has_gaps = result.is_err();
         match result {
-            Ok(()) => tracing::warn!("the state in {} had been deleted, and is written again", self.store.place()),
-            Err(error) => tracing::error!("the state in {} lacks parts that were deleted: {error}", self.store.place()),
+            Ok(()) => tracing::warn!("the state in {} had been deleted, and is written again", self.store.location()),
+            Err(error) => {
+                tracing::error!("the state in {} lacks parts that were deleted: {error}", self.store.location())
+            }
         }
     }
 
@@ -133,7 +136,8 @@ impl StateCell {
         if state != *before || self.is_blank() {
             self.store.save(&state.encode().map_err(Error::permanent)?).await.map_err(|error| self.unsaved(error))?;
             let mut saved = lock(&self.saved);
-            (saved.state, saved.is_blank) = (Arc::new(state), false);
+            saved.state = Arc::new(state);
+            saved.is_blank = false;
         }
         self.fill_gaps().await;
         Ok(())

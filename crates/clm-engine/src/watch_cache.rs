@@ -101,7 +101,8 @@ impl<T: Keyed> WatchCache<T> {
                 Ok(Event::Reset(items)) => {
                     let sorted: BTreeMap<String, T> =
                         items.into_iter().map(|item| (item.key().to_owned(), item)).collect();
-                    (self.items, self.error) = (Some(sorted.into_values().collect()), None);
+                    self.items = Some(sorted.into_values().collect());
+                    self.error = None;
                     self.forbidden_since = None;
                 }
                 Ok(Event::Upsert(item)) => {
@@ -110,8 +111,8 @@ impl<T: Keyed> WatchCache<T> {
                 }
                 Ok(Event::Remove(item)) => self.remove(item.key()),
                 Err(error) => {
-                    let (pause, next) =
-                        (tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE)), (self.subscribe)());
+                    let pause = tokio::time::sleep(self.pauses.next().unwrap_or(LONGEST_PAUSE));
+                    let next = (self.subscribe)();
                     self.watch = futures::stream::once(async {
                         pause.await;
                         next

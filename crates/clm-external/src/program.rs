@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
-use clm_core::roll::machines::{Inventory, PluginCall};
+use clm_core::roll::machines::{MachineList, PluginCall};
 use clm_engine::Processes;
 use clm_engine::ports::{Cloud, Error, Kind, Plugin, Provider, Result};
 use clm_render::BootSpec;
@@ -108,9 +108,9 @@ impl Program {
 
 #[async_trait]
 impl Plugin for Program {
-    async fn list(&self, cluster: &Cluster) -> Result<Inventory> {
+    async fn list(&self, cluster: &Cluster) -> Result<MachineList> {
         let read = |stdout: Vec<u8>| {
-            parse(&stdout).and_then(|it: Inventory| it.check().map(|()| it)).map_err(Error::permanent)
+            parse(&stdout).and_then(|it: MachineList| it.check().map(|()| it)).map_err(Error::permanent)
         };
         self.call(&Request::new(Command::List, cluster, None, None))
             .await

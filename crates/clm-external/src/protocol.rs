@@ -2,7 +2,7 @@
 
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
-use clm_core::roll::machines::Inventory;
+use clm_core::roll::machines::MachineList;
 use clm_render::BootSpec;
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +58,7 @@ pub struct Answer {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     #[serde(flatten)]
-    pub inventory: Option<Inventory>,
+    pub inventory: Option<MachineList>,
 }
 
 impl Request {

@@ -108,7 +108,8 @@ impl Target<'_> {
         if reply.code() != 422 {
             return Ok(reply);
         }
-        let (rejected, mut body) = (rejection::fields(&reply), self.body.clone());
+        let rejected = rejection::fields(&reply);
+        let mut body = self.body.clone();
         body::visit_maps(&mut body, "", &mut |path, map| {
             map.retain(|key, value| !value.is_null() || !rejected.contains(&body::path_of(path, key)))
         });

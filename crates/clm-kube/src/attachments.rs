@@ -43,7 +43,8 @@ pub struct Attachments(Mutex<Option<mpsc::UnboundedSender<Question>>>);
 
 /// Answers from the watch once that has listed them. If it breaks, those who wait get the error.
 async fn follow(mut watch: Watch<Attachment>, mut questions: mpsc::UnboundedReceiver<Question>) {
-    let (mut known, mut is_listed) = (BTreeMap::new(), false);
+    let mut known = BTreeMap::new();
+    let mut is_listed = false;
     let mut idle = Box::pin(tokio::time::sleep(LINGER));
     let error = loop {
         tokio::select! {
@@ -55,7 +56,8 @@ async fn follow(mut watch: Watch<Attachment>, mut questions: mpsc::UnboundedRece
             }
             event = watch.next() => match event.unwrap_or_else(|| Err(Error::transient("the watch ended"))) {
                 Ok(Event::Reset(all)) => {
-                    (known, is_listed) = (all.into_iter().map(|it| (it.name.clone(), it)).collect(), true);
+                    known = all.into_iter().map(|it| (it.name.clone(), it)).collect();
+                    is_listed = true;
                 }
                 Ok(Event::Upsert(it)) => drop(known.insert(it.name.clone(), it)),
                 Ok(Event::Remove(it)) => drop(known.remove(&it.name)),

@@ -47,7 +47,8 @@ fn drop_repeated_variables(variables: &mut Vec<Value>) {
     let all = variables.clone();
     let mut later = (1..).map(|at| &all[at..]);
     variables.retain(|variable| {
-        let (name, later) = (variable["name"].as_str().unwrap_or_default(), later.next().unwrap_or_default());
+        let name = variable["name"].as_str().unwrap_or_default();
+        let later = later.next().unwrap_or_default();
         let Some(next) = later.iter().position(|other| other["name"] == name) else { return true };
         let reference = format!("$({name})");
         later[..=next].iter().any(|other| other["value"].as_str().is_some_and(|value| value.contains(&reference)))

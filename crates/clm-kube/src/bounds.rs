@@ -48,7 +48,8 @@ pub fn for_watching(client: Client) -> Client {
         async move {
             let is_watch = request.uri().query().unwrap_or_default().split('&').any(|part| part == "watch=true");
             let response = client.send(request).await?;
-            let (has_events, mut size) = (is_watch && response.status().is_success(), 0);
+            let has_events = is_watch && response.status().is_success();
+            let mut size = 0;
             Ok::<_, kube::Error>(response.map(|body| {
                 StreamBody::new(BodyStream::new(body).map(move |frame| {
                     let frame = frame?;

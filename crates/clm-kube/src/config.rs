@@ -32,7 +32,8 @@ fn variable(name: &str) -> Option<String> {
 
 /// The entries of `NO_PROXY` that can apply to this port, as the matcher wants them.
 fn exceptions(no_proxy: &str, port: u16) -> String {
-    let (entries, suffix) = (no_proxy.split(',').map(str::trim).filter(|it| !it.is_empty()), format!(":{port}"));
+    let entries = no_proxy.split(',').map(str::trim).filter(|it| !it.is_empty());
+    let suffix = format!(":{port}");
     let hosts = entries.map(|entry| entry.strip_suffix(&suffix).unwrap_or(entry).trim_matches(['[', ']']));
     hosts.map(|host| host.strip_prefix("*.").unwrap_or(host)).collect::<Vec<_>>().join(",")
 }
@@ -73,7 +74,8 @@ pub fn load(kubeconfig: Kubeconfig, context: Option<&str>) -> Result<Config> {
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify.unwrap_or_default();
     config.disable_compression = cluster.disable_compression.unwrap_or_default();
     config.tls_server_name = cluster.tls_server_name.clone().filter(|name| !name.is_empty());
-    let (data, file) = (cluster.certificate_authority_data.as_deref(), cluster.certificate_authority.as_deref());
+    let data = cluster.certificate_authority_data.as_deref();
+    let file = cluster.certificate_authority.as_deref();
     if let Some(pem) = data_or_file("certificate-authority", data, file)? {
         let found = clm_tls::certificates(&pem).map_err(|fault| Error::permanent(fault).during("the authority"))?;
         config.root_cert = Some(found.iter().map(|certificate| certificate.to_vec()).collect());

@@ -13,7 +13,7 @@ use kube::Config;
 use serde_json::json;
 
 use crate::config::{load, unusable};
-use crate::exec::Plugin;
+use crate::exec::CredentialProgram;
 use crate::session::{Credentials, Session};
 use crate::{KubeconfigFile, kubeconfig};
 
@@ -29,7 +29,7 @@ fn session(mut config: Config, processes: Option<&Processes>) -> Session {
     let user = &mut config.auth_info;
     let credentials: Option<Box<dyn Credentials>> = match processes {
         Some(processes) if let Some(config) = user.exec.take() => {
-            Some(Box::new(Plugin { config, processes: processes.clone(), last: Default::default() }))
+            Some(Box::new(CredentialProgram { config, processes: processes.clone(), last: Default::default() }))
         }
         _ => user.token_file.take().filter(|path| !path.is_empty() && user.token.is_none()).map(|path| {
             let file: Arc<dyn Tokens> = Arc::new(TokenFile(path.into()));

@@ -68,7 +68,8 @@ impl Session {
 
     /// A Service or a policy that selects the pod by the label that detaching takes off would lose it at once.
     pub(crate) async fn selected_by_hash(&self, pod: &Pod) -> Result<Option<String>> {
-        let (services, policies) = (within::<Service>(&pod.namespace), within::<NetworkPolicy>(&pod.namespace));
+        let services = within::<Service>(&pod.namespace);
+        let policies = within::<NetworkPolicy>(&pod.namespace);
         let (services, policies): (Vec<Service>, Vec<NetworkPolicy>) =
             tokio::try_join!(self.pages(&services, labelled("")), self.pages(&policies, labelled("")))?;
         for service in services {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use clm_core::marks::DO_NOT_DISRUPT;
 use clm_core::node::{Node, Readiness, Resources, Taint};
 use clm_core::time;
-use clm_core::workload::{Budget, DETACHED_FROM, DETACHED_LABEL, Owner, Phase, Pod, Requirement, Selector};
+use clm_core::workload::{Budget, DETACHED_FROM, DETACHED_LABEL, Owner, Pod, PodPhase, Requirement, Selector};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -26,7 +26,9 @@ const FAILING: [&str; 7] = [
 ];
 
 pub fn node(node: core::Node) -> Node {
-    let (meta, spec, status) = (node.metadata, node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+    let meta = node.metadata;
+    let spec = node.spec.unwrap_or_default();
+    let status = node.status.unwrap_or_default();
     let ready = status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready");
     let created = meta.creation_timestamp.map(|time| time.0).unwrap_or_default();
     let info = status.node_info.unwrap_or_default();
@@ -85,7 +87,9 @@ fn tolerates_cordon(toleration: &core::Toleration) -> bool {
 }
 
 pub fn pod(pod: core::Pod) -> Pod {
-    let (meta, spec, status) = (pod.metadata, pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
+    let meta = pod.metadata;
+    let spec = pod.spec.unwrap_or_default();
+    let status = pod.status.unwrap_or_default();
     let annotation =
         |key: &str| meta.annotations.as_ref().and_then(|annotations| annotations.get(key)).map(String::as_str);
     let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
@@ -97,7 +101,8 @@ pub fn pod(pod: core::Pod) -> Pod {
     let created = meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
     let started = status.start_time.as_ref().map_or(created, |time| time.0);
     let is_detached = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(DETACHED_LABEL));
-    let (name, volumes) = (meta.name.clone().unwrap_or_default(), spec.volumes.unwrap_or_default());
+    let name = meta.name.clone().unwrap_or_default();
+    let volumes = spec.volumes.unwrap_or_default();
     let claim = |volume: &core::Volume| match &volume.persistent_volume_claim {
         Some(claim) => Some(claim.claim_name.clone()),
         None => volume.ephemeral.as_ref().map(|_| format!("{name}-{}", volume.name)),
@@ -106,9 +111,9 @@ pub fn pod(pod: core::Pod) -> Pod {
         node: spec.node_name.unwrap_or_default(),
         owner: controller(&meta),
         phase: match status.phase.as_deref() {
-            Some("Succeeded" | "Failed") => Phase::Finished,
-            Some("Pending") | None => Phase::Pending,
-            _ => Phase::Running,
+            Some("Succeeded" | "Failed") => PodPhase::Finished,
+            Some("Pending") | None => PodPhase::Pending,
+            _ => PodPhase::Running,
         },
         ready: condition("Ready").is_some_and(|ready| ready.status == "True"),
         failing: unschedulable.is_some()
@@ -174,7 +179,9 @@ pub fn selector(selector: LabelSelector) -> Selector {
 }
 
 pub fn budget(budget: PodDisruptionBudget) -> Budget {
-    let (meta, spec, status) = (budget.metadata, budget.spec.unwrap_or_default(), budget.status.unwrap_or_default());
+    let meta = budget.metadata;
+    let spec = budget.spec.unwrap_or_default();
+    let status = budget.status.unwrap_or_default();
     let observed = status.observed_generation >= meta.generation;
     let is_relative = spec.max_unavailable.is_some() || matches!(spec.min_available, Some(IntOrString::String(_)));
     let sync_failed = status.conditions.iter().flatten().any(|condition| condition.reason == "SyncFailed");

@@ -13,14 +13,14 @@ use crate::session::{Credential, Credentials};
 
 const MARGIN: SignedDuration = SignedDuration::from_secs(60);
 
-pub struct Plugin {
+pub struct CredentialProgram {
     pub config: ExecConfig,
     pub processes: Processes,
     pub last: Mutex<Option<(Credential, Option<Timestamp>)>>,
 }
 
 #[async_trait]
-impl Credentials for Plugin {
+impl Credentials for CredentialProgram {
     async fn current(&self, refused: bool) -> Result<Credential> {
         let mut last = self.last.lock().await;
         let is_good = |expiry: &Option<Timestamp>| {

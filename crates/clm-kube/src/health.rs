@@ -5,7 +5,8 @@ use clm_core::manifest::Manifest;
 use serde_json::Value;
 
 fn rollout_lack(object: &Value) -> Option<String> {
-    let (status, number) = (&object["status"], |value: &Value| value.as_i64().unwrap_or_default());
+    let status = &object["status"];
+    let number = |value: &Value| value.as_i64().unwrap_or_default();
     let (wanted, updated, available) = match object["kind"].as_str()? {
         "CustomResourceDefinition" => {
             let conditions = status["conditions"].as_array().map_or(&[][..], Vec::as_slice);
@@ -30,7 +31,9 @@ fn rollout_lack(object: &Value) -> Option<String> {
     let is_manual = strategy["type"] == "OnDelete"
         || number(&strategy["rollingUpdate"]["partition"]) > 0
         || object["spec"]["paused"] == true;
-    let (wanted, updated, available) = (number(wanted), number(updated), number(available));
+    let wanted = number(wanted);
+    let updated = number(updated);
+    let available = number(available);
     let done = number(&status["observedGeneration"]) >= number(&object["metadata"]["generation"])
         && available >= wanted
         && (is_manual || updated >= wanted.max(number(&status["replicas"])));
@@ -41,7 +44,8 @@ fn rollout_lack(object: &Value) -> Option<String> {
 
 /// Until its controller has seen the new spec, the condition is about the rollout before.
 fn deadline(object: &Value) -> Deadline {
-    let (status, limit) = (&object["status"], object["spec"]["progressDeadlineSeconds"].as_i64());
+    let status = &object["status"];
+    let limit = object["spec"]["progressDeadlineSeconds"].as_i64();
     let mut conditions = status["conditions"].as_array().into_iter().flatten();
     let reason = conditions.find(|condition| condition["type"] == "Progressing").map(|condition| &condition["reason"]);
     match reason.and_then(Value::as_str) {
@@ -109,7 +113,8 @@ pub fn lack(manifest: &Manifest, live: Option<&Value>) -> Option<Lack> {
     if manifest.group() != "apps" && !manifest.is_definition() {
         return status_lack(manifest, live);
     }
-    let (mut detail, deadline) = (rollout_lack(live)?, deadline(live));
+    let mut detail = rollout_lack(live)?;
+    let deadline = deadline(live);
     if deadline == Deadline::Passed {
         detail += ", and is past its progress deadline";
     }

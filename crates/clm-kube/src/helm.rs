@@ -11,7 +11,8 @@ use crate::session::{Session, labelled, within};
 const MOST_UNPACKED: u64 = 64 << 20;
 
 fn manifest(record: &Secret) -> Option<String> {
-    let (packed, mut json) = (BASE64_STANDARD.decode(&record.data.as_ref()?.get("release")?.0).ok()?, Vec::new());
+    let packed = BASE64_STANDARD.decode(&record.data.as_ref()?.get("release")?.0).ok()?;
+    let mut json = Vec::new();
     flate2::read::GzDecoder::new(&packed[..]).take(MOST_UNPACKED).read_to_end(&mut json).ok()?;
     Some(serde_json::from_slice::<serde_json::Value>(&json).ok()?["manifest"].as_str().unwrap_or_default().to_owned())
 }

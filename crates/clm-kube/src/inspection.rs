@@ -46,8 +46,10 @@ fn refuses_pods_when_down(webhook: &admission::ValidatingWebhook) -> bool {
 }
 
 fn overspent(quota: core::ResourceQuota) -> Option<OverspentQuota> {
-    let (status, metadata) = (quota.status?, quota.metadata);
-    let (hard, used) = (status.hard?, status.used?);
+    let status = quota.status?;
+    let metadata = quota.metadata;
+    let hard = status.hard?;
+    let used = status.used?;
     let (resource, _) = hard.iter().find(|(resource, limit)| {
         POD_RESOURCES.iter().any(|ending| resource.ends_with(ending))
             && used.get(*resource).is_some_and(|used| convert::millis(used) > convert::millis(limit))

@@ -85,7 +85,8 @@ impl KubeconfigFile {
 
     /// A kubeconfig with only this context.
     pub(crate) fn only(&self, name: &str) -> Result<Kubeconfig> {
-        let (version, mut cached) = (self.version(), lock(&self.parsed));
+        let version = self.version();
+        let mut cached = lock(&self.parsed);
         let parsed = match cached.take().filter(|parsed| version.is_some() && parsed.version == version) {
             Some(parsed) => parsed,
             None => {

@@ -54,7 +54,9 @@ impl Lease {
 
     /// What a leader needs of the Lease and of the ConfigMaps beside it, and these credentials may not do.
     pub async fn lacking_rights(&self) -> Result<Vec<String>> {
-        let (leases, maps, name) = (("coordination.k8s.io", "leases"), ("", "configmaps"), self.name.as_str());
+        let leases = ("coordination.k8s.io", "leases");
+        let maps = ("", "configmaps");
+        let name = self.name.as_str();
         let both = [(leases, name), (maps, "")]
             .map(|(kind, name)| [(kind, "get", name), (kind, "update", name), (kind, "create", "")]);
         let mut lacking = Vec::new();
@@ -76,20 +78,22 @@ impl Lease {
         let now = json!(format!("{:.6}", jiff::Timestamp::now()));
         let spec = &mut lease["spec"];
         if spec["holderIdentity"] != holder && !holder.is_empty() {
-            (spec["acquireTime"], spec["leaseTransitions"]) =
-                (now.clone(), json!(spec["leaseTransitions"].as_i64().map_or(0, |count| count + 1)));
+            spec["acquireTime"] = now.clone();
+            spec["leaseTransitions"] = json!(spec["leaseTransitions"].as_i64().map_or(0, |count| count + 1));
         }
-        (spec["holderIdentity"], spec["renewTime"], spec["leaseDurationSeconds"]) =
-            (json!(holder), now, json!(DURATION.as_secs()));
+        spec["holderIdentity"] = json!(holder);
+        spec["renewTime"] = now;
+        spec["leaseDurationSeconds"] = json!(DURATION.as_secs());
         self.session.store(&self.collection, &self.name, &lease).await?.ok()
     }
 
     /// True if the Lease is ours for another term.
     async fn claim(&mut self, fence: &Fence) -> Result<bool> {
         let lease = self.read().await?;
-        let (found, now) = (lease.clone().unwrap_or_default(), Instant::now());
-        let (holder, version) =
-            (found["spec"]["holderIdentity"].as_str().unwrap_or_default(), &found["metadata"]["resourceVersion"]);
+        let found = lease.clone().unwrap_or_default();
+        let now = Instant::now();
+        let holder = found["spec"]["holderIdentity"].as_str().unwrap_or_default();
+        let version = &found["metadata"]["resourceVersion"];
         holder.clone_into(&mut self.holder);
         // A Lease that vanishes under its holder is waited out like one that is not renewed.
         let was_deleted = lease.is_none() && self.seen.is_some() && now >= self.term_ends;

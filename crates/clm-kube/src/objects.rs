@@ -101,7 +101,8 @@ impl Objects for Session {
         let Some(live) = self.lookup::<Value>(&resource.home(key.namespace.as_deref()), &key.name).await? else {
             return Ok(None);
         };
-        let (has_mark, rival) = (ownership::has_our_mark(&live), ownership::rival_applier(&live));
+        let has_mark = ownership::has_our_mark(&live);
+        let rival = ownership::rival_applier(&live);
         Ok(Some(LiveObject {
             other_author: ownership::other_author(&live),
             manifest: Manifest::new(String::new(), live).map_err(Error::permanent)?,

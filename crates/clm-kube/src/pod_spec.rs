@@ -21,7 +21,8 @@ fn requests(spec: &core::PodSpec) -> Resources {
 /// The operators `Gt` and `Lt`, and a node's fields, are taken to match.
 pub fn affinity(required: Option<&core::NodeSelector>) -> Affinity {
     let requirement = |expression: &core::NodeSelectorRequirement| {
-        let (key, values) = (expression.key.clone(), expression.values.clone().unwrap_or_default());
+        let key = expression.key.clone();
+        let values = expression.values.clone().unwrap_or_default();
         match expression.operator.as_str() {
             "In" => Requirement::In(key, values),
             "NotIn" => Requirement::NotIn(key, values),

@@ -59,7 +59,8 @@ impl Session {
 
     /// Parts of two writes do not add up to gzip's checksum.
     async fn assemble(&self, first: &Value) -> Result<Option<Vec<u8>>> {
-        let (name, mut packed) = (first["metadata"]["name"].as_str().unwrap_or_default(), content(first));
+        let name = first["metadata"]["name"].as_str().unwrap_or_default();
+        let mut packed = content(first);
         for number in 1..count_parts(first) {
             packed.extend(self.lookup(&secrets(), &part_name(name, number)).await?.iter().flat_map(content));
         }
@@ -100,7 +101,8 @@ impl ClusterRecords for Session {
     }
 
     async fn read_neighbours_records(&self, cluster: &ClusterId, name: &str) -> Result<Vec<Vec<u8>>> {
-        let (own, mut records) = (format!("{}-{name}", prefix(cluster)), Vec::new());
+        let own = format!("{}-{name}", prefix(cluster));
+        let mut records = Vec::new();
         let all: Vec<Value> = self.pages(&secrets(), labelled(&format!("{RECORD_LABEL}={name}"))).await?;
         for first in all.iter().filter(|first| first["metadata"]["name"] != own) {
             records.extend(self.assemble(first).await?);
@@ -109,7 +111,8 @@ impl ClusterRecords for Session {
     }
 
     async fn write_record(&self, cluster: &ClusterId, name: &str, bytes: &[u8]) -> Result<()> {
-        let (first, mut packed) = (format!("{}-{name}", prefix(cluster)), Vec::new());
+        let first = format!("{}-{name}", prefix(cluster));
+        let mut packed = Vec::new();
         GzEncoder::new(bytes, Compression::default()).read_to_end(&mut packed).map_err(Error::permanent)?;
         let parts: Vec<&[u8]> = packed.chunks(PART_BYTES).collect();
         if parts.len() > MOST_PARTS {

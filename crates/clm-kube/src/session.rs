@@ -194,8 +194,8 @@ impl Session {
         match credential {
             Some(Credential::Token(token)) => config.auth_info.token = Some(token.expose().into()),
             Some(Credential::Certificate { chain, key }) => {
-                (config.auth_info.client_certificate_data, config.auth_info.client_key_data) =
-                    (Some(chain), Some(key.expose().into()));
+                config.auth_info.client_certificate_data = Some(chain);
+                config.auth_info.client_key_data = Some(key.expose().into());
             }
             None => {}
         }
@@ -337,7 +337,8 @@ impl Session {
         let session = self.clone();
         let config = watcher::Config { field_selector: fields, ..watcher::Config::default().timeout(WATCH_SECONDS) };
         let open = async move {
-            let (api, mut listed) = (api(for_watching(session.client(false).await?)), Vec::new());
+            let api = api(for_watching(session.client(false).await?));
+            let mut listed = Vec::new();
             let events = watcher(api, config)
                 .or_else(move |error| watch_failure(session.clone(), error))
                 .try_filter_map(move |event| {

@@ -66,7 +66,8 @@ fn pack(bytes: &[u8]) -> Result<Vec<u8>> {
     if bytes.len() as u64 > MOST_UNPACKED {
         return Err(outgrown(format!("{} MiB", MOST_UNPACKED >> 20)));
     }
-    let (encoder, mut packed) = (flate2::bufread::GzEncoder::new(bytes, Compression::default()), Vec::new());
+    let encoder = flate2::bufread::GzEncoder::new(bytes, Compression::default());
+    let mut packed = Vec::new();
     match encoder.take(MOST_PACKED as u64 + 1).read_to_end(&mut packed).map_err(Error::permanent)? {
         ..=MOST_PACKED => Ok(packed),
         _ => Err(outgrown(format!("a ConfigMap's {MOST_PACKED} bytes"))),
@@ -75,7 +76,8 @@ fn pack(bytes: &[u8]) -> Result<Vec<u8>> {
 
 fn unpack(map: &ConfigMap) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let (name, input) = (map.metadata.name.as_deref().unwrap_or_default(), packed(map).unwrap_or_default());
+    let name = map.metadata.name.as_deref().unwrap_or_default();
+    let input = packed(map).unwrap_or_default();
     match flate2::read::GzDecoder::new(input).take(MOST_UNPACKED + 1).read_to_end(&mut bytes) {
         Ok(size) if size as u64 > MOST_UNPACKED => {
             Err(Error::permanent(format!("ConfigMap {name} unpacks to more than {} MiB", MOST_UNPACKED >> 20)))
@@ -155,7 +157,7 @@ impl ConfigMapStore {
 
 #[async_trait]
 impl StateStore for ConfigMapStore {
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         format!("ConfigMap {}/{}", self.namespace, self.name)
     }
 

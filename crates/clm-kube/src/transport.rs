@@ -25,7 +25,8 @@ fn tls(config: &Config) -> Result<ClientConfig> {
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
     let mut rest = config.clone();
     let user = &mut rest.auth_info;
-    let (chain, chain_file) = (user.client_certificate_data.take(), user.client_certificate.take());
+    let chain = user.client_certificate_data.take();
+    let chain_file = user.client_certificate.take();
     let chain = data_or_file("client-certificate", chain.as_deref(), chain_file.as_deref())?;
     // Only serialising gives the key's text back.
     let key = serde_json::json!(&*user)["client-key-data"].take();
@@ -51,7 +52,8 @@ fn tls(config: &Config) -> Result<ClientConfig> {
 }
 
 pub fn client(config: &Config) -> Result<Client> {
-    let (mut tcp, tls) = (HttpConnector::new(), tls(config)?);
+    let mut tcp = HttpConnector::new();
+    let tls = tls(config)?;
     tcp.enforce_http(false);
     let Some(url) = &config.proxy_url else { return over(tcp, tls, config) };
     let proxy = Matcher::builder().all(url.to_string()).build().intercept(&config.cluster_url);

@@ -95,12 +95,14 @@ mod tests {
             ("another version", |body, _| body["apiVersion"] = json!("example.org/v2")),
             ("no apply of ours", |_, live| live["metadata"]["managedFields"][0]["operation"] = json!("Update")),
             ("another's entry in our empty map that is now set", |body, live| {
-                (body["spec"]["limits"], live["spec"]["limits"]) = (json!({"cpu": "1"}), json!({"cpu": "1"}));
+                body["spec"]["limits"] = json!({"cpu": "1"});
+                live["spec"]["limits"] = json!({"cpu": "1"});
                 live["metadata"]["managedFields"][1]["fieldsV1"] = json!({"f:spec": {"f:limits": {"f:cpu": {}}}});
             }),
         ];
         for (case, edit) in edits {
-            let (mut body, mut live) = (body(), live());
+            let mut body = body();
+            let mut live = live();
             edit(&mut body, &mut live);
             assert!(!is_certain(&body, &live), "{case}");
         }

@@ -13,14 +13,14 @@ const MOST_BELOW: usize = 20_000;
 pub type FileSet = BTreeMap<String, Arc<[u8]>>;
 
 #[derive(Clone, PartialEq)]
-pub enum Entry {
+pub enum TreeEntry {
     File(Arc<[u8]>),
     Link(String),
     /// It is there, and using it is an error for this reason.
     Refused(String),
 }
 
-impl Entry {
+impl TreeEntry {
     pub fn too_large() -> Self {
         Self::Refused(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20))
     }
@@ -28,17 +28,18 @@ impl Entry {
 
 /// One source at one revision. Paths start at the top of the repository.
 #[derive(Clone, Default, PartialEq)]
-pub struct Tree(pub BTreeMap<String, Entry>);
+pub struct Tree(pub BTreeMap<String, TreeEntry>);
 
 impl Tree {
     pub fn of<'a>(files: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        Self(files.into_iter().map(|(path, text)| (path.to_owned(), Entry::File(text.as_bytes().into()))).collect())
+        Self(files.into_iter().map(|(path, text)| (path.to_owned(), TreeEntry::File(text.as_bytes().into()))).collect())
     }
 
     /// The path with every link in it followed.
     pub fn resolve(&self, path: &str) -> Result<String, String> {
         let mut ahead: Vec<&str> = path.rsplit('/').collect();
-        let (mut behind, mut links) = (Vec::new(), 0);
+        let mut behind = Vec::new();
+        let mut links = 0;
         let outside = || "it leads outside the channel".to_owned();
         while let Some(part) = ahead.pop() {
             match part {
@@ -47,14 +48,16 @@ impl Tree {
                 name => behind.push(name),
             }
             match self.0.get(&behind.join("/")) {
-                Some(Entry::Link(target)) if target.starts_with('/') => return Err(outside()),
-                Some(Entry::Link(_)) if links == MOST_LINKS => return Err("its symbolic links form a loop".to_owned()),
-                Some(Entry::Link(target)) => {
+                Some(TreeEntry::Link(target)) if target.starts_with('/') => return Err(outside()),
+                Some(TreeEntry::Link(_)) if links == MOST_LINKS => {
+                    return Err("its symbolic links form a loop".to_owned());
+                }
+                Some(TreeEntry::Link(target)) => {
                     behind.pop();
                     ahead.extend(target.rsplit('/'));
                     links += 1;
                 }
-                Some(Entry::Refused(reason)) => return Err(reason.clone()),
+                Some(TreeEntry::Refused(reason)) => return Err(reason.clone()),
                 _ => {}
             }
         }
@@ -64,8 +67,8 @@ impl Tree {
     /// `None` if there is no such file.
     pub fn read(&self, path: &str) -> Result<Option<&[u8]>, String> {
         match (self.0.get(&self.resolve(path)?), self.0.get(path)) {
-            (Some(Entry::File(bytes)), _) => Ok(Some(bytes)),
-            (_, Some(Entry::Link(target))) => Err(format!("it is a symbolic link to {target}, which is no file")),
+            (Some(TreeEntry::File(bytes)), _) => Ok(Some(bytes)),
+            (_, Some(TreeEntry::Link(target))) => Err(format!("it is a symbolic link to {target}, which is no file")),
             _ => Ok(None),
         }
     }
@@ -83,13 +86,15 @@ impl Tree {
 
     /// The files at any depth of a directory, by their paths from there. Git's own are left out.
     pub fn files_below(&self, directory: &str) -> Result<FileSet, String> {
-        let (mut files, mut ahead) = (FileSet::new(), vec![String::new()]);
-        let (mut count, mut bytes) = (0, 0);
+        let mut files = FileSet::new();
+        let mut ahead = vec![String::new()];
+        let mut count = 0;
+        let mut bytes = 0;
         while let Some(inner) = ahead.pop() {
             let path = join(directory, &inner);
             let blame = |fault: String| format!("{}: {fault}", path.trim_end_matches('/'));
             let real = self.resolve(&path).map_err(blame)?;
-            if let Some(Entry::File(content)) = self.0.get(&real).filter(|_| !inner.is_empty()) {
+            if let Some(TreeEntry::File(content)) = self.0.get(&real).filter(|_| !inner.is_empty()) {
                 bytes += content.len() as u64;
                 files.insert(inner, content.clone());
                 continue;
@@ -123,7 +128,7 @@ impl Channel {
     /// Whether any file has one of the words. A fact that none mentions is not looked up.
     pub fn mentions(&self, words: &[&str]) -> bool {
         self.0.iter().flat_map(|(_, tree)| tree.0.values()).any(|entry| match entry {
-            Entry::File(bytes) => {
+            TreeEntry::File(bytes) => {
                 clm_core::yaml::decode(bytes).is_ok_and(|text| words.iter().any(|word| text.contains(word)))
             }
             _ => false,
@@ -141,7 +146,7 @@ mod tests {
         for (path, target) in
             [("a/dir", "real"), ("a/f", "dir/f"), ("a/up", "../../x"), ("a/abs", "/x"), ("a/o", "o"), ("a/no", "gone")]
         {
-            tree.0.insert(path.into(), Entry::Link(target.into()));
+            tree.0.insert(path.into(), TreeEntry::Link(target.into()));
         }
         assert_eq!(tree.read("a/f"), Ok(Some(&b"text"[..])));
         assert_eq!(tree.read("a/dir/g"), Ok(None));

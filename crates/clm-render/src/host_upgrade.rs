@@ -21,7 +21,8 @@ impl HostUpgrade {
         if object["apiVersion"] != "v1" || object["kind"] != "Pod" {
             return Err("it must render to an object with apiVersion: v1 and kind: Pod".to_owned());
         }
-        let (metadata, mut spec) = (&object["metadata"], object["spec"].clone());
+        let metadata = &object["metadata"];
+        let mut spec = object["spec"].clone();
         if spec["containers"].as_array().is_none_or(Vec::is_empty) {
             return Err("the Pod has no spec.containers".to_owned());
         }

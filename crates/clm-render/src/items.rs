@@ -88,7 +88,8 @@ pub fn defaults(
     let bare = Arc::new(Cluster { config_items: Strings::new(), ..cluster.clone() });
     let root = root(cluster_value(bare, account.clone()), Value::map::<String>([]), Value::Nil);
     let files = Files::new(channel, facts);
-    let (mut defaults, mut outputs) = (Strings::new(), Vec::new());
+    let mut defaults = Strings::new();
+    let mut outputs = Vec::new();
     let mut places: Vec<_> = ITEM_FILES.into_iter().flat_map(|path| files.everywhere(path)).collect();
     places.sort_by_key(|place| place.source);
     for place in places.into_iter().filter(|place| files.exists(place)) {

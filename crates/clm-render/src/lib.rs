@@ -22,7 +22,7 @@ mod taint;
 mod user_data;
 
 pub use boot::BootSpec;
-pub use channel::{Channel, Entry, FileSet, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+pub use channel::{Channel, FileSet, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree, TreeEntry};
 pub use facts::{ClusterFacts, Fact, Facts, FactsFile, InstanceType, Lookup};
 pub use files::{Fault, FaultCode, Findings};
 pub use functions::{Library, Quantity};

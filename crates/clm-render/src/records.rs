@@ -11,7 +11,7 @@ use crate::facts::InstanceType;
 
 /// What `.` is at the top of a template.
 pub fn root(cluster: Value, values: Value, pool: Value) -> Value {
-    Record::value("Context", [("Cluster", cluster), ("Values", values), ("NodePool", pool)])
+    GoStruct::value("Context", [("Cluster", cluster), ("Values", values), ("NodePool", pool)])
 }
 
 /// As Go's encoder writes it, which escapes what is special in HTML.
@@ -22,15 +22,15 @@ pub fn json_string(text: &str) -> String {
 
 /// A struct with nothing but fields.
 #[derive(Debug)]
-pub struct Record(pub &'static str, pub Vec<(&'static str, Value)>);
+pub struct GoStruct(pub &'static str, pub Vec<(&'static str, Value)>);
 
-impl Record {
+impl GoStruct {
     pub fn value<const N: usize>(type_name: &'static str, fields: [(&'static str, Value); N]) -> Value {
         Value::object(Self(type_name, fields.into()))
     }
 }
 
-impl Object for Record {
+impl Object for GoStruct {
     fn type_name(&self) -> &'static str {
         self.0
     }
@@ -115,9 +115,9 @@ impl ClusterRecord {
                 ("Instance", &problem.instance),
             ];
             let fields = texts.into_iter().map(|(name, text)| (name, text.into())).chain([("Status", status)]);
-            Value::object(Record("Problem", fields.collect()))
+            Value::object(GoStruct("Problem", fields.collect()))
         });
-        Record::value(
+        GoStruct::value(
             "ClusterStatus",
             [
                 ("CurrentVersion", (&status.current_version).into()),
@@ -230,7 +230,7 @@ fn taints(pool: &NodePool) -> Value {
             }
             _ => return None,
         };
-        Some(Record::value("Taint", [("Key", key.into()), ("Value", value.into()), ("Effect", effect.into())]))
+        Some(GoStruct::value("Taint", [("Key", key.into()), ("Value", value.into()), ("Effect", effect.into())]))
     }))
 }
 
@@ -249,7 +249,7 @@ pub fn requirements(pool: &NodePool) -> Result<Vec<Requirement>, yaml::Error> {
 pub fn pool_value(pool: &NodePool) -> Value {
     let requirements =
         requirements(pool).unwrap_or_default().into_iter().map(|Requirement { key, operator, values }| {
-            Record::value(
+            GoStruct::value(
                 "Requirement",
                 [("Key", key.into()), ("Operator", operator.into()), ("Values", Value::list(values))],
             )
@@ -258,7 +258,7 @@ pub fn pool_value(pool: &NodePool) -> Value {
         [only] if only == "not-specified" || only == "default-for-karpenter" => only,
         _ => "custom",
     };
-    Record::value(
+    GoStruct::value(
         "NodePool",
         [
             ("Name", (&pool.name).into()),

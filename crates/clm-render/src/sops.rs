@@ -74,7 +74,8 @@ impl Encrypted {
 
     /// What was never encrypted.
     fn clear_texts(&self) -> BTreeSet<String> {
-        let (documents, mut found) = (yaml::documents(&self.text).unwrap_or_default(), Vec::new());
+        let documents = yaml::documents(&self.text).unwrap_or_default();
+        let mut found = Vec::new();
         documents.iter().for_each(|document| scalars(document, true, &mut found));
         found.into_iter().filter_map(yaml::Node::text).map(str::to_owned).collect()
     }
@@ -87,8 +88,9 @@ impl Encrypted {
         if matches!(self.format, Format::Dotenv | Format::Ini) {
             return plain.lines().filter_map(|line| Some(line.split_once('=')?.1.to_owned())).collect();
         }
-        let (documents, mut clear, mut values) =
-            (yaml::documents(plain).unwrap_or_default(), self.clear_texts(), Vec::new());
+        let documents = yaml::documents(plain).unwrap_or_default();
+        let mut clear = self.clear_texts();
+        let mut values = Vec::new();
         for document in &documents {
             scalars(document, false, &mut values);
             let names: [&[&str]; 4] = [&["apiVersion"], &["kind"], &["metadata", "name"], &["metadata", "namespace"]];
@@ -101,10 +103,13 @@ impl Encrypted {
 
     /// The decrypted text as a template, in which only what was never encrypted can hold an action.
     pub fn template(&self, plain: &str) -> String {
-        let (documents, clear, mut all) = (yaml::documents(plain).unwrap_or_default(), self.clear_texts(), Vec::new());
+        let documents = yaml::documents(plain).unwrap_or_default();
+        let clear = self.clear_texts();
+        let mut all = Vec::new();
         documents.iter().for_each(|document| scalars(document, true, &mut all));
         all.retain(|node| node.text().is_some_and(|text| clear.contains(text)));
-        let (mut template, mut done) = (String::new(), 0);
+        let mut template = String::new();
+        let mut done = 0;
         for (at, _) in plain.match_indices("{{").filter(|(at, _)| all.iter().all(|node| !node.span.contains(at))) {
             template.extend([&plain[done..at], "{{`{{`}}"]);
             done = at + 2;

@@ -55,7 +55,8 @@ impl Taint {
         if self.known.borrow().is_empty() || result.is_ok() && SELECTORS.contains(&name) {
             return result;
         }
-        let (mut given, mut made) = (BTreeSet::new(), BTreeSet::new());
+        let mut given = BTreeSet::new();
+        let mut made = BTreeSet::new();
         let read = if name == "index" { args.get(1..).unwrap_or_default() } else { args };
         read.iter().for_each(|arg| collect_lines(arg, &mut given));
         if !self.has_lost_track.get() && !given.iter().any(|line| self.is_in(line)) {

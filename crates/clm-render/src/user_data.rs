@@ -39,7 +39,8 @@ impl UserData {
     pub fn as_deployed_in<'a>(&self, template: &'a str) -> Option<&'a str> {
         let words = template.split(|c: char| !c.is_ascii_alphanumeric() && !"+/=".contains(c));
         words.filter(|word| word.starts_with(GZIP_START)).find(|word| {
-            let (packed, mut text) = (BASE64_STANDARD.decode(word).unwrap_or_default(), Vec::new());
+            let packed = BASE64_STANDARD.decode(word).unwrap_or_default();
+            let mut text = Vec::new();
             let mut decoder = flate2::read::GzDecoder::new(packed.as_slice()).take(self.text.len() as u64 + 1);
             decoder.read_to_end(&mut text).is_ok() && text == self.text
         })

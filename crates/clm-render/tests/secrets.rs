@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clm_core::cluster::Cluster;
 use clm_core::difference;
-use clm_render::{Channel, Entry, Facts, Input, Library, Tree, render};
+use clm_render::{Channel, Facts, Input, Library, Tree, TreeEntry, render};
 use gotemplate::Functions;
 
 const BUILT_IN: &str = "and eq ge gt html index js le len lt ne not or print printf println slice urlquery";
@@ -48,7 +48,7 @@ const SHAPES: [&str; 17] = [
 /// What a plan and the errors would show.
 fn shown(template: &str, secret: &str) -> String {
     let head = "{{ $s := .Cluster.ConfigItems.password }}\napiVersion: v1\nkind: ConfigMap\nmetadata: {name: it}";
-    let file = Entry::File(format!("{head}\ndata:\n  key: {template}\n").as_bytes().into());
+    let file = TreeEntry::File(format!("{head}\ndata:\n  key: {template}\n").as_bytes().into());
     let tree = Tree([("cluster/manifests/app/it.yaml".to_owned(), file)].into());
     let config_items = [("password".to_owned(), secret.to_owned())].into();
     let mut facts = Facts::default();

@@ -38,7 +38,8 @@ impl World {
         let start = (self.clone(), self.subscribe(), select, None::<(Vec<T>, u32)>);
         let batches = futures::stream::unfold(start, move |(world, mut changes, select, seen)| async move {
             let Some((before, epoch)) = seen else {
-                let (listed, epoch) = (world.get(&select).await, world.chaos(|chaos| chaos.watch_epoch));
+                let listed = world.get(&select).await;
+                let epoch = world.chaos(|chaos| chaos.watch_epoch);
                 let seen = listed.clone().ok().map(|items| (items, epoch));
                 return Some((vec![listed.map(Event::Reset)], (world, changes, select, seen)));
             };

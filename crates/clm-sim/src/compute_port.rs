@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use clm_core::Strings;
-use clm_core::remnants::{self, Record, Remnant, Rule, Tagged};
+use clm_core::remnants::{self, DnsRecord, Remnant, Rule, Tagged};
 use clm_core::upgrade_check::aws::SubnetUse;
 use clm_engine::ports::*;
 
@@ -33,7 +33,8 @@ impl Compute for World {
 
     /// They are all in one.
     async fn subnets_of(&self, instances: &[String]) -> Result<Vec<SubnetUse>> {
-        let (id, instances) = ("subnet-1".to_owned(), instances.iter().cloned().collect());
+        let id = "subnet-1".to_owned();
+        let instances = instances.iter().cloned().collect();
         self.read(|state| Ok(vec![SubnetUse { id, free_addresses: state.aws.free_addresses(), instances }])).await
     }
 
@@ -92,7 +93,7 @@ impl Compute for World {
 
 #[async_trait]
 impl Remnants for World {
-    async fn tagged(&self, kind: remnants::Kind) -> Result<Vec<Tagged>> {
+    async fn tagged(&self, kind: remnants::RemnantKind) -> Result<Vec<Tagged>> {
         let tagged = |(id, thing): (&String, &aws::Thing)| Tagged { id: id.clone(), tags: thing.tags.clone() };
         self.read(|state| Ok(state.aws.things_of(Sort::Listed(kind)).map(tagged).collect())).await
     }
@@ -101,7 +102,7 @@ impl Remnants for World {
         self.read(|state| Ok(state.aws.rules.clone())).await
     }
 
-    async fn records(&self) -> Result<Vec<Record>> {
+    async fn records(&self) -> Result<Vec<DnsRecord>> {
         self.read(|state| Ok(state.aws.records.clone())).await
     }
 

@@ -81,7 +81,8 @@ impl Demo {
 
     /// Fails if the engine does not do what the story says.
     pub async fn play(&self, say: impl Fn(String)) -> Result<(), String> {
-        let (worlds, pause) = (self.fleet.worlds(), || tokio::time::sleep(Duration::from_secs(3)));
+        let worlds = self.fleet.worlds();
+        let pause = || tokio::time::sleep(Duration::from_secs(3));
         say(format!(
             "This fleet is simulated, and the engine is the real one. First it creates {} clusters.",
             worlds.len()

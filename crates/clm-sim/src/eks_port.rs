@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use clm_core::drain::{Answer, must_leave};
-use clm_core::eks::addons::{Addon, Offer};
+use clm_core::eks::addons::{EksAddon, Offer};
 use clm_core::eks::node_groups::{Image, LaunchTemplate, NodeGroup};
-use clm_core::eks::{Change, EksCluster, Health, Insight, Progress, State as Condition};
+use clm_core::eks::{EksChange, EksCluster, EksHealth, EksProgress, EksState as Condition, Insight};
 use clm_core::kube_version::KubeVersion;
 use clm_core::secret::Secret;
 use clm_engine::ports::*;
@@ -55,7 +55,7 @@ pub fn control_plane(account: &Account, name: &str) -> Option<ManagedControlPlan
     account.eks_clusters.contains_key(name).then(|| ManagedControlPlane { access, items: Default::default() })
 }
 
-fn health(account: &Account, cluster: &str, subject: &str) -> Health {
+fn health(account: &Account, cluster: &str, subject: &str) -> EksHealth {
     let status = account.eks_status(cluster, subject);
     let state = match status {
         "ACTIVE" => Condition::Active,
@@ -63,16 +63,16 @@ fn health(account: &Account, cluster: &str, subject: &str) -> Health {
         "UPDATE_FAILED" => Condition::UpdateFailed,
         _ => Condition::Unwell,
     };
-    Health { state, description: status.to_owned() }
+    EksHealth { state, description: status.to_owned() }
 }
 
-fn request(change: &Change) -> Request {
+fn request(change: &EksChange) -> Request {
     match change.clone() {
-        Change::ControlPlane { to, .. } => Request::ControlPlane(to.minor),
-        Change::Addon { addon: Addon { name, role, configuration, .. }, to } => {
+        EksChange::ControlPlane { to, .. } => Request::ControlPlane(to.minor),
+        EksChange::Addon { addon: EksAddon { name, role, configuration, .. }, to } => {
             Request::Addon(name, eks::Addon { version: to, role, configuration, has_failed_update: false })
         }
-        Change::NodeGroup { name, to } => {
+        EksChange::NodeGroup { name, to } => {
             let template = to.template.map(|it| (it.id, it.version.parse().unwrap_or_default()));
             Request::NodeGroup(
                 name,
@@ -105,9 +105,9 @@ impl Eks for World {
         .await
     }
 
-    async fn eks_addons(&self, cluster: &str) -> Result<Vec<Addon>> {
+    async fn eks_addons(&self, cluster: &str) -> Result<Vec<EksAddon>> {
         self.read_cluster(cluster, |account, found| {
-            let addon = |(name, eks::Addon { version, role, configuration, .. }): (String, eks::Addon)| Addon {
+            let addon = |(name, eks::Addon { version, role, configuration, .. }): (String, eks::Addon)| EksAddon {
                 health: health(account, cluster, &name),
                 name,
                 version,
@@ -155,7 +155,7 @@ impl Eks for World {
         .await
     }
 
-    async fn start_update(&self, cluster: &str, change: &Change, token: &str) -> Result<String> {
+    async fn start_update(&self, cluster: &str, change: &EksChange, token: &str) -> Result<String> {
         let error = |refusal: Refusal| match refusal.code {
             "ResourceInUseException" => Error::new(Kind::Conflict, refusal.message),
             _ => refused(refusal),
@@ -166,12 +166,12 @@ impl Eks for World {
         .await
     }
 
-    async fn update_progress(&self, _cluster: &str, change: &Change, id: &str) -> Result<Progress> {
+    async fn update_progress(&self, _cluster: &str, change: &EksChange, id: &str) -> Result<EksProgress> {
         self.read(|state| {
             Ok(match &state.aws.eks_update(id, request(change).subject()).map_err(refused)?.outcome {
-                None => Progress::Running,
-                Some(Ok(())) => Progress::Succeeded,
-                Some(Err(error)) => Progress::Failed(format!("{}: {}", error.code, error.message)),
+                None => EksProgress::Running,
+                Some(Ok(())) => EksProgress::Succeeded,
+                Some(Err(error)) => EksProgress::Failed(format!("{}: {}", error.code, error.message)),
             })
         })
         .await

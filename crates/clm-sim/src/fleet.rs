@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::fleet::Notice;
-use clm_core::policy::{Check, Policy};
+use clm_core::policy::{GateCheck, Policy};
 use clm_core::registry::Listing;
-use clm_core::roll::machines::{Inventory, PluginCall};
+use clm_core::roll::machines::{MachineList, PluginCall};
 use clm_engine::controller::{Config, ControlChannel, Controller, Handle, Parts};
 use clm_engine::ports::*;
 use clm_engine::status::{ClusterView, Observer, Snapshot, Standing, StatusWatch};
@@ -78,7 +78,8 @@ impl Fleet {
     /// Lists a cluster, and gives it an empty account.
     pub fn add(&self, cluster: Cluster) -> World {
         let mut state = State::default();
-        (state.aws, state.kube.delays) = (aws::Account::new(cluster.account_id(), self.delays.0), self.delays.1);
+        state.aws = aws::Account::new(cluster.account_id(), self.delays.0);
+        state.kube.delays = self.delays.1;
         let world = World::new(self.clock, state);
         lock(&self.worlds).insert(cluster.id.clone(), world.clone());
         lock(&self.clusters).push(cluster);
@@ -122,11 +123,9 @@ impl Fleet {
     ) -> Result<Daemon> {
         let store = Store { fleet: self.clone(), name: config.filter.scope().include.unwrap_or_default() };
         let records = Records::new(self.clone(), Arc::new(StateCell::open(Arc::new(store)).await?));
-        let (policy, provisioner, control) = (
-            lock(&self.policy).is_some().then(|| self.clone() as _),
-            self.provisioner(options),
-            ControlChannel::default(),
-        );
+        let policy = lock(&self.policy).is_some().then(|| self.clone() as _);
+        let provisioner = self.provisioner(options);
+        let control = ControlChannel::default();
         let parts = Parts {
             config,
             clock: self.clock,
@@ -139,8 +138,9 @@ impl Fleet {
             fence: Fence::default(),
         };
         let fence = parts.fence.clone();
-        let (handle, shutdown, controller) =
-            (control.handle(), CancellationToken::new(), Controller::new(parts, control).await?);
+        let handle = control.handle();
+        let shutdown = CancellationToken::new();
+        let controller = Controller::new(parts, control).await?;
         Ok(Daemon {
             handle,
             running: Some(AbortOnDropHandle::new(tokio::spawn(controller.run(shutdown.clone())))),
@@ -223,7 +223,7 @@ impl Store {
 
 #[async_trait]
 impl StateStore for Store {
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         "the simulated store".to_owned()
     }
 
@@ -274,7 +274,7 @@ impl PolicySource for Fleet {
 
 #[async_trait]
 impl Gates for Fleet {
-    async fn check(&self, _gate: &Check, _clusters: &[Arc<Cluster>], _revision: &str) -> Result<()> {
+    async fn check(&self, _gate: &GateCheck, _clusters: &[Arc<Cluster>], _revision: &str) -> Result<()> {
         if self.gates_fail.load(Ordering::Relaxed) { Err(Error::transient("the gate says no")) } else { Ok(()) }
     }
 }
@@ -302,7 +302,7 @@ struct Racks(BTreeMap<ClusterId, World>);
 
 #[async_trait]
 impl Plugin for Racks {
-    async fn list(&self, cluster: &Cluster) -> Result<Inventory> {
+    async fn list(&self, cluster: &Cluster) -> Result<MachineList> {
         Plugin::list(&self.0[&cluster.id], cluster).await
     }
 

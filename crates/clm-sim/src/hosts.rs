@@ -118,7 +118,8 @@ impl State {
 
     fn start_run(&mut self, pod: &Value) -> Result<()> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let (host, args) = (text(&pod["spec"]["nodeName"]), text(&pod["spec"]["containers"][0]["args"][0]));
+        let host = text(&pod["spec"]["nodeName"]);
+        let args = text(&pod["spec"]["containers"][0]["args"][0]);
         if self.hosts.pods.contains_key(&host) {
             return Err(Error::new(Kind::Conflict, "the pod exists"));
         }

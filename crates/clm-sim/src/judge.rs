@@ -1,7 +1,7 @@
 //! Looks at each machine that ends. It knows nothing of how `clm` decides.
 
 use clm_core::node::Readiness;
-use clm_core::workload::Phase;
+use clm_core::workload::PodPhase;
 
 use crate::aws::{Ended, Group, Target};
 use crate::kube::Defect;
@@ -111,7 +111,8 @@ impl State {
                 .get(app)
                 .is_some_and(|app| app.template.tolerates_cordon || app.template.is_owned_by("DaemonSet"))
         };
-        let lost = self.kube.pods.iter().filter(|pod| pod.node == name && pod.phase != Phase::Finished && !pod.mirror);
+        let lost =
+            self.kube.pods.iter().filter(|pod| pod.node == name && pod.phase != PodPhase::Finished && !pod.mirror);
         let lost = lost.filter(|pod| !pod.owner.as_ref().is_some_and(|owner| comes_back(&owner.uid)));
         self.violations.extend(lost.map(|pod| format!("{cause} ended {name} with pod {} on it", pod.name)));
         let volumes = self.kube.volumes.iter().filter(|((node, _), detaching)| node == name && detaching.is_some());

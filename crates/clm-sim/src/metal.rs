@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
 use clm_core::node::Readiness;
-use clm_core::roll::machines::{Inventory, Machine, PluginCall, Replacement, VERSION_LABEL};
+use clm_core::roll::machines::{MachineList, PluginCall, PluginMachine, Replacement, VERSION_LABEL};
 use clm_core::time::{self, Alarm};
 use clm_engine::ports::{Error, Plugin, Result};
 use clm_render::BootSpec;
@@ -16,7 +16,7 @@ use crate::{State, World};
 #[derive(Debug, Default)]
 pub struct Metal {
     pub surges: bool,
-    pub machines: BTreeMap<String, Machine>,
+    pub machines: BTreeMap<String, PluginMachine>,
     /// When each will be up. One whose boot files have the word `broken` never is.
     pub booting: BTreeMap<String, Timestamp>,
     /// The text of the boot files that each was last given.
@@ -28,14 +28,17 @@ pub struct Metal {
 impl Metal {
     /// Puts in a machine that is off.
     pub fn mount(&mut self, id: &str, pool: &str) {
-        self.machines.insert(id.to_owned(), Machine { id: id.to_owned(), pool: pool.to_owned(), ..Machine::default() });
+        self.machines.insert(
+            id.to_owned(),
+            PluginMachine { id: id.to_owned(), pool: pool.to_owned(), ..PluginMachine::default() },
+        );
     }
 }
 
 impl State {
     pub(crate) fn advance_metal(&mut self, alarm: &mut Alarm) {
         for (id, _) in self.metal.booting.extract_if(.., |_, due| alarm.reached(*due)) {
-            let Machine { pool, version, .. } = self.metal.machines[&id].clone();
+            let PluginMachine { pool, version, .. } = self.metal.machines[&id].clone();
             let image = self.metal.images.get(&id).cloned().unwrap_or_default();
             self.booted.entry((pool.clone(), version.clone().unwrap_or_default())).or_default().note(&image);
             // What was scheduled on it while it was down starts only now.
@@ -78,7 +81,7 @@ impl State {
         };
         self.metal.wanted.insert(boot.pool.name.clone(), boot.version());
         self.cut_power(id);
-        let machine = Machine {
+        let machine = PluginMachine {
             id: id.clone(),
             pool: boot.pool.name.clone(),
             zone: String::new(),
@@ -97,10 +100,10 @@ impl State {
 
 #[async_trait]
 impl Plugin for World {
-    async fn list(&self, _cluster: &Cluster) -> Result<Inventory> {
+    async fn list(&self, _cluster: &Cluster) -> Result<MachineList> {
         self.read(|State { metal, .. }| {
             let replacement = if metal.surges { Replacement::Surge } else { Replacement::InPlace };
-            Ok(Inventory { replacement, machines: metal.machines.values().cloned().collect() })
+            Ok(MachineList { replacement, machines: metal.machines.values().cloned().collect() })
         })
         .await
     }

@@ -46,7 +46,8 @@ impl Repository {
         lock(&self.branches).insert(branch.to_owned(), id.clone());
         lock(&self.parents).extend(parent.clone().map(|parent| (id.clone(), parent)));
 
-        let (revision, mut milestones) = (self.revision(&id), lock(&self.milestones));
+        let revision = self.revision(&id);
+        let mut milestones = lock(&self.milestones);
         let mut stops = parent.and_then(|parent| milestones.get(&parent).cloned()).unwrap_or_default();
         if !revision.milestone.is_empty() && stops.iter().all(|stop| stop.milestone != revision.milestone) {
             stops.push(revision);

@@ -122,7 +122,9 @@ impl World {
     /// Its time runs in a task of its own.
     pub fn new(clock: Clock, state: State) -> Self {
         let world = Self { state: Arc::new(Mutex::new(state)), changed: Arc::default(), clock };
-        let (state, changed, mut woken) = (Arc::downgrade(&world.state), world.changed.clone(), world.subscribe());
+        let state = Arc::downgrade(&world.state);
+        let changed = world.changed.clone();
+        let mut woken = world.subscribe();
         tokio::spawn(async move {
             while let Some(due) = state.upgrade().map(|state| lock(&state).due) {
                 tokio::select! {

@@ -10,7 +10,7 @@ use clm_core::history::Commit;
 use clm_core::version::Revision;
 use clm_engine::lock;
 use clm_engine::ports::{ConfigSource, Error, Result};
-use clm_render::{Entry, Tree};
+use clm_render::{Tree, TreeEntry};
 use sha2::{Digest, Sha256};
 
 use crate::directory_tree::read_tree;
@@ -77,9 +77,9 @@ fn pack(tree: &Tree) -> Vec<u8> {
     let mut packed = Vec::new();
     for (path, entry) in &tree.0 {
         let (kind, content) = match entry {
-            Entry::File(bytes) => (b'f', &bytes[..]),
-            Entry::Link(target) => (b'l', target.as_bytes()),
-            Entry::Refused(reason) => (b'r', reason.as_bytes()),
+            TreeEntry::File(bytes) => (b'f', &bytes[..]),
+            TreeEntry::Link(target) => (b'l', target.as_bytes()),
+            TreeEntry::Refused(reason) => (b'r', reason.as_bytes()),
         };
         packed.push(kind);
         for field in [path.as_bytes(), content] {
@@ -97,14 +97,15 @@ fn unpack(mut packed: &[u8]) -> Option<Tree> {
             let length = u64::from_be_bytes(packed.split_off(..8)?.try_into().ok()?);
             packed.split_off(..usize::try_from(length).ok()?)
         };
-        let (path, content) = (String::from_utf8(field()?.to_vec()).ok()?, field()?);
+        let path = String::from_utf8(field()?.to_vec()).ok()?;
+        let content = field()?;
         let text = || String::from_utf8_lossy(content).into_owned();
         tree.0.insert(
             path,
             match kind {
-                b'f' => Entry::File(content.into()),
-                b'l' => Entry::Link(text()),
-                _ => Entry::Refused(text()),
+                b'f' => TreeEntry::File(content.into()),
+                b'l' => TreeEntry::Link(text()),
+                _ => TreeEntry::Refused(text()),
             },
         );
     }
@@ -185,7 +186,8 @@ impl ConfigSource for Directory {
         let Some(archive) = self.archive.clone().filter(|archive| self.adds_to_archive && archive.exists()) else {
             return Ok(());
         };
-        let (sequence, mut kept) = (self.sequence().await?, needed.clone());
+        let sequence = self.sequence().await?;
+        let mut kept = needed.clone();
         kept.extend(sequence.windows(2).filter(|pair| needed.contains(&pair[1])).map(|pair| pair[0].clone()));
         kept.extend(sequence.into_iter().rev().take(NEWEST_KEPT));
         kept.extend(lock(&self.current).as_ref().map(|(id, _)| id.clone()));

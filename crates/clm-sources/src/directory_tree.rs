@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use clm_render::addons::{UsedPath, used_paths};
-use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Tree};
+use clm_render::{MAX_FILE_BYTES, MAX_TREE_BYTES, Tree, TreeEntry};
 
 /// Files and directories. Links to directories multiply them, however few there are on the disk.
 const MOST_ENTRIES: usize = 20_000;
@@ -21,7 +21,8 @@ struct Reader {
 
 /// Reads `cluster/`, and the paths that its add-ons use.
 pub fn read_tree(root: &Path) -> std::io::Result<Tree> {
-    let (root, mut reader) = (root.canonicalize()?, Reader::default());
+    let root = root.canonicalize()?;
+    let mut reader = Reader::default();
     if !root.join("cluster").is_dir() {
         return Err(std::io::Error::other("it has no directory named cluster, so it is not a config channel"));
     }
@@ -71,13 +72,15 @@ impl Reader {
             let name = path.strip_prefix(root).unwrap_or(path).to_string_lossy().into_owned();
             let entry = match (&found, path.canonicalize()) {
                 (Err(_), _) if path.is_symlink() => {
-                    Entry::Refused("it is a symbolic link that leads nowhere".to_owned())
+                    TreeEntry::Refused("it is a symbolic link that leads nowhere".to_owned())
                 }
                 (Err(error), _) => return Err(std::io::Error::other(error.to_string())),
                 (_, Err(error)) => return Err(error),
-                (_, Ok(real)) if !real.starts_with(root) => Entry::Refused("it leads outside the channel".to_owned()),
+                (_, Ok(real)) if !real.starts_with(root) => {
+                    TreeEntry::Refused("it leads outside the channel".to_owned())
+                }
                 // A checkout's configuration can hold the token that it was cloned with.
-                (_, Ok(real)) if is_in_git(&real) => Entry::Refused("it leads into git's own files".to_owned()),
+                (_, Ok(real)) if is_in_git(&real) => TreeEntry::Refused("it leads into git's own files".to_owned()),
                 (Ok(entry), _) if entry.file_type().is_dir() => {
                     if entry.path_is_symlink() && path.parent() == Some(&root.join("cluster/manifests")) {
                         walk.skip_current_dir();
@@ -85,7 +88,7 @@ impl Reader {
                     continue;
                 }
                 (Ok(entry), _) if entry.file_type().is_file() => read_file(path, &mut self.bytes)?,
-                _ => Entry::Refused("it is no regular file".to_owned()),
+                _ => TreeEntry::Refused("it is no regular file".to_owned()),
             };
             if found.is_ok_and(|entry| entry.file_type().is_dir()) {
                 walk.skip_current_dir();
@@ -96,7 +99,7 @@ impl Reader {
     }
 }
 
-fn read_file(path: &Path, total: &mut u64) -> std::io::Result<Entry> {
+fn read_file(path: &Path, total: &mut u64) -> std::io::Result<TreeEntry> {
     let mut bytes = Vec::new();
     let size = std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64;
     *total += size;
@@ -104,7 +107,7 @@ fn read_file(path: &Path, total: &mut u64) -> std::io::Result<Entry> {
         _ if *total > MAX_TREE_BYTES => {
             Err(std::io::Error::other(format!("it is larger than {} MiB", MAX_TREE_BYTES >> 20)))
         }
-        ..=MAX_FILE_BYTES => Ok(Entry::File(bytes.into())),
-        _ => Ok(Entry::too_large()),
+        ..=MAX_FILE_BYTES => Ok(TreeEntry::File(bytes.into())),
+        _ => Ok(TreeEntry::too_large()),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use async_trait::async_trait;
 use clm_core::cluster::ClusterId;
-use clm_core::registry::{Ending, Listing, Places, parse_file};
+use clm_core::registry::{FileEnding, Listing, Places, parse_file};
 use clm_engine::lock;
 use clm_engine::ports::{Error, Registry, Result};
 
@@ -18,13 +18,13 @@ pub struct FileRegistry {
 
 struct Accepted {
     bytes: Vec<u8>,
-    ending: Ending,
+    ending: FileEnding,
     listing: Listing,
     /// Read only when a fault needs it.
     places: Option<Places>,
 }
 
-fn accept(name: &str, bytes: Vec<u8>, before: Option<Ending>) -> Result<Accepted> {
+fn accept(name: &str, bytes: Vec<u8>, before: Option<FileEnding>) -> Result<Accepted> {
     let listing = parse_file(name, &bytes).map_err(Error::permanent)?;
     let ending = check_ending(name, &bytes, before, listing.may_be_cut)?;
     Ok(Accepted { bytes, ending, listing, places: None })
@@ -52,7 +52,7 @@ impl Registry for FileRegistry {
         Ok(lock(&self.last).insert(accepted).listing.clone())
     }
 
-    fn place(&self, cluster: &ClusterId, pool: Option<&str>) -> Option<String> {
+    fn location(&self, cluster: &ClusterId, pool: Option<&str>) -> Option<String> {
         let mut last = lock(&self.last);
         let Accepted { bytes, places, .. } = last.as_mut()?;
         let places = places.get_or_insert_with(|| Places::read(bytes).unwrap_or_default());

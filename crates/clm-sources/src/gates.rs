@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
-use clm_core::policy::{Check, Login};
+use clm_core::policy::{GateCheck, Login};
 use clm_engine::ports::{Error, Gates, Kind, Result, Tokens};
 use clm_engine::{Processes, TokenFile};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -77,7 +77,8 @@ async fn get(url: &str, query: &[(&str, &str)], login: Option<&Login>) -> Result
             Some((None, token)) => request.bearer_auth(token.expose()),
             Some((Some(username), password)) => request.basic_auth(username, Some(password.expose())),
         };
-        let (mut response, mut body) = (request.send().await?, Vec::new());
+        let mut response = request.send().await?;
+        let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await?.filter(|_| body.len() <= MOST_BYTES) {
             body.extend(chunk);
         }
@@ -173,12 +174,12 @@ impl Checker {
         }
     }
 
-    async fn ask(&self, gate: &Check, cluster: &Cluster, revision: &str) -> Result<()> {
+    async fn ask(&self, gate: &GateCheck, cluster: &Cluster, revision: &str) -> Result<()> {
         let result = match gate {
-            Check::Prometheus { url, query, min, max, login } => prometheus(url, query, *min, *max, login.as_ref())
+            GateCheck::Prometheus { url, query, min, max, login } => prometheus(url, query, *min, *max, login.as_ref())
                 .await
                 .map_err(|error| error.during(format_args!("the query {query}"))),
-            Check::Http { url, login } => {
+            GateCheck::Http { url, login } => {
                 let status = get(url, &[], login.as_ref()).await.map(|(status, _)| status);
                 status
                     .and_then(|status| {
@@ -186,7 +187,7 @@ impl Checker {
                     })
                     .map_err(|error| error.during("the HTTP check"))
             }
-            Check::Command { words, timeout } => self
+            GateCheck::Command { words, timeout } => self
                 .command(words, *timeout, &variables(cluster, revision))
                 .await
                 .map_err(|error| error.during("the command")),
@@ -198,23 +199,24 @@ impl Checker {
 #[async_trait]
 impl Gates for Checker {
     /// A request that comes out the same for several clusters is made once. A command runs for each.
-    async fn check(&self, gate: &Check, clusters: &[Arc<Cluster>], revision: &str) -> Result<()> {
+    async fn check(&self, gate: &GateCheck, clusters: &[Arc<Cluster>], revision: &str) -> Result<()> {
         let mut distinct = BTreeMap::new();
         for cluster in clusters {
             let variables = variables(cluster, revision);
             let (key, filled) = match gate {
-                Check::Prometheus { url, query, min, max, login } => {
-                    let (url, query) = (fill(url, &variables, in_url)?, fill(query, &variables, in_query)?);
+                GateCheck::Prometheus { url, query, min, max, login } => {
+                    let url = fill(url, &variables, in_url)?;
+                    let query = fill(query, &variables, in_query)?;
                     (
                         format!("{url} {query}"),
-                        Check::Prometheus { url, query, min: *min, max: *max, login: login.clone() },
+                        GateCheck::Prometheus { url, query, min: *min, max: *max, login: login.clone() },
                     )
                 }
-                Check::Http { url, login } => {
+                GateCheck::Http { url, login } => {
                     let url = fill(url, &variables, in_url)?;
-                    (url.clone(), Check::Http { url, login: login.clone() })
+                    (url.clone(), GateCheck::Http { url, login: login.clone() })
                 }
-                Check::Command { .. } => (cluster.id.to_string(), gate.clone()),
+                GateCheck::Command { .. } => (cluster.id.to_string(), gate.clone()),
             };
             distinct.entry(key).or_insert((filled, cluster));
         }

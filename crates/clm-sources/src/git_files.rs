@@ -54,7 +54,8 @@ impl GitRegistry {
 #[async_trait]
 impl Registry for GitRegistry {
     async fn list(&self) -> Result<Listing> {
-        let (name, bytes) = (self.file.name(), self.file.read().await?);
+        let name = self.file.name();
+        let bytes = self.file.read().await?;
         if let Some((_, listing)) = lock(&self.last).as_ref().filter(|(last, _)| *last == bytes) {
             return Ok(listing.clone());
         }
@@ -66,7 +67,7 @@ impl Registry for GitRegistry {
         Ok(listing)
     }
 
-    fn place(&self, cluster: &ClusterId, pool: Option<&str>) -> Option<String> {
+    fn location(&self, cluster: &ClusterId, pool: Option<&str>) -> Option<String> {
         let line = Places::read(&lock(&self.last).as_ref()?.0).ok()?.line(cluster.as_str(), pool)?;
         Some(format!("{}:{line}", self.file.name()))
     }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use async_trait::async_trait;
 use clm_core::policy::Policy;
-use clm_core::registry::Ending;
+use clm_core::registry::FileEnding;
 use clm_engine::lock;
 use clm_engine::ports::{Error, PolicySource, Result};
 
@@ -14,7 +14,7 @@ use crate::whole_file::{check_ending, confirm, read_stable};
 /// For a file that is read again and again. One that is cut off may still be a policy, without its freezes.
 pub struct WatchedPolicy {
     path: PathBuf,
-    last: Mutex<Option<(Vec<u8>, Ending)>>,
+    last: Mutex<Option<(Vec<u8>, FileEnding)>>,
 }
 
 impl WatchedPolicy {
@@ -26,7 +26,8 @@ impl WatchedPolicy {
 #[async_trait]
 impl PolicySource for WatchedPolicy {
     async fn policy(&self) -> Result<Policy> {
-        let (name, bytes) = (self.path.display().to_string(), read_stable(&self.path).await?);
+        let name = self.path.display().to_string();
+        let bytes = read_stable(&self.path).await?;
         let before = lock(&self.last).as_ref().filter(|(last, _)| *last != bytes).map(|(_, ending)| *ending);
         if before.is_some() {
             confirm(&self.path, &bytes).await?;

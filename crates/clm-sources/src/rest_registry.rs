@@ -100,7 +100,9 @@ fn value(record: &RawValue) -> Result<Value> {
 
 /// Counts before anything is built, by the mark that comes before each key and each value.
 fn has_too_many_values(json: &[u8]) -> bool {
-    let (mut values, mut objects, mut is_quoted) = (0, 0, false);
+    let mut values = 0;
+    let mut objects = 0;
+    let mut is_quoted = false;
     let mut bytes = json.iter().copied();
     while let Some(byte) = bytes.next() {
         match byte {
@@ -140,12 +142,14 @@ fn listing(records: &[u8], accounts: &[u8]) -> Result<Listing> {
     let accounts: Vec<Value> = items(ACCOUNTS, accounts)?.into_iter().map(value).collect::<Result<_>>()?;
     let accounts: BTreeMap<&str, &Value> =
         accounts.iter().filter_map(|account| Some((account["id"].as_str()?, account))).collect();
-    let (mut clusters, mut faults) = (Vec::new(), BTreeMap::new());
+    let mut clusters = Vec::new();
+    let mut faults = BTreeMap::new();
     for record in items(CLUSTERS, records)? {
         let (mut cluster, fault) = read(record)?;
         if let Some(account) = accounts.get(cluster.infrastructure_account.as_str()) {
             let text = |key: &str| account[key].as_str().unwrap_or_default().to_owned();
-            (cluster.owner, cluster.account_name) = (text("owner"), text("name"));
+            cluster.owner = text("owner");
+            cluster.account_name = text("name");
         }
         faults.extend(fault.map(|fault| (cluster.id.clone(), format!("cluster {}: {fault}", cluster.id))));
         clusters.push((format!("cluster {}", cluster.id), cluster));
@@ -208,7 +212,8 @@ mod tests {
 
     #[test]
     fn a_record_that_cannot_be_placed_fails_the_whole_listing() {
-        let (none, half) = (br#"{"items": []}"#, br#"{"items": [{"id": "a", "config_items": {"b": "\ud83d"}}]}"#);
+        let none = br#"{"items": []}"#;
+        let half = br#"{"items": [{"id": "a", "config_items": {"b": "\ud83d"}}]}"#;
         assert!(listing(half, none).is_err() && listing(none, half).is_err());
         let twice = listing(br#"{"items": [{"id": "a", "id": "b"}]}"#, none).unwrap();
         assert_eq!(twice.entries[0].cluster.id.as_str(), "b");

@@ -66,7 +66,8 @@ impl StateFile {
     /// Copies a state and its directory revisions to a folder that has no state yet. The old file is then renamed,
     /// so that it is never taken up a second time.
     pub fn move_folder(from: &Path, to: &Path) -> Result<()> {
-        let (old, new) = (Self::for_writing(from)?, Self::for_writing(to)?);
+        let old = Self::for_writing(from)?;
+        let new = Self::for_writing(to)?;
         private_folder(&to.join("revisions"))?;
         let copy = |from: &Path, to: &Path| replace_file(to, &std::fs::read(from)?);
         let copy_all = || {
@@ -108,7 +109,7 @@ impl StateFile {
 
 #[async_trait]
 impl StateStore for StateFile {
-    fn place(&self) -> String {
+    fn location(&self) -> String {
         self.path.display().to_string()
     }
 
@@ -132,7 +133,9 @@ impl StateStore for StateFile {
     async fn save(&self, bytes: &[u8]) -> Result<()> {
         self.check_writable()?;
         self.look_for_files();
-        let (path, bytes, known) = (self.path.clone(), bytes.to_vec(), self.known.clone());
+        let path = self.path.clone();
+        let bytes = bytes.to_vec();
+        let known = self.known.clone();
         blocking(move || {
             // The lock does not keep out a person who restores a backup.
             let mut known = lock(&known);
@@ -175,8 +178,8 @@ pub struct ReadOnly(pub Arc<dyn StateStore>);
 
 #[async_trait]
 impl StateStore for ReadOnly {
-    fn place(&self) -> String {
-        self.0.place()
+    fn location(&self) -> String {
+        self.0.location()
     }
 
     async fn load(&self) -> Result<Option<Vec<u8>>> {
@@ -240,7 +243,7 @@ mod tests {
         let store = StateFile::for_writing(folder.path()).unwrap();
         store.save(b"1").await.unwrap();
         store.save(b"2").await.unwrap();
-        std::fs::write(store.place(), "theirs").unwrap();
+        std::fs::write(store.location(), "theirs").unwrap();
         assert!(store.save(b"3").await.unwrap_err().message.contains("someone else"));
         assert_eq!(store.load().await.unwrap().unwrap(), b"theirs");
         store.save(b"3").await.unwrap();

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-use clm_core::registry::Ending;
+use clm_core::registry::FileEnding;
 use clm_core::yaml::{self, MAX_BYTES};
 use clm_engine::ports::{Error, Result};
 
@@ -17,7 +17,8 @@ const SETTLING: Duration = Duration::from_millis(300);
 /// The content of a file that is not being written.
 pub async fn read_stable(path: &Path) -> Result<Vec<u8>> {
     let read = || {
-        let (file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+        let file = std::fs::File::open(path)?;
+        let mut bytes = Vec::new();
         if (&file).take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)? > MAX_BYTES {
             return Err(std::io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
         }
@@ -43,11 +44,11 @@ pub async fn confirm(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 /// YAML that is cut off is often still YAML, with less in it. So a file must keep the ending that it had `before`.
-pub fn check_ending(name: &str, bytes: &[u8], before: Option<Ending>, may_be_cut: bool) -> Result<Ending> {
-    let ending = yaml::decode(bytes).map_or(Ending::MidLine, |text| Ending::of(&text));
+pub fn check_ending(name: &str, bytes: &[u8], before: Option<FileEnding>, may_be_cut: bool) -> Result<FileEnding> {
+    let ending = yaml::decode(bytes).map_or(FileEnding::MidLine, |text| FileEnding::of(&text));
     let lost = match before {
-        Some(Ending::Marker) if ending != Ending::Marker => "a line of `...`",
-        Some(Ending::LineBreak) if may_be_cut && ending == Ending::MidLine => "a line break",
+        Some(FileEnding::Marker) if ending != FileEnding::Marker => "a line of `...`",
+        Some(FileEnding::LineBreak) if may_be_cut && ending == FileEnding::MidLine => "a line break",
         _ => return Ok(ending),
     };
     let advice = format!("if it is whole, end it in {lost} again");

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clm_core::cluster::Cluster;
-use clm_core::policy::{Check, Policy};
+use clm_core::policy::{GateCheck, Policy};
 use clm_engine::Processes;
 use clm_engine::ports::Gates;
 use clm_lab::programs::{free_port, serve};
 use clm_sources::Checker;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-async fn check(gate: Check, id: &str) -> Result<(), String> {
+async fn check(gate: GateCheck, id: &str) -> Result<(), String> {
     let checker = Checker::new(Processes::new(1, Duration::from_secs(60)));
     checker
         .check(&gate, &[Arc::new(Cluster { id: id.into(), ..Cluster::default() })], "abc")
@@ -29,7 +29,7 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
         format!("{{url: 'http://127.0.0.1:{}', read_recent: true, required_matchers: {{store: far}}}}", free_port());
     let config = format!("scrape_configs: [{scrape}]\nremote_read: [{dead_store}]");
     std::fs::write(folder.path().join("prometheus.yml"), config).unwrap();
-    let query = |query: &str, min, max| Check::Prometheus {
+    let query = |query: &str, min, max| GateCheck::Prometheus {
         url: format!("http://{address}"),
         query: query.into(),
         min,
@@ -52,9 +52,9 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
         (query("up or up{store='far'}", None, None), Some("Prometheus warns")),
         (query("up{", None, None), Some("400")),
         (query("up[1m]", None, None), Some("matrix")),
-        (Check::Http { url: format!("http://{address}/-/ready"), login: None }, None),
-        (Check::Http { url: format!("http://{address}/${{revision}}"), login: None }, Some("404")),
-        (Check::Http { url: format!("http://{address}/${{clutser}}"), login: None }, Some("no variable")),
+        (GateCheck::Http { url: format!("http://{address}/-/ready"), login: None }, None),
+        (GateCheck::Http { url: format!("http://{address}/${{revision}}"), login: None }, Some("404")),
+        (GateCheck::Http { url: format!("http://{address}/${{clutser}}"), login: None }, Some("no variable")),
     ] {
         let result = check(gate.clone(), "aws:1").await;
         assert!(
@@ -66,7 +66,7 @@ async fn a_query_passes_only_with_data_within_its_bounds() {
 
 #[tokio::test]
 async fn a_command_is_told_its_cluster_and_has_a_timeout() {
-    let command = |script: &str, seconds| Check::Command {
+    let command = |script: &str, seconds| GateCheck::Command {
         words: ["sh", "-c", script].map(String::from).into(),
         timeout: Duration::from_secs(seconds),
     };

@@ -66,7 +66,7 @@ fn lacks_flag(flag: &str) -> Denial {
 }
 
 /// GitHub signs the body, and GitLab sends the secret.
-pub enum Proof {
+pub enum WebhookProof {
     Token,
     /// It is yet to be checked against the body.
     Signature {
@@ -79,7 +79,7 @@ fn unproven() -> Denial {
     (StatusCode::UNAUTHORIZED, "the signature or the token is missing or wrong".to_owned())
 }
 
-impl Proof {
+impl WebhookProof {
     pub fn check(&self, body: &[u8]) -> Result<(), Denial> {
         let Self::Signature { secret, signature } = self else { return Ok(()) };
         signer(secret, body).and_then(|mac| mac.verify_slice(signature).ok()).ok_or_else(unproven)
@@ -120,18 +120,18 @@ impl Access {
         holder.ok_or((StatusCode::FORBIDDEN, "this token has the role read, and cannot give orders".to_owned()))
     }
 
-    pub(crate) async fn webhook_proof(&self, headers: &HeaderMap) -> Result<Proof, Denial> {
+    pub(crate) async fn webhook_proof(&self, headers: &HeaderMap) -> Result<WebhookProof, Denial> {
         let path = self.webhook_secret_file.clone().ok_or_else(|| lacks_flag("--webhook-secret-file"))?;
         let secret = TokenFile(path).token(false).await.map_err(|_| {
             (StatusCode::FORBIDDEN, "the file of --webhook-secret-file is empty or cannot be read".to_owned())
         })?;
         if header(headers, "x-gitlab-token").is_some_and(|token| is_same(token, secret.expose())) {
-            return Ok(Proof::Token);
+            return Ok(WebhookProof::Token);
         }
         let signature = header(headers, "x-hub-signature-256").and_then(|value| value.strip_prefix("sha256="));
         match signature.and_then(|digits| hex::decode(digits).ok()) {
             Some(signature) if signature.len() == 32 => {
-                Ok(Proof::Signature { secret: secret.expose().to_owned(), signature })
+                Ok(WebhookProof::Signature { secret: secret.expose().to_owned(), signature })
             }
             _ => Err(unproven()),
         }
@@ -148,7 +148,7 @@ pub async fn holder(State(web): State<Web>, headers: HeaderMap) -> Response {
 pub async fn admit(State(web): State<Web>, request: Request, next: Next) -> Response {
     let (parts, body) = request.into_parts();
     let terms = if parts.uri.path() == WEBHOOK {
-        web.access.webhook_proof(&parts.headers).await.map(|proof| (LARGEST_PUSH, matches!(proof, Proof::Token)))
+        web.access.webhook_proof(&parts.headers).await.map(|proof| (LARGEST_PUSH, matches!(proof, WebhookProof::Token)))
     } else if parts.uri.path().starts_with("/api/v1/orders/") || parts.method == Method::POST {
         web.access.check_order(&parts.headers).map(|_| (LARGEST_ORDER, true))
     } else if let Err(denial) = web.access.check_reading(&parts.headers) {

@@ -48,7 +48,8 @@ struct Connection {
 }
 
 pub async fn serve(listener: TcpListener, routes: Router, certificate: Option<Arc<ServingCertificate>>) -> ! {
-    let (mut tasks, mut open) = (JoinSet::new(), Vec::new());
+    let mut tasks = JoinSet::new();
+    let mut open = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;
@@ -110,7 +111,8 @@ async fn answer(
     activity: watch::Sender<Activity>,
 ) {
     let service = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
-        let (routes, activity) = (routes.clone(), activity.clone());
+        let routes = routes.clone();
+        let activity = activity.clone();
         async move {
             activity.send_replace(Activity::from_now(true));
             let response = routes.oneshot(request).await;

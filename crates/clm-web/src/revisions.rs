@@ -88,7 +88,8 @@ fn summary(release: &Release, orders: &Orders) -> Value {
 
 pub async fn list(State(web): State<Web>, Query(Page { limit }): Query<Page>) -> Json<Value> {
     let snapshot = web.controller.status.borrow().clone();
-    let (tally, orders) = (Tally::of(&snapshot), Orders(snapshot.orders.clone()));
+    let tally = Tally::of(&snapshot);
+    let orders = Orders(snapshot.orders.clone());
     let entry = |release: &Release| {
         let mut entry = summary(release, &orders);
         entry["clusters"] = json!(tally.counts(release, &snapshot.releases.including(release)));

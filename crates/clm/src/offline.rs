@@ -63,7 +63,8 @@ pub async fn render_cluster(
     facts: &FactsFile,
     show_secrets: bool,
 ) -> Result<Rendering> {
-    let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
+    let provisioner = &survey.wiring.provisioner;
+    let request = survey.request(entry).await?;
     let mut task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
     task.is_quiet = true;
     let secrets = Secrets { is_masked: !show_secrets, ..provisioner.secrets(&task) };
@@ -97,7 +98,7 @@ pub async fn render_cluster(
     warnings.extend(early.findings.warnings);
     for pool in &entry.cluster.node_pools {
         for fault in faults.iter_mut().filter(|fault| fault.code == FaultCode::MissingProfile(pool.name.clone())) {
-            let place = survey.wiring.registry.place(&entry.cluster.id, Some(&pool.name));
+            let place = survey.wiring.registry.location(&entry.cluster.id, Some(&pool.name));
             fault.message.insert_str(0, &place.map(|place| format!("at {place}, ")).unwrap_or_default());
         }
     }

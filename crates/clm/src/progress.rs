@@ -60,7 +60,8 @@ fn bar(row: &Row) -> ProgressBar {
 }
 
 async fn show(task: &Task, title: &str) -> Infallible {
-    let (mut bars, mut lines) = (BTreeMap::new(), BTreeMap::<String, (String, Instant)>::new());
+    let mut bars = BTreeMap::new();
+    let mut lines = BTreeMap::<String, (String, Instant)>::new();
     loop {
         tokio::time::sleep(Duration::from_millis(200)).await;
         let rows = rows(title, &task.progress.get());

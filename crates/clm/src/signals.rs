@@ -6,8 +6,9 @@ use tokio_util::sync::CancellationToken;
 
 /// The first signal cancels the token. A second one ends the process at once, which is safe at any moment.
 pub fn on_signal() -> Result<CancellationToken> {
-    let (mut term, mut interrupt, mut quit) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
+    let mut term = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut quit = signal(SignalKind::quit())?;
     let token = CancellationToken::new();
     let stop = token.clone();
     tokio::spawn(async move {

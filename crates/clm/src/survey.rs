@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clm_core::cluster::{Cluster, Lifecycle};
 use clm_core::registry::{Entry, Listing};
 use clm_engine::ports::{Error, Kind};
-use clm_engine::update::Request;
+use clm_engine::update::UpdateRequest;
 
 use crate::wiring::Wiring;
 
@@ -55,7 +55,7 @@ impl Survey {
     }
 
     /// For no revision.
-    pub fn bare_request(&self, Entry { cluster, fault }: &Entry) -> Result<Request> {
+    pub fn bare_request(&self, Entry { cluster, fault }: &Entry) -> Result<UpdateRequest> {
         fault.iter().try_for_each(|fault| Err(anyhow!("{fault}")))?;
         let account = self
             .all
@@ -63,7 +63,7 @@ impl Survey {
             .filter(|other| other.infrastructure_account == cluster.infrastructure_account)
             .cloned()
             .collect();
-        Ok(Request {
+        Ok(UpdateRequest {
             cluster: Arc::new(cluster.clone()),
             account,
             revision: String::new(),
@@ -78,22 +78,23 @@ impl Survey {
     }
 
     /// For the head of the cluster's channel.
-    pub async fn request(&self, entry: &Entry) -> Result<Request> {
+    pub async fn request(&self, entry: &Entry) -> Result<UpdateRequest> {
         self.request_on(entry, &[]).await
     }
 
     /// The same, with other channels in some sources, which are given by name.
-    pub async fn request_on(&self, entry: &Entry, channels: &[(String, String)]) -> Result<Request> {
-        let (sources, request) = (&self.wiring.provisioner.sources, self.bare_request(entry)?);
+    pub async fn request_on(&self, entry: &Entry, channels: &[(String, String)]) -> Result<UpdateRequest> {
+        let sources = &self.wiring.provisioner.sources;
+        let request = self.bare_request(entry)?;
         let track = sources.track(&entry.cluster).and_then(|track| sources.switch(&track, channels));
         let placed = |error: Error| {
             let is_unknown = error.kind == Kind::Permanent && channels.is_empty();
-            match is_unknown.then(|| self.wiring.registry.place(&entry.cluster.id, None)).flatten() {
+            match is_unknown.then(|| self.wiring.registry.location(&entry.cluster.id, None)).flatten() {
                 Some(place) => error.during(place),
                 None => error,
             }
         };
         let revision = sources.resolve(&track.map_err(|fault| anyhow!(fault))?).await.map_err(placed)?;
-        Ok(Request { revision: revision.id, ..request })
+        Ok(UpdateRequest { revision: revision.id, ..request })
     }
 }

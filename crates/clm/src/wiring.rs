@@ -172,7 +172,8 @@ impl Inputs {
     fn sources(&self, processes: &Processes, archive: Archive) -> Result<(Sources, Option<Repository>)> {
         let ssh_key = self.ssh_private_key_path.clone().filter(|path| !path.as_os_str().is_empty());
         let options = GitOptions { workdir: self.workdir(), ssh_key, processes: processes.clone() };
-        let (mut sources, mut repository) = (Sources(Vec::new()), None);
+        let mut sources = Sources(Vec::new());
+        let mut repository = None;
         for SourceFlag { name, is_git, place } in self.source_flags()? {
             ensure!(sources.0.iter().all(|(other, _)| *other != name), "two config sources are named {name}");
             ensure!(is_git || Path::new(&place).is_dir(), "config source {name}: {place} is not a directory");
@@ -213,8 +214,9 @@ impl Inputs {
             options.remove_volumes = updates.remove_volumes;
             options.decommission_timeout = Some(updates.decommission_timeout);
             options.roll = RollSettings { strategy: updates.update_strategy, ..RollSettings::default() };
-            (options.drain, options.apply_only, options.own_node) =
-                (updates.drain.settings(), updates.apply_only, updates.node_name.clone());
+            options.drain = updates.drain.settings();
+            options.apply_only = updates.apply_only;
+            options.own_node = updates.node_name.clone();
         }
         let connector = KubeConnector {
             kubeconfig: self.kubeconfig.clone().map(KubeconfigFile::new),

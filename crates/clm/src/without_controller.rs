@@ -36,7 +36,8 @@ impl Stored {
 async fn read(store: std::sync::Arc<dyn StateStore>) -> Result<Stored> {
     let peers = store.peers().await.context("cannot read the state of the other controllers")?;
     let state_cell = StateCell::open(store).await?;
-    let (mut orders, mut ids) = (state_cell.state().orders.clone(), Vec::new());
+    let mut orders = state_cell.state().orders.clone();
+    let mut ids = Vec::new();
     for peer in peers {
         let state = State::decode(&peer.bytes).map_err(anyhow::Error::msg).context(peer.name)?;
         orders.extend(state.orders);

@@ -100,7 +100,8 @@ impl<'a> Parser<'a> {
             } else if self.eat_word("else") {
                 return Ok((nodes, Stop::Else));
             } else if self.depth == 0 && self.eat_word("define") {
-                let (line, name) = (self.line(), self.template_name()?);
+                let line = self.line();
+                let name = self.template_name()?;
                 self.close("the name")?;
                 self.definition(name, line)?;
             } else {
@@ -111,7 +112,8 @@ impl<'a> Parser<'a> {
     }
 
     fn action(&mut self) -> Result<Node, Error> {
-        let (line, scope) = (self.line(), self.variables.len());
+        let line = self.line();
+        let scope = self.variables.len();
         let word = match self.peek(0) {
             Some(Kind::Word(word @ ("if" | "with" | "range" | "template" | "block" | "break" | "continue"))) => *word,
             _ => return self.closed_pipeline(1).map(Node::Action),

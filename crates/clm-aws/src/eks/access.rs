@@ -64,9 +64,10 @@ impl Signer {
         let credentials =
             self.credentials.provide_credentials().await.map_err(|error| Error::chain(Kind::Transient, &error))?;
         let end = credentials.expiry().map_or(now + LIFETIME, |expiry| expiry.min(now + LIFETIME));
-        let (identity, mut settings) = (credentials.into(), SigningSettings::default());
-        (settings.signature_location, settings.expires_in) =
-            (SignatureLocation::QueryParams, Some(Duration::from_secs(60)));
+        let identity = credentials.into();
+        let mut settings = SigningSettings::default();
+        settings.signature_location = SignatureLocation::QueryParams;
+        settings.expires_in = Some(Duration::from_secs(60));
         let parameters = v4::SigningParams::builder()
             .identity(&identity)
             .region(&self.region)

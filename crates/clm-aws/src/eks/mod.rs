@@ -2,15 +2,16 @@
 
 mod access;
 
-pub use access::describe;
 use async_trait::async_trait;
 use aws_sdk_eks::types as sdk;
-use clm_core::eks::addons::{Addon, Offer};
+use clm_core::eks::addons::{EksAddon, Offer};
 use clm_core::eks::node_groups::{Image, LaunchTemplate, NodeGroup};
-use clm_core::eks::{Change, EksCluster, Health, Insight, Progress, State};
+use clm_core::eks::{EksChange, EksCluster, EksHealth, EksProgress, EksState, Insight};
 use clm_core::kube_version::KubeVersion;
 use clm_core::list_briefly;
 use clm_engine::ports::{Eks, Error, Result};
+
+pub use access::describe;
 
 use crate::account::Account;
 use crate::errors::Fault;
@@ -25,25 +26,25 @@ fn found<T, E: Fault>(answer: std::result::Result<T, E>) -> Result<Option<T>> {
 }
 
 /// Clusters, add-ons and node groups have the same words for their status.
-fn health<'a>(status: Option<&str>, issues: impl Iterator<Item = Option<&'a str>>) -> Health {
+fn health<'a>(status: Option<&str>, issues: impl Iterator<Item = Option<&'a str>>) -> EksHealth {
     let status = status.unwrap_or("of unknown status");
     let state = match status {
-        "ACTIVE" => State::Active,
-        "CREATING" | "UPDATING" | "PENDING" => State::Busy,
-        "UPDATE_FAILED" => State::UpdateFailed,
-        _ => State::Unwell,
+        "ACTIVE" => EksState::Active,
+        "CREATING" | "UPDATING" | "PENDING" => EksState::Busy,
+        "UPDATE_FAILED" => EksState::UpdateFailed,
+        _ => EksState::Unwell,
     };
     let issues = list_briefly(issues.flatten());
-    Health { state, description: if issues.is_empty() { status.to_owned() } else { format!("{status}: {issues}") } }
+    EksHealth { state, description: if issues.is_empty() { status.to_owned() } else { format!("{status}: {issues}") } }
 }
 
 fn version(text: Option<&str>) -> Result<KubeVersion> {
     text.unwrap_or_default().parse().map_err(Error::permanent)
 }
 
-fn addon(addon: sdk::Addon) -> Addon {
+fn addon(addon: sdk::Addon) -> EksAddon {
     let issues = addon.health().map(sdk::AddonHealth::issues).unwrap_or_default();
-    Addon {
+    EksAddon {
         name: text(addon.addon_name()),
         version: text(addon.addon_version()),
         health: health(addon.status().map(sdk::AddonStatus::as_str), issues.iter().map(sdk::AddonIssue::message)),
@@ -97,7 +98,7 @@ impl Eks for Account {
         }))
     }
 
-    async fn eks_addons(&self, cluster: &str) -> Result<Vec<Addon>> {
+    async fn eks_addons(&self, cluster: &str) -> Result<Vec<EksAddon>> {
         let names = self.clients.eks.list_addons().cluster_name(cluster).into_paginator().items().send();
         let mut addons = Vec::new();
         for name in names.try_collect().await.map_err(Fault::into_error)? {
@@ -144,14 +145,14 @@ impl Eks for Account {
         Ok(pages.try_collect().await.map_err(Fault::into_error)?.iter().filter_map(insight).collect())
     }
 
-    async fn start_update(&self, cluster: &str, change: &Change, token: &str) -> Result<String> {
+    async fn start_update(&self, cluster: &str, change: &EksChange, token: &str) -> Result<String> {
         let client = aws_sdk_eks::Client::new(&self.writing);
         let update = match change {
-            Change::ControlPlane { to, .. } => {
+            EksChange::ControlPlane { to, .. } => {
                 let request = client.update_cluster_version().name(cluster).version(to.to_string());
                 request.client_request_token(token).send().await.map_err(Fault::into_error)?.update
             }
-            Change::Addon { addon, to } => {
+            EksChange::Addon { addon, to } => {
                 let request = client
                     .update_addon()
                     .cluster_name(cluster)
@@ -162,7 +163,7 @@ impl Eks for Account {
                     .set_configuration_values(addon.configuration.clone());
                 request.client_request_token(token).send().await.map_err(Fault::into_error)?.update
             }
-            Change::NodeGroup { name, to } => {
+            EksChange::NodeGroup { name, to } => {
                 let template = |it: &LaunchTemplate| {
                     sdk::LaunchTemplateSpecification::builder().id(&it.id).version(&it.version).build()
                 };
@@ -179,22 +180,22 @@ impl Eks for Account {
         update.and_then(|update| update.id).ok_or(Error::transient("the answer lacks the update's id"))
     }
 
-    async fn update_progress(&self, cluster: &str, change: &Change, id: &str) -> Result<Progress> {
+    async fn update_progress(&self, cluster: &str, change: &EksChange, id: &str) -> Result<EksProgress> {
         let request = self.clients.eks.describe_update().name(cluster).update_id(id);
         let request = match change {
-            Change::ControlPlane { .. } => request,
-            Change::Addon { addon, .. } => request.addon_name(&addon.name),
-            Change::NodeGroup { name, .. } => request.nodegroup_name(name),
+            EksChange::ControlPlane { .. } => request,
+            EksChange::Addon { addon, .. } => request.addon_name(&addon.name),
+            EksChange::NodeGroup { name, .. } => request.nodegroup_name(name),
         };
         let update = found(request.send().await)?.and_then(|answer| answer.update);
         let update = update.ok_or(Error::transient(format!("EKS does not show the update {id}")))?;
         Ok(match update.status() {
-            Some(sdk::UpdateStatus::Successful) => Progress::Succeeded,
-            Some(sdk::UpdateStatus::Cancelled) => Progress::Failed("it was cancelled".to_owned()),
+            Some(sdk::UpdateStatus::Successful) => EksProgress::Succeeded,
+            Some(sdk::UpdateStatus::Cancelled) => EksProgress::Failed("it was cancelled".to_owned()),
             Some(sdk::UpdateStatus::Failed) => {
-                Progress::Failed(list_briefly(update.errors().iter().map(describe_error)))
+                EksProgress::Failed(list_briefly(update.errors().iter().map(describe_error)))
             }
-            _ => Progress::Running,
+            _ => EksProgress::Running,
         })
     }
 }

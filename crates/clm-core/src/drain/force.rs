@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::verdict::siblings_settle_at;
-use super::{Action, Cause, DrainPass};
+use super::{Cause, DrainAction, DrainPass};
 use crate::time;
 use crate::workload::{Budget, Pod};
 
@@ -45,13 +45,13 @@ impl Forcing {
         siblings.settle_at = fresh.or(siblings.settle_at);
         if may_ask && pass.alarm.reached(due) {
             if fresh.is_some_and(|settle_at| settle_at <= now) {
-                if pass.ask(pod, |pod| Action::Force { pod, cause: cause.clone() }) {
+                if pass.ask(pod, |pod| DrainAction::Force { pod, cause: cause.clone() }) {
                     self.last_forced = Some(now);
                 }
             } else if siblings.listed.is_none_or(|at| pass.alarm.elapsed(at, settings.poll_interval)) {
                 let budgets = pass.budgets(pod).unwrap_or_default().iter().filter(|budget| budget.covers(pod));
                 let selectors = budgets.filter_map(|budget: &Budget| budget.selector.clone()).collect();
-                if pass.ask(pod, |pod| Action::ListSiblings { pod, selectors }) {
+                if pass.ask(pod, |pod| DrainAction::ListSiblings { pod, selectors }) {
                     siblings.listed = Some(now);
                 }
             }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use report::{Blocker, Cause, DrainStage, Report};
+pub use report::{Blocker, Cause, DrainReport, DrainStage};
 pub use verdict::{Forecast, forecast, losses, must_leave};
 
 use crate::node::Node;
@@ -31,7 +31,7 @@ pub struct DrainOrder {
     pub node: Node,
     pub settings: DrainSettings,
     pub protections: Protections,
-    pub scope: Scope,
+    pub scope: DrainScope,
     /// A workload whose replacements have stalled is waited for beyond `ready_timeout`. A roll's health check decides.
     pub awaits_workloads: bool,
     /// From then on no workload is waited for, since the machine is about to end anyway.
@@ -41,7 +41,7 @@ pub struct DrainOrder {
 impl DrainOrder {
     pub fn new(node: Node, settings: DrainSettings) -> Self {
         let protections = Protections::default();
-        Self { node, settings, protections, scope: Scope::All, awaits_workloads: false, hurry_at: None }
+        Self { node, settings, protections, scope: DrainScope::All, awaits_workloads: false, hurry_at: None }
     }
 
     /// The machine ends after the drain.
@@ -83,7 +83,7 @@ impl Protections {
 /// Which of the node's pods may go now.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Scope {
+pub enum DrainScope {
     #[default]
     All,
     /// By UID.
@@ -107,7 +107,7 @@ pub struct DrainInput<'a> {
 
 /// Each is answered with [`DrainPlanner::record`].
 #[derive(Debug, Clone, PartialEq)]
-pub enum Action {
+pub enum DrainAction {
     Evict(Pod),
     /// Read the spec of its workload.
     ReadWorkload(Pod),
@@ -135,7 +135,7 @@ pub enum Action {
     },
 }
 
-impl Action {
+impl DrainAction {
     /// The pod that it takes down or replaces, if any.
     pub fn victim(&self) -> Option<&Pod> {
         match self {
@@ -183,9 +183,9 @@ pub enum Answer {
 
 #[derive(Debug, Default)]
 pub struct DrainDecision {
-    pub actions: Vec<Action>,
+    pub actions: Vec<DrainAction>,
     /// One for each order.
-    pub reports: Vec<Report>,
+    pub reports: Vec<DrainReport>,
     /// The namespaces whose pods have to be watched, to count those of a workload.
     pub namespaces: BTreeSet<String>,
     /// Each is given once.
@@ -224,7 +224,7 @@ impl<'a> DrainPass<'a> {
     }
 
     /// Sends a request about the pod, unless too many are under way. True if it does.
-    fn ask(&mut self, pod: &Pod, action: impl FnOnce(Pod) -> Action) -> bool {
+    fn ask(&mut self, pod: &Pod, action: impl FnOnce(Pod) -> DrainAction) -> bool {
         let is_sent = self.pace.ask(&pod.uid);
         if is_sent {
             self.decision.actions.push(action(pod.clone()));
@@ -253,19 +253,19 @@ impl DrainPlanner {
         }
         for pod in self.workloads.left_behind(input.orders, &mut alarm) {
             if !self.pace.is_asking(&pod.uid) && self.pace.ask(&pod.uid) {
-                decision.actions.push(Action::Reattach(pod));
+                decision.actions.push(DrainAction::Reattach(pod));
             }
         }
         DrainDecision { wake_at: alarm.next, ..decision }
     }
 
-    pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {
+    pub fn record(&mut self, action: &DrainAction, answer: Answer, now: Timestamp) {
         if let Some(pod) = action.pod() {
             self.pace.answered(&pod.uid, &answer, now);
             self.workloads.record(action, pod, &answer, now);
         }
         let node = match action {
-            Action::ListVolumes { node, .. } => Some(node),
+            DrainAction::ListVolumes { node, .. } => Some(node),
             _ => action.pod().map(|pod| &pod.node),
         };
         if let Some(drain) = node.and_then(|node| self.nodes.get_mut(node)) {

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use super::force::{Forcing, Siblings};
 use super::verdict::{Verdict, judge, losses, must_leave};
-use super::workloads::{Admission, WorkloadPass};
-use super::{Action, Answer, Blocker, Cause, DrainOrder, DrainPass, DrainStage, Report, Scope};
+use super::workloads::{Permission, WorkloadPass};
+use super::{Answer, Blocker, Cause, DrainAction, DrainOrder, DrainPass, DrainReport, DrainScope, DrainStage};
 use crate::node::{Node, Readiness};
 use crate::time;
 use crate::workload::{Budget, Pod};
@@ -71,14 +71,14 @@ impl Drain {
         Self { uid: node.uid.clone(), started, progressed: now, forcing, ..Self::default() }
     }
 
-    pub fn advance(&mut self, pass: &mut DrainPass, workloads: &mut WorkloadPass) -> Report {
+    pub fn advance(&mut self, pass: &mut DrainPass, workloads: &mut WorkloadPass) -> DrainReport {
         let DrainOrder { node, settings, scope, .. } = pass.order;
         let deadline = time::after(self.started, settings.timeout);
-        let mut report = Report::new(&node.name, self.started, deadline);
+        let mut report = DrainReport::new(&node.name, self.started, deadline);
         let denial = self.denial.clone().or(pass.input.denial.map(|words| ("any pod".to_owned(), words.to_owned())));
         if let Some((pod, message)) = denial {
             let blockers = vec![Blocker::new(pod, Cause::Refused { message }, self.started)];
-            return Report {
+            return DrainReport {
                 stage: DrainStage::Forbidden,
                 pods_left: self.pods.len(),
                 pods_gone: self.gone,
@@ -91,7 +91,7 @@ impl Drain {
         if pass.order.protections.annotated_nodes && marks::is_protected(node) {
             let left: Vec<String> = all.into_iter().flatten().filter(|pod| must_leave(pod)).map(Pod::path).collect();
             let named = if left.is_empty() { vec!["any pod".to_owned()] } else { left.clone() };
-            return Report {
+            return DrainReport {
                 stage: if overdue { DrainStage::TimedOut } else { DrainStage::Evicting },
                 blockers: named.into_iter().map(|pod| Blocker::new(pod, Cause::DoNotDisrupt, self.started)).collect(),
                 stalled_since: Some(self.started),
@@ -104,9 +104,9 @@ impl Drain {
 
         let ordinary_left = left.iter().any(|pod| !pod.critical);
         let is_due = |pod: &&Pod| match scope {
-            Scope::All => !(pod.critical && ordinary_left),
-            Scope::OnePod(uid) => pod.uid == *uid,
-            Scope::Nothing => false,
+            DrainScope::All => !(pod.critical && ordinary_left),
+            DrainScope::OnePod(uid) => pod.uid == *uid,
+            DrainScope::Nothing => false,
         };
         let due: Vec<&Pod> = left.iter().copied().filter(is_due).collect();
         report.blockers = due.iter().filter_map(|pod| self.serve(pod, overdue, pass, workloads)).collect();
@@ -125,7 +125,12 @@ impl Drain {
         let stalls =
             |blocker: &&Blocker| blocker.until.is_none() && !matches!(blocker.cause, Cause::Terminating { .. });
         let has_stalled = !due.is_empty() && report.blockers.iter().filter(stalls).count() == due.len();
-        Report { pods_left: left.len(), pods_gone: self.gone, stalled_since: has_stalled.then_some(moved), ..report }
+        DrainReport {
+            pods_left: left.len(),
+            pods_gone: self.gone,
+            stalled_since: has_stalled.then_some(moved),
+            ..report
+        }
     }
 
     /// The pods that keep the node from being drained.
@@ -220,7 +225,7 @@ impl Drain {
         if protections.local_volumes && !pod.claims.is_empty() {
             let Some(volumes) = tracked.local_volumes.clone() else {
                 if may_ask {
-                    pass.ask(pod, Action::ListLocalVolumes);
+                    pass.ask(pod, DrainAction::ListLocalVolumes);
                 }
                 return refused.map(blocker);
             };
@@ -234,14 +239,14 @@ impl Drain {
             Verdict::Costs(budget) => Some(budget),
         };
         match workloads.admit(pod, budget, may_ask, self.started, pass) {
-            Admission::Granted => {}
-            Admission::Pending => return refused.map(blocker),
-            Admission::Blocked { cause, until } => return Some(Blocker { until: Some(until), ..blocker(cause) }),
+            Permission::Granted => {}
+            Permission::Pending => return refused.map(blocker),
+            Permission::Blocked { cause, until } => return Some(Blocker { until: Some(until), ..blocker(cause) }),
         }
         let closed_budget = budget.filter(|budget| budget.allowed <= 0 || !budget.observed);
         if closed_budget.is_some() && !pod.ready && tracked.was_tried && marks::is_quarantined(node) {
             if may_ask {
-                pass.ask(pod, Action::Discard);
+                pass.ask(pod, DrainAction::Discard);
             }
             return refused.map(blocker);
         }
@@ -306,12 +311,12 @@ impl Drain {
             volumes.asking = true;
             let staying = all.iter().filter(|pod| pod.stays());
             let except = staying.flat_map(|pod| pod.claims.iter().map(|claim| (pod.namespace.clone(), claim.clone())));
-            pass.decision.actions.push(Action::ListVolumes { node: node.name.clone(), except: except.collect() });
+            pass.decision.actions.push(DrainAction::ListVolumes { node: node.name.clone(), except: except.collect() });
         }
         DrainStage::Detaching
     }
 
-    pub fn record(&mut self, action: &Action, answer: Answer, now: Timestamp) {
+    pub fn record(&mut self, action: &DrainAction, answer: Answer, now: Timestamp) {
         let Some(pod) = action.pod() else {
             self.volumes.asking = false;
             self.volumes.listed = Some(now);
@@ -321,16 +326,17 @@ impl Drain {
             return;
         };
         let Some(tracked) = self.pods.get_mut(&pod.uid) else { return };
-        let removes_pod = matches!(action, Action::Evict(_) | Action::Force { .. } | Action::Discard(_));
+        let removes_pod = matches!(action, DrainAction::Evict(_) | DrainAction::Force { .. } | DrainAction::Discard(_));
         // For these, a plain no is an answer that the workload goes on with.
-        let is_optional = matches!(action, Action::ReadWorkload(_) | Action::CheckSurge(_) | Action::Detach(_));
+        let is_optional =
+            matches!(action, DrainAction::ReadWorkload(_) | DrainAction::CheckSurge(_) | DrainAction::Detach(_));
         tracked.refusal = None;
         match answer {
             Answer::Accepted | Answer::Gone if removes_pod => {
                 tracked.leaving_since.get_or_insert(now);
                 self.progressed = now;
             }
-            Answer::Forbidden(message) if matches!(action, Action::Evict(_)) => {
+            Answer::Forbidden(message) if matches!(action, DrainAction::Evict(_)) => {
                 self.denial = Some((pod.path(), message))
             }
             Answer::Forbidden(_) | Answer::Impossible(_) if is_optional => {}
@@ -371,5 +377,5 @@ fn evict(pod: &Pod, pass: &mut DrainPass) {
     if !losses.is_empty() {
         pass.warn(&format!("{} loses", pod.uid), || format!("evicting pod {}: {}", pod.path(), losses.join(", and ")));
     }
-    pass.decision.actions.push(Action::Evict(pod.clone()));
+    pass.decision.actions.push(DrainAction::Evict(pod.clone()));
 }

@@ -9,7 +9,7 @@ use crate::list_briefly;
 use crate::workload::Budget;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct DrainReport {
     pub node: String,
     pub stage: DrainStage,
     pub started: Timestamp,
@@ -189,7 +189,7 @@ impl fmt::Display for Cause {
     }
 }
 
-impl Report {
+impl DrainReport {
     /// Of a drain whose pods are not known yet.
     pub fn new(node: &str, started: Timestamp, deadline: Timestamp) -> Self {
         Self {
@@ -210,7 +210,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for DrainReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { node, pods_left, .. } = self;
         let pods = if *pods_left == 1 { "pod" } else { "pods" };

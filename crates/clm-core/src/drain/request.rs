@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Blocker, Cause, DrainOrder, DrainStage, Report, Scope};
+use super::{Blocker, Cause, DrainOrder, DrainReport, DrainScope, DrainStage};
 use crate::node::{Node, NodePatch};
 use crate::settings::DrainSettings;
 use crate::time::{self, Alarm};
@@ -28,7 +28,7 @@ pub struct DrainRequest {
     /// The drain's settings, as config items.
     items: Strings,
     #[serde(default)]
-    scope: Scope,
+    scope: DrainScope,
     /// The controller decides whether a workload that has stalled is passed by, and has not said yes.
     #[serde(default)]
     awaits_workloads: bool,
@@ -58,8 +58,9 @@ impl DrainRequest {
 
     /// It holds only while the controller keeps the Node cordoned.
     pub fn on(node: &Node) -> Option<Self> {
-        let grant: Self = serde_json::from_str(node.annotations.get(marks::GRANT)?).ok()?;
-        ((1..=FORMAT).contains(&grant.format) && grant.uid == node.uid && marks::is_draining(node)).then_some(grant)
+        let request: Self = serde_json::from_str(node.annotations.get(marks::GRANT)?).ok()?;
+        ((1..=FORMAT).contains(&request.format) && request.uid == node.uid && marks::is_draining(node))
+            .then_some(request)
     }
 
     pub fn order(&self, node: &Node) -> Option<DrainOrder> {
@@ -79,14 +80,14 @@ impl DrainRequest {
 /// The agent's account of a drain.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AgentReport {
-    report: Report,
+    report: DrainReport,
     stalled_since: Option<Timestamp>,
     /// Why its last termination failed.
     pub refusal: Option<String>,
 }
 
 impl AgentReport {
-    pub fn new(mut report: Report, refusal: Option<String>) -> Self {
+    pub fn new(mut report: DrainReport, refusal: Option<String>) -> Self {
         report.blockers.sort_by_key(|blocker| blocker.cause.is_lasting());
         report.blockers.truncate(MOST_BLOCKERS);
         let stalled_since = report.stalled_since.take();
@@ -98,8 +99,8 @@ impl AgentReport {
         (account.report.node == node.name).then_some(account)
     }
 
-    pub fn report(self) -> Report {
-        Report { stalled_since: self.stalled_since, ..self.report }
+    pub fn report(self) -> DrainReport {
+        DrainReport { stalled_since: self.stalled_since, ..self.report }
     }
 
     pub fn put_on(&self, node: &Node) -> Option<NodePatch> {
@@ -120,7 +121,7 @@ impl AgentDrains {
     pub fn request(orders: impl Iterator<Item = DrainOrder>, patches: &mut Vec<NodePatch>) {
         for order in orders {
             let earlier = DrainRequest::on(&order.node);
-            let is_needed = earlier.is_some() || order.scope != Scope::Nothing;
+            let is_needed = earlier.is_some() || order.scope != DrainScope::Nothing;
             if is_needed && patches.iter().all(|patch| patch.name != order.node.name) {
                 let termination = earlier.and_then(|request| request.terminate);
                 patches.extend(DrainRequest::new(&order).with(termination).put_on(&order.node));
@@ -129,7 +130,7 @@ impl AgentDrains {
     }
 
     /// The agent's report on each Node that has a request, or one in its place while it gives none in time.
-    pub fn reports(&mut self, nodes: &[Node], now: Timestamp) -> Vec<Report> {
+    pub fn reports(&mut self, nodes: &[Node], now: Timestamp) -> Vec<DrainReport> {
         let orders: Vec<DrainOrder> = nodes.iter().filter_map(|node| DrainRequest::on(node)?.order(node)).collect();
         self.asked.retain(|uid, _| orders.iter().any(|order| order.node.uid == *uid));
         let mut alarm = Alarm::at(now);
@@ -147,11 +148,11 @@ impl AgentDrains {
     }
 }
 
-fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, alarm: &mut Alarm) -> Report {
+fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, alarm: &mut Alarm) -> DrainReport {
     let started = marks::time(node, marks::DRAIN_START).unwrap_or(asked);
     let deadline = time::after(asked, SILENCE).min(time::after(started, settings.timeout));
     let mut report =
-        AgentReport::on(node).map_or_else(|| Report::new(&node.name, started, deadline), AgentReport::report);
+        AgentReport::on(node).map_or_else(|| DrainReport::new(&node.name, started, deadline), AgentReport::report);
     // An agent that lives says so itself at the deadline.
     let end =
         if report.stage == DrainStage::Starting { report.deadline } else { time::after(report.deadline, SILENCE) };
@@ -168,7 +169,7 @@ fn report_on(DrainOrder { node, settings, .. }: &DrainOrder, asked: Timestamp, a
 mod tests {
     use super::*;
 
-    fn granted(text: &str) -> Node {
+    fn requested(text: &str) -> Node {
         let annotations = [(marks::OWNED, "cordon,draining"), (marks::GRANT, text)];
         let annotations = annotations.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
         Node { uid: "1".to_owned(), unschedulable: true, annotations, ..Node::default() }
@@ -178,19 +179,20 @@ mod tests {
     fn format_1_is_read_and_holds_only_on_its_own_cordoned_node() {
         let text = r#"{"format":1,"uid":"1","items":{"drain_force":"true"},
             "terminate":{"decrement":true,"until":"2027-03-01T00:00:00Z"}}"#;
-        let (node, grant) = (granted(text), DrainRequest::on(&granted(text)).unwrap());
-        assert!(grant.order(&node).unwrap().settings.force && grant.terminate.unwrap().decrement);
+        let node = requested(text);
+        let request = DrainRequest::on(&requested(text)).unwrap();
+        assert!(request.order(&node).unwrap().settings.force && request.terminate.unwrap().decrement);
         assert_eq!(DrainRequest::on(&Node { uid: "2".to_owned(), ..node.clone() }), None);
         assert_eq!(DrainRequest::on(&Node { unschedulable: false, ..node }), None);
-        assert_eq!(DrainRequest::on(&granted(&text.replace(":1,", ":3,"))), None);
+        assert_eq!(DrainRequest::on(&requested(&text.replace(":1,", ":3,"))), None);
     }
 
     #[test]
     fn the_settings_arrive_whole() {
         let items = [("drain_timeout", "1h30m"), ("drain_job_grace", "0s"), ("drain_surge_single_replicas", "yes")];
         let items = items.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
-        let order = DrainOrder::of_roll(granted(""), DrainSettings::default().with_items(&items).unwrap());
-        let order = DrainOrder { scope: Scope::OnePod("7".to_owned()), ..order };
+        let order = DrainOrder::of_roll(requested(""), DrainSettings::default().with_items(&items).unwrap());
+        let order = DrainOrder { scope: DrainScope::OnePod("7".to_owned()), ..order };
         assert_eq!(DrainRequest::new(&order).order(&order.node), Some(order));
     }
 }

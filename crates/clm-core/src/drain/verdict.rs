@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{Cause, Protections};
 use crate::settings::{DrainSettings, ForceRules};
 use crate::time::{self, Alarm};
-use crate::workload::{Budget, Phase, Pod};
+use crate::workload::{Budget, Pod, PodPhase};
 
 pub enum Verdict<'a> {
     /// It takes nothing from any budget.
@@ -20,7 +20,7 @@ pub enum Verdict<'a> {
 /// linger, and its StatefulSet would make no other.
 pub fn must_leave(pod: &Pod) -> bool {
     let awaits_kubelet = pod.deadline.is_some() && pod.finalizers.is_empty();
-    !pod.stays() && (pod.phase != Phase::Finished || awaits_kubelet)
+    !pod.stays() && (pod.phase != PodPhase::Finished || awaits_kubelet)
 }
 
 /// Follows the Eviction API, so that no request is sent that is sure to be refused.
@@ -37,7 +37,7 @@ pub fn judge<'a>(
     if pod.is_protected(alarm) {
         return Verdict::Held(Cause::DoNotDisrupt);
     }
-    if pod.phase == Phase::Pending {
+    if pod.phase == PodPhase::Pending {
         return Verdict::Free;
     }
     if pod.is_owned_by("Job") && !alarm.reached(job_until) {
@@ -66,7 +66,7 @@ pub fn losses(pod: &Pod) -> Vec<&'static str> {
 pub fn siblings_settle_at(pod: &Pod, selected: &[Pod], rules: &ForceRules) -> Timestamp {
     let siblings = selected
         .iter()
-        .filter(|other| other.uid != pod.uid && other.phase != Phase::Finished && !other.is_owned_by("Job"));
+        .filter(|other| other.uid != pod.uid && other.phase != PodPhase::Finished && !other.is_owned_by("Job"));
     let settles_at = |sibling: &Pod| {
         let minimum = if sibling.ready { rules.healthy_sibling_lifetime } else { rules.unhealthy_sibling_lifetime };
         time::after(sibling.created, minimum)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Action, Answer, Cause, DrainInput, DrainOrder, DrainPass};
+use super::{Answer, Cause, DrainAction, DrainInput, DrainOrder, DrainPass};
 use crate::node::Readiness;
 use crate::time::{self, Alarm};
 use crate::workload::{Budget, HASH_LABEL, Pod, Workload, WorkloadName};
@@ -19,7 +19,7 @@ const REATTACH_PAUSE: Duration = Duration::from_secs(5);
 /// How long an obstacle to surge is remembered from one node's drain to the next.
 const OBSTACLE_MEMORY: Duration = Duration::from_secs(60 * 60);
 
-pub enum Admission {
+pub enum Permission {
     /// As far as its workload goes, the pod may be evicted.
     Granted,
     /// Something has to be read or changed first.
@@ -120,42 +120,46 @@ impl Workloads {
         due.map(|(pod, _)| pod.clone()).collect()
     }
 
-    pub fn record(&mut self, action: &Action, pod: &Pod, answer: &Answer, now: Timestamp) {
+    pub fn record(&mut self, action: &DrainAction, pod: &Pod, answer: &Answer, now: Timestamp) {
         let is_done = matches!(answer, Answer::Accepted | Answer::Gone);
         match action {
-            Action::Evict(_) | Action::Force { .. } | Action::Reattach(_) if is_done => {
+            DrainAction::Evict(_) | DrainAction::Force { .. } | DrainAction::Reattach(_) if is_done => {
                 drop(self.detached.remove(&pod.uid))
             }
-            Action::Reattach(_) => self.detached.entry(pod.uid.clone()).or_insert((pod.clone(), None)).1 = Some(now),
-            Action::Detach(_) if matches!(answer, Answer::Accepted | Answer::Failed(_)) => {
+            DrainAction::Reattach(_) => {
+                self.detached.entry(pod.uid.clone()).or_insert((pod.clone(), None)).1 = Some(now)
+            }
+            DrainAction::Detach(_) if matches!(answer, Answer::Accepted | Answer::Failed(_)) => {
                 self.detached.insert(pod.uid.clone(), (pod.clone(), None));
             }
             _ => {}
         }
         let Some(state) = pod.workload().and_then(|name| self.states.get_mut(&name.to_string())) else { return };
-        if matches!(action, Action::ReadWorkload(_) | Action::CheckSurge(_)) {
+        if matches!(action, DrainAction::ReadWorkload(_) | DrainAction::CheckSurge(_)) {
             state.is_asking = false;
         }
         match (action, answer) {
-            (Action::ReadWorkload(_), Answer::Workload(spec)) => state.spec = Spec::Known(spec.clone()),
-            (Action::ReadWorkload(_), Answer::Gone) => state.spec = Spec::Gone,
-            (Action::ReadWorkload(_), Answer::Forbidden(why) | Answer::Impossible(why)) => {
+            (DrainAction::ReadWorkload(_), Answer::Workload(spec)) => state.spec = Spec::Known(spec.clone()),
+            (DrainAction::ReadWorkload(_), Answer::Gone) => state.spec = Spec::Gone,
+            (DrainAction::ReadWorkload(_), Answer::Forbidden(why) | Answer::Impossible(why)) => {
                 state.spec = Spec::Unreadable(why.clone())
             }
-            (Action::CheckSurge(_), Answer::Accepted) => state.surge = Surge::Possible,
-            (Action::CheckSurge(_) | Action::Detach(_), Answer::Forbidden(why) | Answer::Impossible(why)) => {
+            (DrainAction::CheckSurge(_), Answer::Accepted) => state.surge = Surge::Possible,
+            (DrainAction::CheckSurge(_) | DrainAction::Detach(_), Answer::Forbidden(why) | Answer::Impossible(why)) => {
                 state.surge = Surge::Impossible { why: why.clone(), since: now };
             }
-            (Action::Evict(_), Answer::Accepted) => {
+            (DrainAction::Evict(_), Answer::Accepted) => {
                 state.has_lost_pod |= pod.ready && pod.detached_from.is_none();
                 state.waiting_since = None;
             }
-            (Action::Evict(_), Answer::Refused { .. } | Answer::Forbidden(_) | Answer::Impossible(_)) => {
+            (DrainAction::Evict(_), Answer::Refused { .. } | Answer::Forbidden(_) | Answer::Impossible(_)) => {
                 state.taken.remove(&pod.uid);
             }
             _ => {}
         }
-        if matches!(action, Action::Reattach(_)) || matches!(action, Action::Detach(_)) && *answer != Answer::Accepted {
+        if matches!(action, DrainAction::Reattach(_))
+            || matches!(action, DrainAction::Detach(_)) && *answer != Answer::Accepted
+        {
             state.detaching.remove(&pod.uid);
         }
     }
@@ -187,11 +191,11 @@ impl WorkloadPass<'_> {
         may_ask: bool,
         drain_started: Timestamp,
         pass: &mut DrainPass,
-    ) -> Admission {
+    ) -> Permission {
         let order = pass.order;
         let is_hurried = order.hurry_at.is_some_and(|moment| pass.alarm.reached(moment));
         let is_lost_anyway = !pod.ready || order.node.readiness == Readiness::Unreachable || is_hurried;
-        let Some(name) = pod.workload().filter(|_| !is_lost_anyway) else { return Admission::Granted };
+        let Some(name) = pod.workload().filter(|_| !is_lost_anyway) else { return Permission::Granted };
         let is_detached = pod.detached_from.is_some();
         let wants_surge = order.settings.surge || pod.wants_surge || is_detached;
         let is_deployment = name.kind == "Deployment";
@@ -200,20 +204,20 @@ impl WorkloadPass<'_> {
         }
         let may_surge = is_deployment && (wants_surge || order.settings.surge_single_replicas);
         if !name.has_replicas() || budget.is_some() && !may_surge {
-            return Admission::Granted;
+            return Permission::Granted;
         }
 
         let state = self.memory.states.entry(name.to_string()).or_default();
         let is_due = state.read_at.is_none_or(|at| time::between(at, pass.alarm.now) >= SPEC_POLL);
         let is_unread = matches!(state.spec, Spec::Unread);
-        if may_ask && !state.is_asking && (is_due || is_unread) && pass.ask(pod, Action::ReadWorkload) {
+        if may_ask && !state.is_asking && (is_due || is_unread) && pass.ask(pod, DrainAction::ReadWorkload) {
             state.is_asking = true;
             state.read_at = Some(pass.alarm.now);
-            return Admission::Pending;
+            return Permission::Pending;
         }
         let spec = match &state.spec {
-            Spec::Unread => return Admission::Pending,
-            Spec::Gone => return Admission::Granted,
+            Spec::Unread => return Permission::Pending,
+            Spec::Gone => return Permission::Granted,
             Spec::Known(spec) => Some(spec.clone()),
             Spec::Unreadable(why) => {
                 let message = || format!("{name} loses one pod at a time, since it cannot be read: {why}");
@@ -225,19 +229,19 @@ impl WorkloadPass<'_> {
         let is_free =
             budget.is_some() || spec.as_ref().is_some_and(|spec| spec.max_unavailable.max(1) >= spec.replicas);
         if is_free && !surges {
-            return Admission::Granted;
+            return Permission::Granted;
         }
         pass.decision.namespaces.insert(pod.namespace.clone());
         // A watch that does not have the pod itself is behind.
         let Some(pods) = self.pods.get(&name).filter(|pods| pods.iter().any(|other| other.uid == pod.uid)) else {
-            return Admission::Pending;
+            return Permission::Pending;
         };
         let mut question = Question { pod, name, pods, state, may_ask, drain_started, pass };
         question.note_progress();
         if surges && let Some(admission) = question.surge(spec.as_ref(), budget) {
             return admission;
         }
-        if is_free { Admission::Granted } else { question.pace(spec.as_ref()) }
+        if is_free { Permission::Granted } else { question.pace(spec.as_ref()) }
     }
 }
 
@@ -292,18 +296,18 @@ impl Question<'_, '_> {
         time::after(since, self.pass.order.settings.ready_timeout)
     }
 
-    fn pace(&mut self, spec: Option<&Workload>) -> Admission {
+    fn pace(&mut self, spec: Option<&Workload>) -> Permission {
         let ready = self.ready();
         // What it has made up since is spared again.
         let size = spec.map_or(self.state.size, |spec| spec.replicas);
         self.state.lacked = self.state.lacked.min(size.saturating_sub(ready));
         let required = self.expected(spec).saturating_sub(spec.map_or(1, |spec| spec.max_unavailable.max(1)));
         if ready > required || self.state.is_passed_by {
-            return Admission::Granted;
+            return Permission::Granted;
         }
         let until = self.deadline();
         if !self.pass.alarm.reached(until) || self.pass.order.awaits_workloads {
-            return Admission::Blocked {
+            return Permission::Blocked {
                 cause: Cause::Workload { workload: self.name.to_string(), ready, required },
                 until,
             };
@@ -313,10 +317,11 @@ impl Question<'_, '_> {
         self.state.lacked = size.saturating_sub(ready);
         // The next of its pods may ask before this eviction is answered.
         self.state.waiting_since = None;
-        let (name, waited) = (self.name, time::show(self.pass.order.settings.ready_timeout));
+        let name = self.name;
+        let waited = time::show(self.pass.order.settings.ready_timeout);
         let message = || format!("{name} has had no new Ready pod for {waited}, and the drain goes on without waiting");
         self.pass.warn(&format!("{name} has stalled"), message);
-        Admission::Granted
+        Permission::Granted
     }
 
     fn obstacle(&self, spec: Option<&Workload>, budget: Option<&Budget>) -> Option<String> {
@@ -339,10 +344,10 @@ impl Question<'_, '_> {
     }
 
     /// `None` if the pod has to go with no replacement first.
-    fn surge(&mut self, spec: Option<&Workload>, budget: Option<&Budget>) -> Option<Admission> {
+    fn surge(&mut self, spec: Option<&Workload>, budget: Option<&Budget>) -> Option<Permission> {
         let is_detached = self.pod.detached_from.is_some();
         if is_detached && self.ready() > self.expected(spec) {
-            return Some(Admission::Granted);
+            return Some(Permission::Granted);
         }
         let is_detaching = |pod: &Pod| pod.detached_from.is_some() || self.state.detaching.contains(&pod.uid);
         let detached = self.remaining().filter(|pod| is_detaching(pod)).count() as u32;
@@ -350,16 +355,17 @@ impl Question<'_, '_> {
         if let Some(why) = self.obstacle(spec, budget) {
             warn_of_obstacle(self.name, &why, self.pass);
             if is_detached && self.may_ask {
-                self.pass.ask(self.pod, Action::Reattach);
+                self.pass.ask(self.pod, DrainAction::Reattach);
             }
-            return has_asked.then_some(Admission::Pending);
+            return has_asked.then_some(Permission::Pending);
         }
         if !has_asked && matches!(self.state.surge, Surge::Unchecked) {
-            self.state.is_asking = self.state.is_asking || self.may_ask && self.pass.ask(self.pod, Action::CheckSurge);
-            return Some(Admission::Pending);
+            self.state.is_asking =
+                self.state.is_asking || self.may_ask && self.pass.ask(self.pod, DrainAction::CheckSurge);
+            return Some(Permission::Pending);
         }
         let has_room = detached < spec.map_or(0, |spec| spec.max_surge);
-        if !has_asked && has_room && self.may_ask && self.pass.ask(self.pod, Action::Detach) {
+        if !has_asked && has_room && self.may_ask && self.pass.ask(self.pod, DrainAction::Detach) {
             self.state.detaching.insert(self.pod.uid.clone());
         }
         let until = self.deadline();
@@ -372,6 +378,6 @@ impl Question<'_, '_> {
             self.state.waiting_since = None;
             return self.surge(spec, budget);
         }
-        Some(Admission::Blocked { cause: Cause::Replacement, until })
+        Some(Permission::Blocked { cause: Cause::Replacement, until })
     }
 }

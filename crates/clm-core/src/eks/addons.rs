@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Health, State, item};
+use super::{EksHealth, EksState, item};
 use crate::finding::{Check, Finding};
 use crate::kube_version::{self, KubeVersion};
 use crate::{Strings, list_briefly};
@@ -13,17 +13,17 @@ pub const ITEM_PREFIX: &str = "eks_addon_";
 const KEEP: &str = "keep";
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Addon {
+pub struct EksAddon {
     pub name: String,
     pub version: String,
-    pub health: Health,
+    pub health: EksHealth,
     /// An update must repeat these two, or may lose them.
     pub role: Option<String>,
     pub configuration: Option<String>,
 }
 
 /// Its configuration can hold secrets.
-impl fmt::Debug for Addon {
+impl fmt::Debug for EksAddon {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Addon({} {})", self.name, self.version)
     }
@@ -46,7 +46,7 @@ pub fn pins(items: &Strings) -> Strings {
     keys.filter_map(|key| Some((key.replace('-', "_"), item(items, key)?.to_owned()))).collect()
 }
 
-impl Addon {
+impl EksAddon {
     /// The version that its item asks for.
     pub fn pinned_version(&self, items: &Strings) -> Option<String> {
         pins(items).remove(&item_of(&self.name)).filter(|version| version != KEEP)
@@ -68,7 +68,8 @@ impl Addon {
         items: &Strings,
         kubernetes: KubeVersion,
     ) -> Result<Option<String>, Box<Finding>> {
-        let (name, key) = (&self.name, item_of(&self.name));
+        let name = &self.name;
+        let key = item_of(&self.name);
         let refuse = |detail: String| {
             let remedy = match offers {
                 [] => "remove the add-on, or wait until EKS has a version".to_owned(),
@@ -89,7 +90,7 @@ impl Addon {
             (None, _) if offers.is_empty() => return refuse(format!("has no version for Kubernetes {kubernetes}")),
             (None, _) => return refuse(format!("is at {}, which is not for Kubernetes {kubernetes}", self.version)),
         };
-        let must_repeat = self.health.state == State::UpdateFailed && !self.is_kept(items);
+        let must_repeat = self.health.state == EksState::UpdateFailed && !self.is_kept(items);
         Ok((wanted != self.version || must_repeat).then_some(wanted))
     }
 

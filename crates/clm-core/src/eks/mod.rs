@@ -16,7 +16,7 @@ pub const NODE_GROUP_TAG: &str = "eks:nodegroup-name";
 pub const NODE_GROUP_LABEL: &str = "eks.amazonaws.com/nodegroup";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum State {
+pub enum EksState {
     #[default]
     Active,
     /// It is being created or updated.
@@ -28,8 +28,8 @@ pub enum State {
 
 /// Of a cluster, an add-on or a node group.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Health {
-    pub state: State,
+pub struct EksHealth {
+    pub state: EksState,
     /// EKS's word for it, with any issues that it lists.
     pub description: String,
 }
@@ -37,7 +37,7 @@ pub struct Health {
 #[derive(Debug, Clone, PartialEq)]
 pub struct EksCluster {
     pub version: KubeVersion,
-    pub health: Health,
+    pub health: EksHealth,
     pub tags: Strings,
 }
 
@@ -51,13 +51,13 @@ pub struct Insight {
 
 /// What one request asks of EKS.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Change {
+pub enum EksChange {
     ControlPlane { from: KubeVersion, to: KubeVersion },
-    Addon { addon: addons::Addon, to: String },
+    Addon { addon: addons::EksAddon, to: String },
     NodeGroup { name: String, to: node_groups::Configuration },
 }
 
-impl Change {
+impl EksChange {
     pub fn subject(&self) -> String {
         match self {
             Self::ControlPlane { .. } => "the control plane".to_owned(),
@@ -67,7 +67,7 @@ impl Change {
     }
 }
 
-impl fmt::Display for Change {
+impl fmt::Display for EksChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.subject())?;
         match self {
@@ -78,9 +78,9 @@ impl fmt::Display for Change {
     }
 }
 
-/// How far EKS has come with a [`Change`].
+/// How far EKS has come with a [`EksChange`].
 #[derive(Debug, Clone, PartialEq)]
-pub enum Progress {
+pub enum EksProgress {
     Running,
     Succeeded,
     /// With EKS's reasons.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Health, item};
+use super::{EksHealth, item};
 use crate::cluster::NodePool;
 use crate::kube_version::KubeVersion;
 use crate::{Strings, kube_version};
@@ -31,7 +31,7 @@ pub struct LaunchTemplate {
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeGroup {
     pub name: String,
-    pub health: Health,
+    pub health: EksHealth,
     pub image: Image,
     pub version: KubeVersion,
     pub release: String,

@@ -108,7 +108,8 @@ impl<'a> StagePass<'a> {
     }
 
     pub fn admit(&mut self, upstream: &[StagePass], plan: &mut FleetDecision, alarm: &mut Alarm) {
-        let (orders, source) = (self.input.orders, self.source(upstream));
+        let orders = self.input.orders;
+        let source = self.source(upstream);
         if let Some((order, pin)) = orders.pin(self.track, &self.stage.name) {
             let advice = self.input.lineage.advice(order, self.head.map(|head| &head.revision));
             let detail = format!("the stage is rolled back from {}; {advice}", order.revision);
@@ -183,7 +184,8 @@ impl<'a> StagePass<'a> {
         };
         let obstacle = outcome.map(|next| self.take_target(&next)).err().flatten();
         if let Some(order) = order.filter(|order| self.state.target.as_ref() == Some(&order.revision)) {
-            (self.state.obeyed, self.state.superseded) = (Some(order.at), MOST_SUPERSEDED);
+            self.state.obeyed = Some(order.at);
+            self.state.superseded = MOST_SUPERSEDED;
             self.state.outrun = match &source {
                 Source::Commits(pass) if !source.has_proved(&order.revision) => {
                     let theirs = pass

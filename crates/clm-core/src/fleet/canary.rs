@@ -71,7 +71,8 @@ impl StagePass<'_> {
                 Wait::new(Reason::Gate, format!("a check fails: {fault}")).until(next)
             }
             _ => {
-                (self.state.verification.has_passed_canary, self.state.verification.ill_since) = (true, None);
+                self.state.verification.has_passed_canary = true;
+                self.state.verification.ill_since = None;
                 return Canary::Over;
             }
         };

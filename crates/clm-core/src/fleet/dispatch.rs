@@ -194,7 +194,8 @@ impl<'a> Dispatcher<'a> {
         editing: Option<&Editing>,
         alarm: &mut Alarm,
     ) -> (Option<Revision>, Action, Step) {
-        let (Member { cluster, running, .. }, action) = (*member, action(member));
+        let Member { cluster, running, .. } = *member;
+        let action = action(member);
         if action == Action::None {
             return (
                 None,
@@ -203,8 +204,10 @@ impl<'a> Dispatcher<'a> {
                     .map_or(Step::Idle, |_| Step::Stop(Wait::new(Reason::Registry, "the cluster is decommissioned"))),
             );
         }
-        let (head, target) = (member.head.ok().map(|head| &head.revision), Self::target(member, pass, alarm));
-        let (refusal, target) = (target.as_ref().err().cloned(), target.as_ref().ok().and_then(Option::as_deref));
+        let head = member.head.ok().map(|head| &head.revision);
+        let target = Self::target(member, pass, alarm);
+        let refusal = target.as_ref().err().cloned();
+        let target = target.as_ref().ok().and_then(Option::as_deref);
         // Without a target, a cluster that has the newest revision needs nothing.
         let target = target.or(head.filter(|head| action == Action::Decommission || member.is_at(head)));
         let pending = target.filter(|target| action == Action::Decommission || !member.is_at(target));
@@ -260,8 +263,9 @@ impl<'a> Dispatcher<'a> {
         target: Option<&Revision>,
         alarm: &mut Alarm,
     ) -> Result<Option<Wait>, String> {
-        let (item, has_windows, now) =
-            (member.cluster.item("maintenance_window"), action(member) == Action::Update, alarm.now);
+        let item = member.cluster.item("maintenance_window");
+        let has_windows = action(member) == Action::Update;
+        let now = alarm.now;
         let gate = self.calendars.entry((stage, item, has_windows)).or_insert_with(|| {
             let own = item.map(calendar::windows).transpose()?;
             let freezes: Vec<&Freeze> = pass

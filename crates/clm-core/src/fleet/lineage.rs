@@ -86,8 +86,11 @@ impl<'a> Lineage<'a> {
 
     /// What has become of the registry fields that the halted release changed. `None` if it changed none.
     fn kinship_by_edits(&self, halt: &Order, revision: &Revision) -> Option<Kinship> {
-        let (before, halted) = (halt.since.as_ref()?.edited, halt.revision.edited);
-        let (mut reverts, mut repeats, mut has_fields) = (true, true, false);
+        let before = halt.since.as_ref()?.edited;
+        let halted = halt.revision.edited;
+        let mut reverts = true;
+        let mut repeats = true;
+        let mut has_fields = false;
         for log in self.edit_logs {
             for field in log.changed_fields(before, halted) {
                 let value = log.value_at(field, revision.edited);

@@ -152,7 +152,8 @@ pub struct Notice {
 impl Notice {
     /// Its author and its subject have yet to be looked up.
     pub fn new(event: &'static str, release: &Revision, stage: Option<String>, text: String) -> Self {
-        let (revision, commit) = (release.release_id().to_owned(), release.id.clone());
+        let revision = release.release_id().to_owned();
+        let commit = release.id.clone();
         Self { event, revision, commit, stage, text, ..Self::default() }
     }
 }
@@ -250,7 +251,8 @@ impl Member<'_> {
 
     /// Its last successful update was to the release.
     fn has_got(&self, revision: &Revision) -> bool {
-        let (current, hash) = (&self.cluster.status.current_version, self.hashes.at(revision.edited));
+        let current = &self.cluster.status.current_version;
+        let hash = self.hashes.at(revision.edited);
         Version::revision_of(current) == revision.id
             && (self.hashes.at(self.applied) == hash || current.ends_with(hash))
     }
@@ -283,7 +285,9 @@ fn counts(cluster: &Cluster) -> bool {
 }
 
 pub fn plan(input: &FleetInput, now: Timestamp) -> FleetDecision {
-    let (mut plan, mut alarm, stages) = (FleetDecision::default(), Alarm::at(now), &input.policy.stages);
+    let mut plan = FleetDecision::default();
+    let mut alarm = Alarm::at(now);
+    let stages = &input.policy.stages;
     // For each stage and track: our members, and the controllers of the others.
     type Occupants = (Vec<usize>, BTreeSet<Option<usize>>);
     let mut places: BTreeMap<(usize, &str), Occupants> = BTreeMap::new();

@@ -51,10 +51,8 @@ impl<'a> StagePass<'a> {
         let shard = |owner: &Option<usize>| {
             input.peers.get((*owner)?).and_then(|peer| Some((stored(peer.stage_states)?, peer.leads)))
         };
-        let (head, stage_state) = (
-            members.iter().find_map(|member| member.head.ok()),
-            stored(input.stage_states).cloned().unwrap_or_default(),
-        );
+        let head = members.iter().find_map(|member| member.head.ok());
+        let stage_state = stored(input.stage_states).cloned().unwrap_or_default();
         let shards = owners.iter().filter(|owner| owner.is_some() || !input.policy.implicit).map(shard).collect();
         let mut counted: Vec<Member> = members.iter().copied().filter(Member::counts).collect();
         // Otherwise production would follow the head. After a loss of the state, old clusters may seem to be new.
@@ -97,7 +95,8 @@ impl<'a> StagePass<'a> {
     }
 
     pub fn gate_run(&self, revision: &Revision, clusters: Vec<ClusterId>) -> GateRun {
-        let (track, stage) = (self.track.to_owned(), self.stage.name.clone());
+        let track = self.track.to_owned();
+        let stage = self.stage.name.clone();
         GateRun { track, stage, revision: revision.clone(), clusters, last: false, is_canary: false }
     }
 

@@ -47,7 +47,8 @@ impl Queue {
             (*rank, members[decision.member].cluster.name(), &members[decision.member].cluster.id)
         });
         let place = |decision: &Decision| members[decision.member].running.map(|running| running.place);
-        let (mut sizes, mut busy) = (BTreeMap::<usize, u32>::new(), BTreeMap::<usize, u32>::new());
+        let mut sizes = BTreeMap::<usize, u32>::new();
+        let mut busy = BTreeMap::<usize, u32>::new();
         let mut set_aside = 0;
         for (rank, decision) in &self.decisions {
             *sizes.entry(rank.stage).or_default() += u32::from(action(&members[decision.member]) != Action::None);
@@ -62,7 +63,8 @@ impl Queue {
             {
                 continue;
             }
-            let (stage, busy) = (&policy.stages[rank.stage], busy.entry(rank.stage).or_default());
+            let stage = &policy.stages[rank.stage];
+            let busy = busy.entry(rank.stage).or_default();
             let wait = match stage.max_concurrent.map(|amount| amount.rounded_down(sizes[&rank.stage]).max(1)) {
                 _ if *busy > 0 && self.awaiting_canary.contains(&rank.stage) => {
                     Wait::new(Reason::Gate, "a registry edit goes to one cluster of the stage first")
@@ -74,7 +76,8 @@ impl Queue {
                     Wait::new(Reason::Worker, format!("--concurrent-updates allows {} at a time", limits.workers))
                 }
                 _ => {
-                    (*busy, free) = (*busy + 1, free - 1);
+                    *busy += 1;
+                    free -= 1;
                     decision.gets_place = true;
                     continue;
                 }

@@ -71,7 +71,8 @@ impl StageReport {
 
 impl StagePass<'_> {
     pub fn report(&self) -> StageReport {
-        let (mut report, id) = (StageReport::of(self.stage), |revision: &Revision| revision.release_id().to_owned());
+        let mut report = StageReport::of(self.stage);
+        let id = |revision: &Revision| revision.release_id().to_owned();
         let result = self.input.gate_results.iter().find(|result| {
             let run = &result.run;
             run.track == self.track && run.stage == self.stage.name && Some(&run.revision) == self.state.target.as_ref()

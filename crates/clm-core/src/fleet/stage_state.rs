@@ -98,7 +98,8 @@ impl StageState {
 
     pub fn aim(&mut self, revision: &Revision) {
         if self.target.as_ref() != Some(revision) {
-            (self.target, self.verification) = (Some(revision.clone()), Verification::default());
+            self.target = Some(revision.clone());
+            self.verification = Verification::default();
         }
     }
 

@@ -119,7 +119,8 @@ impl StagePass<'_> {
             Some(Err(NoFallback::Unknown)) => return None,
             found => found.and_then(Result::ok),
         };
-        let (failed, stage) = (list_briefly(&self.state.verification.failed), &self.stage.name);
+        let failed = list_briefly(&self.state.verification.failed);
+        let stage = &self.stage.name;
         let culprit = first_alike(&self.state, &self.members, target);
         let verb = back.map_or(Verb::Halt, |to| Verb::Rollback { to: to.clone() });
         Some(Order {
@@ -140,7 +141,8 @@ impl StagePass<'_> {
 
     /// What is still to be waited for. The soak begins with a check that passes, and a failed one starts it again.
     fn soak(&mut self, run: GateRun, plan: &mut FleetDecision, alarm: &mut Alarm) -> Option<Wait> {
-        let (stage, verification) = (self.stage, &mut self.state.verification);
+        let stage = self.stage;
+        let verification = &mut self.state.verification;
         let is_ours =
             |result: &&GateResult| GateRun { last: false, clusters: run.clusters.clone(), ..result.run.clone() } == run;
         // One from long ago is about an earlier time that the clusters had this revision.

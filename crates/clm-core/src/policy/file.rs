@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Check, Login, Match, Policy, Stage};
+use super::{GateCheck, Login, Match, Policy, Stage};
 use crate::calendar::{self, Freeze};
 use crate::settings::{Amount, parse_switch};
 use crate::time::{parse_duration, positive_duration};
@@ -94,8 +94,8 @@ fn url(url: &str) -> Result<String, String> {
 }
 
 fn selector(node: &Node) -> Result<Match, Error> {
-    let (record, mut selector) =
-        (Record::new(node, "match", "environment channel region id config_items")?, Match::default());
+    let record = Record::new(node, "match", "environment channel region id config_items")?;
+    let mut selector = Match::default();
     for field in ["environment", "channel", "region", "id"].into_iter().filter(|field| node.get(field).is_some()) {
         selector.fields.insert(field.to_owned(), record.values(field, text)?);
     }
@@ -107,7 +107,7 @@ fn selector(node: &Node) -> Result<Match, Error> {
     Ok(selector)
 }
 
-fn gate(node: &Node) -> Result<Check, Error> {
+fn gate(node: &Node) -> Result<GateCheck, Error> {
     let record = Record::new(node, "a gate", "prometheus http command timeout")?;
     let number = |text: &str| {
         text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or(format!("{text:?} is not a number"))
@@ -115,7 +115,7 @@ fn gate(node: &Node) -> Result<Check, Error> {
     match (node.get("prometheus"), node.get("http"), node.get("command"), node.get("timeout")) {
         (Some(inner), None, None, None) => {
             let it = Record::new(inner, "prometheus", "url query min max token_file username password_file")?;
-            Ok(Check::Prometheus {
+            Ok(GateCheck::Prometheus {
                 url: it.required("url", url)?,
                 query: it.required("query", with_variables)?,
                 min: it.optional("min", number)?,
@@ -125,12 +125,12 @@ fn gate(node: &Node) -> Result<Check, Error> {
         }
         (None, Some(inner), None, None) => {
             let it = Record::new(inner, "http", "url token_file username password_file")?;
-            Ok(Check::Http { url: it.required("url", url)?, login: login(&it, inner)? })
+            Ok(GateCheck::Http { url: it.required("url", url)?, login: login(&it, inner)? })
         }
         (None, None, Some(line), _) if line.text().is_some_and(|line| line.contains(' ')) => {
             Err(Error::at(line.line, "a command is a list of words, like [./e2e, --quick]"))
         }
-        (None, None, Some(_), _) => Ok(Check::Command {
+        (None, None, Some(_), _) => Ok(GateCheck::Command {
             words: record.values("command", text)?,
             timeout: record.optional("timeout", positive_duration)?.unwrap_or(Duration::from_secs(3600)),
         }),
@@ -191,10 +191,8 @@ fn freeze(node: &Node, stages: &[Stage]) -> Result<Freeze, Error> {
             Err(format!("there is no stage {name:?}{}", suggestion(name, names())))
         }
     };
-    let (from, until) = (
-        it.required("from", |text| calendar::boundary(text, &zone, false))?,
-        it.required("until", |text| calendar::boundary(text, &zone, true))?,
-    );
+    let from = it.required("from", |text| calendar::boundary(text, &zone, false))?;
+    let until = it.required("until", |text| calendar::boundary(text, &zone, true))?;
     let freeze = Freeze { name: it.required("name", name)?, from, until, stages: it.values("stages", known)? };
     if from < until {
         Ok(freeze)

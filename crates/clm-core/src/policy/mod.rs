@@ -30,7 +30,7 @@ pub struct Stage {
     /// How long drains may go on after the window has closed.
     pub window_overrun: Duration,
     pub checks_health: bool,
-    pub gates: Vec<Check>,
+    pub gates: Vec<GateCheck>,
     pub gate_interval: Duration,
 }
 
@@ -42,7 +42,7 @@ pub enum Login {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Check {
+pub enum GateCheck {
     Prometheus {
         url: String,
         query: String,
@@ -71,7 +71,8 @@ pub struct Match {
 
 fn glob(pattern: &str, text: &str) -> bool {
     let mut parts = pattern.split('*');
-    let (rest, last) = (parts.next().and_then(|first| text.strip_prefix(first)), parts.next_back());
+    let rest = parts.next().and_then(|first| text.strip_prefix(first));
+    let last = parts.next_back();
     let rest = rest.and_then(|rest| parts.try_fold(rest, |rest, part| rest.split_once(part).map(|(_, after)| after)));
     rest.is_some_and(|rest| last.map_or(rest.is_empty(), |last| rest.ends_with(last)))
 }

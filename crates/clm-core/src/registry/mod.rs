@@ -41,14 +41,14 @@ pub struct Entry {
 
 /// How a file ends, from the weakest sign that it is whole to the strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Ending {
+pub enum FileEnding {
     MidLine,
     LineBreak,
     /// A line of `...`, which ends a YAML document.
     Marker,
 }
 
-impl Ending {
+impl FileEnding {
     pub fn of(text: &str) -> Self {
         let mut lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim_end());
         match lines.rfind(|line| !line.is_empty()) {
@@ -162,7 +162,7 @@ pub fn parse_file(name: &str, bytes: &[u8]) -> Result<Listing, String> {
         clusters.ok_or_else(|| format!("{name} has no `clusters` list; write `clusters: []` for an empty fleet"))?;
     let placed = clusters.into_iter().map(|cluster| (format!("{name}:{}", cluster.referenced.line()), cluster.value));
     let notes = proofreader.notes.into_iter().chain(std::iter::repeat_with(Notes::default));
-    let may_be_cut = !is_closed && Ending::of(&text) != Ending::Marker;
+    let may_be_cut = !is_closed && FileEnding::of(&text) != FileEnding::Marker;
     Ok(Listing { warnings: proofreader.warnings, may_be_cut, ..Listing::with_notes(placed.zip(notes)) })
 }
 

@@ -213,7 +213,8 @@ impl<'a> Proofreader<'a> {
             let has_no_items = key.text() == Some("config_items") && value.is_null();
             let is_outdented = std::mem::replace(&mut follows_no_items, has_no_items);
             let Some(word) = key.text().filter(|word| !is_among(word, known)) else { continue };
-            let (line, seen) = (key.line, &mut self.meant_keys[usize::from(is_pool)]);
+            let line = key.line;
+            let seen = &mut self.meant_keys[usize::from(is_pool)];
             if !seen.contains_key(word) {
                 let meant = yaml::meant(word, known.split(' ')).or_else(|| yaml::meant(word, OWN_ITEMS.split(' ')));
                 seen.insert(word.to_owned(), meant);
@@ -221,7 +222,8 @@ impl<'a> Proofreader<'a> {
             if seen.len() > MAX_UNKNOWN_KEYS {
                 return Err(yaml::Error::at(line, format!("more than {MAX_UNKNOWN_KEYS} different unknown keys")));
             }
-            let (meant, alike) = (seen[word], resembles(value).filter(|key| !is_pool && lacking.contains(key)));
+            let meant = seen[word];
+            let alike = resembles(value).filter(|key| !is_pool && lacking.contains(key));
             match alike.or(meant) {
                 _ if is_outdented => self.fail(line, format_args!("config_items is empty; indent {word:?} under it")),
                 Some(guard) if GUARDS.contains(&guard) => {

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::Owner;
+use super::OwnerNames;
 
 /// What a claim without a type covers.
 const ADDRESS_TYPES: [&str; 3] = ["A", "AAAA", "CNAME"];
@@ -13,7 +13,7 @@ const TYPE_SLOT: &str = "%{record_type}";
 const TYPES: [&str; 7] = ["A", "AAAA", "CNAME", "MX", "NS", "SRV", "NAPTR"];
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Record {
+pub struct DnsRecord {
     pub zone: String,
     /// In small letters.
     pub name: String,
@@ -27,8 +27,8 @@ pub struct Record {
 /// A claim, and the records that it covers. They go together, so that none is ever left without its proof.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Claimed {
-    pub claim: Record,
-    pub records: Vec<Record>,
+    pub claim: DnsRecord,
+    pub records: Vec<DnsRecord>,
 }
 
 impl fmt::Display for Claimed {
@@ -38,7 +38,7 @@ impl fmt::Display for Claimed {
     }
 }
 
-impl Record {
+impl DnsRecord {
     fn owners(&self) -> Vec<&str> {
         let texts = self.values.iter().filter(|_| self.kind == "TXT").map(|value| value.trim_matches('"'));
         let claims = texts.filter(|text| text.split(',').any(|pair| pair == "heritage=external-dns"));
@@ -46,10 +46,10 @@ impl Record {
     }
 }
 
-type Index<'a> = BTreeMap<(&'a str, &'a str, &'a str), Vec<&'a Record>>;
+type Index<'a> = BTreeMap<(&'a str, &'a str, &'a str), Vec<&'a DnsRecord>>;
 
 /// What it covers if its name has no type, and if it has one. `a-shop` can be either.
-fn readings<'a>(claim: &'a Record, prefix: &str, index: &Index<'a>) -> [Vec<&'a Record>; 2] {
+fn readings<'a>(claim: &'a DnsRecord, prefix: &str, index: &Index<'a>) -> [Vec<&'a DnsRecord>; 2] {
     let behind = |prefix: String| {
         let key = claim.name.strip_prefix(&prefix).map(|name| (claim.zone.as_str(), name, claim.set.as_str()));
         key.and_then(|key| index.get(&key)).into_iter().flatten().copied()
@@ -63,22 +63,22 @@ fn readings<'a>(claim: &'a Record, prefix: &str, index: &Index<'a>) -> [Vec<&'a 
     [behind(prefix.replace(TYPE_SLOT, "")).filter(|record| record.is_address()).collect(), typed.collect()]
 }
 
-impl Record {
+impl DnsRecord {
     fn is_address(&self) -> bool {
         ADDRESS_TYPES.contains(&self.kind.as_str())
     }
 
     /// What a claim has before the name of a record that it could be about.
-    fn before(&self, record: &Record) -> Option<&str> {
+    fn before(&self, record: &DnsRecord) -> Option<&str> {
         self.name.strip_suffix(&record.name).filter(|_| self.is_beside(record))
     }
 
-    fn is_beside(&self, record: &Record) -> bool {
+    fn is_beside(&self, record: &DnsRecord) -> bool {
         record.zone == self.zone && record.set == self.set && record.is_address()
     }
 
     /// It reads as the record's claim, with some prefix.
-    fn seems_to_claim(&self, record: &Record) -> bool {
+    fn seems_to_claim(&self, record: &DnsRecord) -> bool {
         self.before(record).is_some_and(|rest| {
             let last = rest.strip_suffix(['-', '.']).and_then(|rest| rest.rsplit(['-', '.', '_']).next());
             let has_type = last.is_some_and(|word| TYPES.contains(&word.to_uppercase().as_str()));
@@ -90,9 +90,9 @@ impl Record {
     }
 }
 
-impl Owner {
+impl OwnerNames {
     /// For a claim that covers nothing as we read it: whether deleting it might orphan this record.
-    fn may_mean(&self, claim: &Record, record: &Record) -> bool {
+    fn may_mean(&self, claim: &DnsRecord, record: &DnsRecord) -> bool {
         let parent = ["*.", "\\052."].iter().find_map(|star| record.name.strip_prefix(star));
         let unprefixed = claim.name.strip_prefix(&self.dns_prefix);
         // external-dns can be told to write a word of one's choice for the star.
@@ -104,11 +104,11 @@ impl Owner {
     }
 
     /// A record that another owner claims too is left to that one. The errors are claims that cannot be read.
-    pub fn records(&self, all: &[Record]) -> (Vec<Claimed>, Vec<String>) {
+    pub fn records(&self, all: &[DnsRecord]) -> (Vec<Claimed>, Vec<String>) {
         let mut index = Index::new();
         all.iter().for_each(|record| index.entry((&record.zone, &record.name, &record.set)).or_default().push(record));
-        let is_ours = |record: &&Record| record.owners() == [self.dns_owner.as_str()] && record.values.len() == 1;
-        let (ours, others): (Vec<&Record>, Vec<&Record>) =
+        let is_ours = |record: &&DnsRecord| record.owners() == [self.dns_owner.as_str()] && record.values.len() == 1;
+        let (ours, others): (Vec<&DnsRecord>, Vec<&DnsRecord>) =
             all.iter().filter(|record| !record.owners().is_empty()).partition(is_ours);
         let mut taken = BTreeSet::new();
         for claim in others {
@@ -120,14 +120,17 @@ impl Owner {
             .into_iter()
             .map(|claim| (claim, readings(claim, &self.dns_prefix, &index)))
             .partition(|(_, [whole, typed])| whole.is_empty() != typed.is_empty());
-        let (mut claimed, mut errors) = (Vec::new(), Vec::new());
+        let mut claimed = Vec::new();
+        let mut errors = Vec::new();
         for (claim, found) in plain {
             let records = found.concat().into_iter().filter(|record| taken.insert(*record));
             claimed.push(Claimed { claim: claim.clone(), records: records.cloned().collect() });
         }
         for (claim, found) in doubtful {
-            let (found, name) = (found.concat(), &claim.name);
-            let is_meant = |it: &Record| if found.is_empty() { self.may_mean(claim, it) } else { found.contains(&it) };
+            let found = found.concat();
+            let name = &claim.name;
+            let is_meant =
+                |it: &DnsRecord| if found.is_empty() { self.may_mean(claim, it) } else { found.contains(&it) };
             match (all.iter().find(|record| is_meant(record) && !taken.contains(record)), &found[..]) {
                 (None, _) => claimed.push(Claimed { claim: claim.clone(), records: Vec::new() }),
                 (_, [one, .., other]) => errors.push(format!(
@@ -153,20 +156,21 @@ mod tests {
     fn to_delete(prefix: &str, lines: &[&str]) -> (Vec<String>, usize) {
         let record = |line: &&str| {
             let words: Vec<&str> = line.split(' ').collect();
-            let (kind, is_claim) = (words[0].replace("ALIAS", "A"), words[0] == "TXT");
+            let kind = words[0].replace("ALIAS", "A");
+            let is_claim = words[0] == "TXT";
             let value = format!("\"heritage=external-dns,external-dns/owner={}\"", words.get(2).unwrap_or(&""));
             let set = words.get(2 + usize::from(is_claim)).unwrap_or(&"").to_string();
-            Record {
+            DnsRecord {
                 name: words[1].to_owned(),
                 kind,
                 set,
                 is_alias: words[0] == "ALIAS",
                 values: vec![value],
-                ..Record::default()
+                ..DnsRecord::default()
             }
         };
         let config_items = [("dns_txt_prefix".to_owned(), prefix.to_owned())].into();
-        let owner = Owner::of(&Cluster { id: "shop".into(), config_items, ..Cluster::default() });
+        let owner = OwnerNames::of(&Cluster { id: "shop".into(), config_items, ..Cluster::default() });
         let (claimed, errors) = owner.records(&lines.iter().map(record).collect::<Vec<_>>());
         let records = claimed.into_iter().flat_map(|claimed| claimed.records);
         (

@@ -5,7 +5,7 @@ mod go_clm;
 
 use std::fmt;
 
-pub use dns::{Claimed, Record};
+pub use dns::{Claimed, DnsRecord};
 
 use crate::Strings;
 use crate::cluster::Cluster;
@@ -18,7 +18,7 @@ const KEEPER_TAGS: [&str; 2] = ["aws:cloudformation:stack-id", "aws:autoscaling:
 const EKS_TAG: &str = "aws:eks:cluster-name";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum RemnantKind {
     ClassicBalancer,
     Balancer,
     TargetGroup,
@@ -43,7 +43,7 @@ pub struct Rule {
 /// One thing to delete.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Remnant {
-    Resource(Kind, String),
+    Resource(RemnantKind, String),
     Rule(Rule),
     Records(Claimed),
 }
@@ -51,9 +51,9 @@ pub enum Remnant {
 impl fmt::Display for Remnant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Resource(Kind::ClassicBalancer | Kind::Balancer, id) => write!(f, "load balancer {id}"),
-            Self::Resource(Kind::TargetGroup, id) => write!(f, "target group {id}"),
-            Self::Resource(Kind::SecurityGroup, id) => write!(f, "security group {id}"),
+            Self::Resource(RemnantKind::ClassicBalancer | RemnantKind::Balancer, id) => write!(f, "load balancer {id}"),
+            Self::Resource(RemnantKind::TargetGroup, id) => write!(f, "target group {id}"),
+            Self::Resource(RemnantKind::SecurityGroup, id) => write!(f, "security group {id}"),
             Self::Rule(Rule { id, group, refers_to, .. }) => write!(f, "rule {id} of {group} that names {refers_to}"),
             Self::Records(claimed) => claimed.fmt(f),
         }
@@ -72,7 +72,7 @@ pub enum Claim {
 
 /// The names under which a cluster owns things. Each is compared whole.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Owner {
+pub struct OwnerNames {
     name: String,
     id: String,
     dns_owner: String,
@@ -81,7 +81,7 @@ pub struct Owner {
     pub has_control_plane: bool,
 }
 
-impl Owner {
+impl OwnerNames {
     pub fn of(cluster: &Cluster) -> Self {
         let (owner, prefix) = go_clm::dns_ownership(cluster).unwrap_or((cluster.id.to_string(), ""));
         Self {
@@ -95,7 +95,8 @@ impl Owner {
 
     /// What makes the things of two clusters of one account impossible to tell apart.
     pub fn clash(cluster: &Cluster, other: &Cluster) -> Option<String> {
-        let (ours, theirs) = (Self::of(cluster), Self::of(other));
+        let ours = Self::of(cluster);
+        let theirs = Self::of(other);
         let shared = [&ours.name, &ours.id].into_iter().find(|name| [&theirs.name, &theirs.id].contains(name));
         let name = shared.filter(|_| cluster.region == other.region).map(|name| format!("the name {name:?}"));
         name.or((ours.dns_owner == theirs.dns_owner).then(|| format!("the DNS owner id {:?}", ours.dns_owner)))
@@ -136,7 +137,7 @@ mod tests {
 
     #[test]
     fn only_a_whole_name_with_no_rival_is_proof() {
-        let owner = Owner::of(&Cluster { id: "shop".into(), ..Cluster::default() });
+        let owner = OwnerNames::of(&Cluster { id: "shop".into(), ..Cluster::default() });
         let ours = ("kubernetes.io/cluster/shop", "owned");
         for (tags, claim) in [
             (vec![ours], Claim::Loose),

@@ -85,29 +85,29 @@ impl IdleNodes {
     }
 
     /// Names the nodes that a shrink takes first. `None` until the pods are listed.
-    pub fn for_shrink(&mut self, pool: &PoolNodes, verdict: &mut Assessment, seen: &mut Observation) -> Option<()> {
-        let looks = look_at(&pool.all(), pool, &verdict.rescues, seen)?;
+    pub fn for_shrink(&mut self, pool: &PoolNodes, assessment: &mut Assessment, seen: &mut Observation) -> Option<()> {
+        let looks = look_at(&pool.all(), pool, &assessment.rescues, seen)?;
         self.keep_draining(pool);
         self.0.extend(suspects(&looks, |_| true));
-        verdict.idle_nodes.clone_from(&self.0);
+        assessment.idle_nodes.clone_from(&self.0);
         Some(())
     }
 
     /// Names the nodes that a pool with no spare machine had best risk. `None` until the pods are listed.
-    pub fn for_risk(&mut self, pool: &PoolNodes, verdict: &mut Assessment, seen: &mut Observation) -> Option<()> {
-        let looks = look_at(&pool.old, pool, &verdict.rescues, seen)?;
+    pub fn for_risk(&mut self, pool: &PoolNodes, assessment: &mut Assessment, seen: &mut Observation) -> Option<()> {
+        let looks = look_at(&pool.old, pool, &assessment.rescues, seen)?;
         // Of those that are not known to work, the last to come up may be of an image that was still being tried.
         let last = looks.iter().filter(|look| !look.works).map(|look| look.came_up).max();
-        verdict.idle_nodes = suspects(&looks, |look| Some(look.came_up) == last);
+        assessment.idle_nodes = suspects(&looks, |look| Some(look.came_up) == last);
         self.keep_draining(pool);
         if self.0.is_empty() {
-            self.0.extend(verdict.idle_nodes.iter().find(|name| verdict.rescues.contains_key(*name)).cloned());
+            self.0.extend(assessment.idle_nodes.iter().find(|name| assessment.rescues.contains_key(*name)).cloned());
         }
         // Its stuck pod leaves with the drain, and needs no rescue.
         if let Some(name) = self.0.first() {
-            verdict.rescues.remove(name);
-            verdict.idle_nodes.clone_from(&self.0);
-            verdict.idle_node_has_stuck_pod = true;
+            assessment.rescues.remove(name);
+            assessment.idle_nodes.clone_from(&self.0);
+            assessment.idle_node_has_stuck_pod = true;
         }
         Some(())
     }

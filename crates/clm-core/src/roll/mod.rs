@@ -27,7 +27,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use monitor::{Assessment, Findings, Monitor};
+pub use monitor::{Assessment, Monitor, RollFindings};
 pub use observation::{Observation, Scale, Wanted};
 pub use pool_nodes::PoolNodes;
 pub use proof::Proof;
@@ -36,7 +36,7 @@ pub use schedule::{
     ClusterSnapshot, Next, PoolRoll, blocked_at, final_hold, gives_way_at, next_step, plan_pools, provisional_hold,
 };
 
-use crate::drain::Report;
+use crate::drain::DrainReport;
 use crate::marks;
 use crate::node::{Node, NodePatch};
 use crate::settings::{DrainSettings, RollSettings};
@@ -149,7 +149,7 @@ pub struct PoolContext<'a> {
     pub settings: &'a RollSettings,
     pub drain: &'a DrainSettings,
     pub cluster: &'a ClusterSnapshot<'a>,
-    pub verdict: &'a Assessment,
+    pub assessment: &'a Assessment,
     pub spares: Spares,
     /// Other pools have nodes left to replace.
     pub others_busy: bool,
@@ -166,23 +166,23 @@ impl<'a> PoolContext<'a> {
         self.cluster.nodes.of(machine)
     }
 
-    fn report(&self, node: &Node) -> Option<&'a Report> {
+    fn report(&self, node: &Node) -> Option<&'a DrainReport> {
         self.cluster.drains.iter().find(|report| report.node == node.name)
     }
 
     /// It has failed to run pods, in this roll or an earlier one.
     fn is_bad(&self, node: Option<&Node>) -> bool {
-        node.is_some_and(|node| marks::is_quarantined(node) || self.verdict.bad_nodes.contains(&node.name))
+        node.is_some_and(|node| marks::is_quarantined(node) || self.assessment.bad_nodes.contains(&node.name))
     }
 
     /// It is Ready, and a new one has its DaemonSet pods Ready too.
     fn runs_pods(&self, node: Option<&Node>) -> bool {
-        node.is_some_and(|node| node.is_ready() && !self.verdict.starting.contains_key(&node.name))
+        node.is_some_and(|node| node.is_ready() && !self.assessment.starting.contains_key(&node.name))
             && !self.is_bad(node)
     }
 
     fn is_proved(&self) -> bool {
-        self.verdict.proof == Proof::Given
+        self.assessment.proof == Proof::Given
     }
 
     fn is_own(&self, node: Option<&Node>) -> bool {

@@ -13,7 +13,7 @@ use super::proof::{Proof, ProofFailure, ProofInput, Prover};
 use super::recovery::{MovedWorkload, NodeBaseline, Recovery, Shortfall, comes_back};
 use super::rescue::Rescues;
 use super::{Goal, NodeState, Outcome, PoolDecision, PoolRoll, Spares};
-use crate::drain::{DrainOrder, Report, Scope};
+use crate::drain::{DrainOrder, DrainReport, DrainScope};
 use crate::node::{Node, NodePatch};
 use crate::waiting::{Reason, Wait};
 use crate::{marks, time};
@@ -64,7 +64,7 @@ struct PoolMonitor {
 
 /// What the monitor says of the roll as a whole.
 #[derive(Debug, Default)]
-pub struct Findings {
+pub struct RollFindings {
     /// Why no further drain may begin.
     pub hold: Option<Wait>,
     /// Why the roll is not over, even if every pool is done.
@@ -81,17 +81,17 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Gives each pool its verdict, unless something has yet to be read: see [`Observation::is_complete`].
+    /// Gives each pool its assessment, unless something has yet to be read: see [`Observation::is_complete`].
     pub fn assess<'a>(
         &mut self,
         pools: &mut [PoolRoll],
         nodes: &[PoolNodes<'a>],
-        drains: &[Report],
+        drains: &[DrainReport],
         recovery: &mut Recovery,
         seen: &mut Observation,
-    ) -> Findings {
+    ) -> RollFindings {
         if self.failure.is_some() {
-            return Findings::default();
+            return RollFindings::default();
         }
         let names = |nodes: &[&'a Node]| nodes.iter().map(|node| node.name.as_str()).collect::<Vec<_>>();
         let old_nodes: BTreeSet<&str> = nodes.iter().flat_map(|pool| names(&pool.old)).collect();
@@ -114,10 +114,10 @@ impl Monitor {
         }
         recovery.observe(seen, &draining, &new_nodes, self.is_room_coming);
         if !seen.is_complete() {
-            return Findings::default();
+            return RollFindings::default();
         }
 
-        let mut findings = Findings::default();
+        let mut findings = RollFindings::default();
         let mut failures = Vec::new();
         for (at, (pool, nodes)) in pools.iter_mut().zip(nodes).enumerate() {
             let Some(monitor) = self.pools.get_mut(&pool.name) else { continue };
@@ -126,7 +126,7 @@ impl Monitor {
                 None => monitor.assess(pool, nodes, &old_nodes, drains, recovery, seen),
             };
             match assessment {
-                Some(Ok(verdict)) => pool.verdict = verdict,
+                Some(Ok(assessment)) => pool.assessment = assessment,
                 Some(Err(failure)) => failures.push((at, failure)),
                 None => {}
             }
@@ -138,20 +138,20 @@ impl Monitor {
             let is_shrink = pool.goal == Goal::Shrink;
             for workload in recovery.moved_by(&pool.name) {
                 let has_stalled = workload.is_failing() || workload.has_waited(pool.drain.ready_timeout, seen);
-                let holds = has_stalled && !pool.verdict.has_only_unproved_nodes;
+                let holds = has_stalled && !pool.assessment.has_only_unproved_nodes;
                 findings.hold = findings.hold.or(workload.wait(pool).filter(|_| holds));
                 findings.unfinished = findings.unfinished.or(workload.wait(pool).filter(|_| !is_shrink));
             }
-            if let Proof::Pending(wait) = &pool.verdict.proof {
+            if let Proof::Pending(wait) = &pool.assessment.proof {
                 findings.unfinished.get_or_insert(wait.clone());
             }
         }
         if !seen.is_complete() {
-            return Findings::default();
+            return RollFindings::default();
         }
         if !failures.is_empty() {
             self.turn_back(pools, nodes, failures);
-            return Findings::default();
+            return RollFindings::default();
         }
         let is_unproved = |name: &str| {
             let has_old_nodes = pools
@@ -196,26 +196,26 @@ impl Monitor {
                 || decision.nodes.iter().any(|node| node.state == NodeState::Booting)
         });
         let of_pool = |(pool, decision): (&PoolRoll, &mut PoolDecision)| {
-            let verdict = &pool.verdict;
-            for patch in decision.patches.iter_mut().filter(|patch| verdict.bad_nodes.contains(&patch.name)) {
+            let assessment = &pool.assessment;
+            for patch in decision.patches.iter_mut().filter(|patch| assessment.bad_nodes.contains(&patch.name)) {
                 self.add_baseline(pool, patch, recovery);
             }
             let mut orders = Vec::new();
             for node in &decision.evicting {
-                let baseline = verdict.baselines.get(&node.name);
+                let baseline = assessment.baselines.get(&node.name);
                 if decision.patches.iter().all(|patch| patch.name != node.name) {
                     decision.patches.extend(baseline.cloned());
                 }
-                let scope = match &verdict.proof {
-                    _ if marks::is_quarantined(node) => Scope::All,
-                    _ if baseline.is_some() => Scope::Nothing,
-                    _ if let Some(pod) = verdict.rescues.get(&node.name) => Scope::OnePod(pod.clone()),
-                    Proof::Probing { node: probed, pod, .. } if *probed == node.name => Scope::OnePod(pod.clone()),
-                    Proof::Given => Scope::All,
-                    Proof::NoNewNode if decision.risks_node => Scope::All,
-                    _ => Scope::Nothing,
+                let scope = match &assessment.proof {
+                    _ if marks::is_quarantined(node) => DrainScope::All,
+                    _ if baseline.is_some() => DrainScope::Nothing,
+                    _ if let Some(pod) = assessment.rescues.get(&node.name) => DrainScope::OnePod(pod.clone()),
+                    Proof::Probing { node: probed, pod, .. } if *probed == node.name => DrainScope::OnePod(pod.clone()),
+                    Proof::Given => DrainScope::All,
+                    Proof::NoNewNode if decision.risks_node => DrainScope::All,
+                    _ => DrainScope::Nothing,
                 };
-                let awaits_workloads = !verdict.overdue.contains(&node.name);
+                let awaits_workloads = !assessment.overdue.contains(&node.name);
                 orders.push(DrainOrder {
                     scope,
                     awaits_workloads,
@@ -245,36 +245,37 @@ impl PoolMonitor {
         pool: &PoolRoll,
         nodes: &PoolNodes,
         all_old_nodes: &BTreeSet<&str>,
-        drains: &[Report],
+        drains: &[DrainReport],
         recovery: &Recovery,
         seen: &mut Observation,
     ) -> Option<Result<Assessment, ProofFailure>> {
-        let mut verdict = Assessment::default();
+        let mut assessment = Assessment::default();
         if pool.goal == Goal::Shrink {
             // The stack update that follows may make any of them old.
-            verdict.rescues = self.rescues.assess(pool, &nodes.all(), drains, recovery, seen);
+            assessment.rescues = self.rescues.assess(pool, &nodes.all(), drains, recovery, seen);
             if !nodes.old.is_empty() {
-                self.idle_nodes.for_shrink(nodes, &mut verdict, seen)?;
+                self.idle_nodes.for_shrink(nodes, &mut assessment, seen)?;
             }
         }
         if pool.goal.replaces() {
-            verdict.rescues = self.rescues.assess(pool, &nodes.old, drains, recovery, seen);
+            assessment.rescues = self.rescues.assess(pool, &nodes.old, drains, recovery, seen);
             let sample = if self.prover.has_run_pod { Vec::new() } else { self.prover.sample(nodes, seen)? };
             if nodes.spares == Spares::None && nodes.new.is_empty() {
-                self.idle_nodes.for_risk(nodes, &mut verdict, seen)?;
+                self.idle_nodes.for_risk(nodes, &mut assessment, seen)?;
             }
             self.daemon_sets.learn(&sample, seen);
-            verdict.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {
+            assessment.starting = match self.daemon_sets.check(&nodes.new, pool.settings.health_timeout, seen) {
                 Ok(starting) => starting,
                 Err(failure) => return Some(Err(failure)),
             };
             if !seen.is_complete() {
                 return None;
             }
-            let started = nodes.new.iter().copied().filter(|node| !verdict.starting.contains_key(&node.name)).collect();
-            let starting = Wait::most_telling(verdict.starting.values().cloned());
+            let started =
+                nodes.new.iter().copied().filter(|node| !assessment.starting.contains_key(&node.name)).collect();
+            let starting = Wait::most_telling(assessment.starting.values().cloned());
             let input = ProofInput { pool, nodes, started, starting, sample, all_old_nodes, recovery, drains };
-            verdict.proof = match self.prover.assess(&input, seen)? {
+            assessment.proof = match self.prover.assess(&input, seen)? {
                 Ok(proof) => proof,
                 Err(failure) => return Some(Err(failure)),
             };
@@ -283,26 +284,26 @@ impl PoolMonitor {
             let lists: Vec<_> = nodes.new.iter().map(|node| seen.pods_on(&node.name)).collect();
             let mut pods = lists.into_iter().collect::<Option<Vec<_>>>()?.into_iter().flatten();
             self.prover.has_run_pod |= pods.any(|pod| comes_back(pod) && pod.ready);
-            verdict.has_only_unproved_nodes = !self.prover.has_run_pod;
+            assessment.has_only_unproved_nodes = !self.prover.has_run_pod;
         }
         for node in nodes.draining.iter().filter(|node| !marks::is_quarantined(node)) {
             if NodeBaseline::on(node).is_none() {
                 let baseline = Recovery::count_before(node, seen)
                     .map(|workloads| NodeBaseline { daemon_sets: self.daemon_sets.expected.clone(), workloads });
-                verdict
+                assessment
                     .baselines
                     .extend(baseline.and_then(|it| it.put_on(node)).map(|patch| (node.name.clone(), patch)));
             }
-            verdict.kept.extend(reason_to_keep(pool, node, recovery, seen).map(|wait| (node.name.clone(), wait)));
+            assessment.kept.extend(reason_to_keep(pool, node, recovery, seen).map(|wait| (node.name.clone(), wait)));
             // With no spare machine, a pod that lacks room gets it only once this one has been replaced.
             let room_follows = nodes.spares == Spares::None && pool.goal.replaces();
             let is_well = recovery.moved_from(node).all(|it| it.shortfall.is_none() || room_follows && it.lacks_room());
             let blockers = drains.iter().filter(|report| report.node == node.name).flat_map(|report| &report.blockers);
             if blockers.filter_map(|blocker| blocker.until).any(|until| seen.alarm.reached(until)) && is_well {
-                verdict.overdue.insert(node.name.clone());
+                assessment.overdue.insert(node.name.clone());
             }
         }
-        Some(Ok(verdict))
+        Some(Ok(assessment))
     }
 
     fn stalled_workload(

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::drain::{Cause, Protections, forecast};
 use crate::eks::node_groups::NodeGroup;
-use crate::eks::{NODE_GROUP_LABEL, State};
+use crate::eks::{EksState, NODE_GROUP_LABEL};
 use crate::node::Node;
 use crate::settings::{DrainSettings, RollSettings};
 use crate::time::{self, Alarm};
@@ -45,7 +45,8 @@ impl BeforeUpdate {
             if pod.is_owned_by("DaemonSet") {
                 baseline.daemon_sets.insert(owner.uid.clone());
             } else if comes_back(pod) && known.insert(owner.uid.clone()) {
-                let (namespace, ready) = (pod.namespace.clone(), ready[owner.uid.as_str()]);
+                let namespace = pod.namespace.clone();
+                let ready = ready[owner.uid.as_str()];
                 baseline.workloads.push(ReadyBefore { namespace, owner: owner.clone(), ready });
             }
         }
@@ -65,7 +66,7 @@ pub fn obstacle(pod: &Pod, budgets: &[Budget], settings: &DrainSettings, now: Ti
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Step {
+pub enum NodeGroupStep {
     /// The update has yet to be asked for. It holds the pods that would block it, with their causes.
     Due(Option<String>),
     /// The same, for the pods that do.
@@ -76,27 +77,27 @@ pub enum Step {
 #[derive(Debug)]
 pub struct NodeGroupPlanner {
     pub group: NodeGroup,
-    pub step: Step,
+    pub step: NodeGroupStep,
     pub before: Option<BeforeUpdate>,
     /// The last decision asks EKS for the update.
     pub starts_update: bool,
     /// When the present step was first seen.
-    since: Option<(Discriminant<Step>, Timestamp)>,
+    since: Option<(Discriminant<NodeGroupStep>, Timestamp)>,
 }
 
 impl NodeGroupPlanner {
     pub fn new(group: NodeGroup, before: Option<BeforeUpdate>) -> Self {
-        Self { group, step: Step::Due(None), before, starts_update: false, since: None }
+        Self { group, step: NodeGroupStep::Due(None), before, starts_update: false, since: None }
     }
 
     fn is_old(&self, node: &Node) -> bool {
         match (&self.step, &self.before) {
-            (Step::Due(_), _) | (Step::Running(_), None) => true,
-            (Step::Running(_), Some(before)) => before.nodes.contains(&node.uid),
-            (Step::Finished, Some(before)) => {
+            (NodeGroupStep::Due(_), _) | (NodeGroupStep::Running(_), None) => true,
+            (NodeGroupStep::Running(_), Some(before)) => before.nodes.contains(&node.uid),
+            (NodeGroupStep::Finished, Some(before)) => {
                 before.nodes.contains(&node.uid) && before.configuration != self.group.configuration().to_string()
             }
-            (Step::Finished, None) => false,
+            (NodeGroupStep::Finished, None) => false,
         }
     }
 
@@ -104,7 +105,7 @@ impl NodeGroupPlanner {
     fn shortfall(&self, nodes: &[&Node]) -> Option<String> {
         let NodeGroup { name, health, desired, .. } = &self.group;
         let ready = nodes.iter().filter(|node| node.is_ready()).count() as u32;
-        if health.state != State::Active {
+        if health.state != EksState::Active {
             Some(format!("node group {name} is {}", health.description))
         } else if let Some(node) = nodes.iter().find(|node| self.is_old(node)) {
             Some(format!("node {} has not been replaced", node.name))
@@ -126,7 +127,8 @@ impl NodeGroupPlanner {
 impl PoolPlanner for NodeGroupPlanner {
     /// Until EKS has finished, the monitor has nothing to do with the nodes.
     fn members(&self, nodes: &NodeIndex) -> Vec<PoolMember> {
-        let new = nodes_of(&self.group, nodes.all).filter(|node| self.step == Step::Finished && !self.is_old(node));
+        let new =
+            nodes_of(&self.group, nodes.all).filter(|node| self.step == NodeGroupStep::Finished && !self.is_old(node));
         new.map(|it| PoolMember { id: NodeIndex::id_by_name(it), zone: it.zone().to_owned(), is_old: false }).collect()
     }
 
@@ -135,7 +137,7 @@ impl PoolPlanner for NodeGroupPlanner {
     }
 
     fn baseline(&self) -> Option<NodeBaseline> {
-        self.before.as_ref().filter(|_| self.step == Step::Finished).map(|before| before.baseline.clone())
+        self.before.as_ref().filter(|_| self.step == NodeGroupStep::Finished).map(|before| before.baseline.clone())
     }
 
     fn plan(&mut self, context: &PoolContext) -> PoolDecision {
@@ -147,7 +149,8 @@ impl PoolPlanner for NodeGroupPlanner {
             deadline => Outcome::Waiting(Wait::new(reason, lack).until(deadline)),
         };
         let nodes: Vec<&Node> = nodes_of(&self.group, context.cluster.nodes.all).collect();
-        let (name, settings) = (&self.group.name, context.settings);
+        let name = &self.group.name;
+        let settings = context.settings;
         let mut held_back = HeldBack::Nothing;
         self.starts_update = false;
         let outcome = match (&self.step, context.cluster.hold) {
@@ -155,29 +158,29 @@ impl PoolPlanner for NodeGroupPlanner {
                 Outcome::Failed(format!("EKS cannot take node group {name} back, so it needs a later configuration"))
             }
             // Its budgets would have been checked in the wrong cluster.
-            (Step::Due(_), _) if nodes.is_empty() && self.group.desired > 0 && self.before.is_none() => wait(
+            (NodeGroupStep::Due(_), _) if nodes.is_empty() && self.group.desired > 0 && self.before.is_none() => wait(
                 Reason::Replacement,
                 settings.stall_timeout,
                 format!("node group {name} has no Node in this cluster"),
             ),
-            (Step::Due(Some(pods)), _) => {
+            (NodeGroupStep::Due(Some(pods)), _) => {
                 wait(Reason::Drain, settings.stall_timeout, format!("EKS is not asked to update, because of {pods}"))
             }
-            (Step::Due(None), Some(hold)) => {
+            (NodeGroupStep::Due(None), Some(hold)) => {
                 held_back = HeldBack::Drain;
                 Outcome::Waiting(hold.clone())
             }
-            (Step::Due(None), None) => {
+            (NodeGroupStep::Due(None), None) => {
                 self.starts_update = true;
                 Outcome::Waiting(Wait::new(Reason::Eks, "EKS is being asked for the update"))
             }
-            (Step::Running(pods), _) => {
+            (NodeGroupStep::Running(pods), _) => {
                 let held = pods.as_ref().map(|pods| format!(", and has yet to evict {pods}")).unwrap_or_default();
                 wait(Reason::Eks, context.drain.timeout, format!("EKS is updating node group {name}{held}"))
             }
-            (Step::Finished, _) => match self.shortfall(&nodes) {
+            (NodeGroupStep::Finished, _) => match self.shortfall(&nodes) {
                 Some(lack) => wait(Reason::Replacement, settings.join_timeout, lack),
-                None => Wait::most_telling(context.verdict.starting.values().cloned())
+                None => Wait::most_telling(context.assessment.starting.values().cloned())
                     .map_or(Outcome::Done, Outcome::Waiting),
             },
         };
@@ -187,7 +190,7 @@ impl PoolPlanner for NodeGroupPlanner {
             evicting: Vec::new(),
             risks_node: false,
             // An update that has begun is seen to its end, also when the window closes.
-            cordoned: u32::from(!matches!(self.step, Step::Due(_))),
+            cordoned: u32::from(!matches!(self.step, NodeGroupStep::Due(_))),
             begun: 0,
             held_back,
             wants_allowance: false,

@@ -5,7 +5,7 @@
 use jiff::Timestamp;
 
 use super::go_clm::Delegation;
-use super::queue::{DrainQueue, Entry, Margins, QueueMemory};
+use super::queue::{DrainQueue, Margins, QueueEntry, QueueMemory};
 use super::{Goal, NodeIndex, Outcome, PoolContext, PoolDecision, PoolMember, PoolPlanner, Spares};
 use crate::settings::RollSettings;
 use crate::time::{self, Alarm};
@@ -66,7 +66,7 @@ impl PoolPlanner for OnDemandPlanner {
                 Goal::Delegate => machine.is_old,
                 Goal::Replace | Goal::Boot => machine.is_old || context.is_bad(node),
             };
-            Entry {
+            QueueEntry {
                 id: &machine.id,
                 zone: &machine.zone,
                 node,

@@ -12,7 +12,7 @@ use super::observation::Observation;
 use super::pool_nodes::PoolNodes;
 use super::recovery::{Recovery, comes_back};
 use super::{PoolRoll, Spares};
-use crate::drain::{Protections, Report, forecast};
+use crate::drain::{DrainReport, Protections, forecast};
 use crate::node::Node;
 use crate::waiting::{Reason, Wait};
 use crate::workload::{Budget, Pod};
@@ -88,7 +88,7 @@ pub struct ProofInput<'a> {
     /// Those of all the pools that are being rolled.
     pub all_old_nodes: &'a BTreeSet<&'a str>,
     pub recovery: &'a Recovery,
-    pub drains: &'a [Report],
+    pub drains: &'a [DrainReport],
 }
 
 fn owner_uid(pod: &Pod) -> &str {

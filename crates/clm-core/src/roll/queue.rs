@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::silence::Silences;
 use super::{Goal, HeldBack, NodeState, NodeView, Outcome, PoolContext, PoolDecision, Proof, Spares};
-use crate::drain::{DrainStage, Report};
+use crate::drain::{DrainReport, DrainStage};
 use crate::marks::{self, Role};
 use crate::node::{Node, NodePatch};
 use crate::settings::RollSettings;
@@ -56,7 +56,7 @@ pub fn widest(ready: u32) -> u32 {
 
 /// A machine, as the queue sees it.
 #[derive(Debug, Clone, Copy)]
-pub struct Entry<'a> {
+pub struct QueueEntry<'a> {
     pub id: &'a str,
     pub zone: &'a str,
     pub node: Option<&'a Node>,
@@ -68,7 +68,7 @@ pub struct Entry<'a> {
     pub is_ready: bool,
 }
 
-impl Entry<'_> {
+impl QueueEntry<'_> {
     pub fn is_draining(&self) -> bool {
         self.node.is_some_and(marks::is_draining)
     }
@@ -124,7 +124,7 @@ pub struct DrainQueue<'a> {
     pub memory: &'a mut QueueMemory,
     pub alarm: Alarm,
     /// In the order in which the pool would rather lose them.
-    pub entries: Vec<Entry<'a>>,
+    pub entries: Vec<QueueEntry<'a>>,
     /// The machines whose nodes are cordoned after this pass.
     pub cordoned: BTreeSet<&'a str>,
     /// Waits that have a deadline of their own.
@@ -142,7 +142,12 @@ pub struct DrainQueue<'a> {
 }
 
 impl<'a> DrainQueue<'a> {
-    pub fn new(context: &'a PoolContext, memory: &'a mut QueueMemory, alarm: Alarm, entries: Vec<Entry<'a>>) -> Self {
+    pub fn new(
+        context: &'a PoolContext,
+        memory: &'a mut QueueMemory,
+        alarm: Alarm,
+        entries: Vec<QueueEntry<'a>>,
+    ) -> Self {
         let mut queue = Self {
             context,
             memory,
@@ -159,9 +164,9 @@ impl<'a> DrainQueue<'a> {
             wants_allowance: false,
         };
         queue.memory.probed.retain(|id| context.node(id).is_some_and(marks::is_draining));
-        queue.waits.extend(context.verdict.starting.values().cloned());
+        queue.waits.extend(context.assessment.starting.values().cloned());
         for entry in queue.entries.clone() {
-            if let Some(node) = entry.node.filter(|node| context.verdict.rescues.contains_key(&node.name)) {
+            if let Some(node) = entry.node.filter(|node| context.assessment.rescues.contains_key(&node.name)) {
                 queue.rescue(entry.id, node);
             }
         }
@@ -170,7 +175,7 @@ impl<'a> DrainQueue<'a> {
         queue
     }
 
-    pub fn count(&self, test: impl Fn(&Entry<'a>) -> bool) -> u32 {
+    pub fn count(&self, test: impl Fn(&QueueEntry<'a>) -> bool) -> u32 {
         self.entries.iter().filter(|entry| test(entry)).count() as u32
     }
 
@@ -192,7 +197,7 @@ impl<'a> DrainQueue<'a> {
         self.is_given_up(id)
             || self.is_parked(id)
             || self.context.is_own(Some(node))
-            || self.context.report(node).is_some_and(Report::is_stuck)
+            || self.context.report(node).is_some_and(DrainReport::is_stuck)
     }
 
     /// Why the roll has failed, once only machines that were given up are left.
@@ -208,14 +213,14 @@ impl<'a> DrainQueue<'a> {
     }
 
     /// The machine whose pod is to give the proof.
-    fn probed(&self) -> Option<Entry<'a>> {
-        let Proof::Probing { node: name, .. } = &self.context.verdict.proof else { return None };
+    fn probed(&self) -> Option<QueueEntry<'a>> {
+        let Proof::Probing { node: name, .. } = &self.context.assessment.proof else { return None };
         self.entries.iter().copied().find(|entry| entry.node.is_some_and(|node| node.name == *name))
     }
 
     /// With no spare machine, the first node has to go before anything can be proved.
     pub fn risks_node(&self) -> bool {
-        self.context.verdict.proof == Proof::NoNewNode && self.context.spares == Spares::None
+        self.context.assessment.proof == Proof::NoNewNode && self.context.spares == Spares::None
     }
 
     /// Then this node must stay in service.
@@ -234,7 +239,7 @@ impl<'a> DrainQueue<'a> {
     fn choose_idle_node(&mut self) {
         let can_go = self.entries.iter().filter(|entry| !self.is_parked(entry.id) && !self.is_given_up(entry.id));
         let nodes: Vec<&Node> = can_go.filter_map(|entry| entry.node).collect();
-        let is_idle = |node: &&&Node| self.context.verdict.idle_nodes.contains(&node.name);
+        let is_idle = |node: &&&Node| self.context.assessment.idle_nodes.contains(&node.name);
         let chosen = nodes.iter().find(|node| self.memory.idle_node.as_ref() == Some(&node.name));
         let kept = chosen.filter(|node| is_idle(node) || marks::is_draining(node));
         self.memory.idle_node = kept.or(nodes.iter().find(is_idle)).map(|node| node.name.clone());
@@ -254,12 +259,12 @@ impl<'a> DrainQueue<'a> {
             self.cordoned.insert(id);
             return false;
         }
-        let gives_way = context.verdict.rescues.contains_key(&node.name) || !is_bad && self.another_is_risked(node);
+        let gives_way = context.assessment.rescues.contains_key(&node.name) || !is_bad && self.another_is_risked(node);
         if !marks::is_draining(node) || self.is_given_up(id) || gives_way {
             return false;
         }
         // Why its machine must not end, even if it is empty.
-        let reason_to_keep = match &context.verdict.proof {
+        let reason_to_keep = match &context.assessment.proof {
             _ if is_bad => None,
             Proof::Probing { node: probed, wait, .. } if *probed == node.name => {
                 self.memory.probed.insert(id.to_owned());
@@ -268,7 +273,7 @@ impl<'a> DrainQueue<'a> {
             }
             Proof::Pending(wait) => Some(wait.clone()),
             _ if self.memory.probed.contains(id) || !context.is_proved() && !self.risks_node() => return false,
-            _ => context.verdict.kept.get(&node.name).cloned(),
+            _ => context.assessment.kept.get(&node.name).cloned(),
         };
         self.risked = self.risks_node().then(|| node.name.clone());
         let Some(report) = context.report(node) else {
@@ -321,32 +326,32 @@ impl<'a> DrainQueue<'a> {
         self.context.cluster.hold.is_some_and(|hold| hold.reason == Reason::Window)
     }
 
-    fn has_stalled(&mut self, report: &Report) -> bool {
+    fn has_stalled(&mut self, report: &DrainReport) -> bool {
         // With forcing on, a lasting blocker does yield in the end, but it can wait for that out of turn.
         let limit = self.context.settings.stall_timeout;
         report.is_stuck() || report.stalled_since.is_some_and(|since| self.alarm.elapsed(since, limit))
     }
 
-    fn pending(&self) -> Vec<Entry<'a>> {
+    fn pending(&self) -> Vec<QueueEntry<'a>> {
         self.entries.iter().copied().filter(|entry| entry.to_remove && !self.is_given_up(entry.id)).collect()
     }
 
     /// The machines that could begin to drain, best first. A parked one rests for as long as it may then block.
-    fn candidates(&mut self) -> Vec<Entry<'a>> {
+    fn candidates(&mut self) -> Vec<QueueEntry<'a>> {
         let context = self.context;
         let mut found = self.pending();
         if context.others_busy || found.iter().any(|entry| !context.is_own(entry.node)) {
             found.retain(|entry| !context.is_own(entry.node));
         }
-        let was_probed = |entry: &Entry| self.memory.probed.contains(entry.id);
+        let was_probed = |entry: &QueueEntry| self.memory.probed.contains(entry.id);
         found.retain(|entry| {
-            let is_free = entry.node.is_some_and(|node| !context.verdict.rescues.contains_key(&node.name));
+            let is_free = entry.node.is_some_and(|node| !context.assessment.rescues.contains_key(&node.name));
             is_free && !context.is_bad(entry.node) && (!entry.is_draining() || was_probed(entry))
         });
         let others_can_go = context.contended
             || found.iter().any(|entry| !self.is_parked(entry.id))
-            || self.count(Entry::is_draining) > 0;
-        let parked_at = |entry: &Entry| self.memory.parked.get(entry.id).copied();
+            || self.count(QueueEntry::is_draining) > 0;
+        let parked_at = |entry: &QueueEntry| self.memory.parked.get(entry.id).copied();
         if others_can_go {
             let rest = context.settings.stall_timeout;
             found.retain(|entry| parked_at(entry).is_none_or(|since| self.alarm.elapsed(since, rest)));
@@ -373,11 +378,11 @@ impl<'a> DrainQueue<'a> {
     }
 
     /// Cordons nodes until `width` are. `has_room` says whether the pool can do without one, beside those that are.
-    pub fn begin_drains(&mut self, width: u32, has_room: impl Fn(&Entry<'a>, &BTreeSet<&'a str>) -> bool) {
+    pub fn begin_drains(&mut self, width: u32, has_room: impl Fn(&QueueEntry<'a>, &BTreeSet<&'a str>) -> bool) {
         let context = self.context;
         let width = width.min(context.settings.max_parallel_drains) as usize;
         let probed = self.probed();
-        let candidates = match &context.verdict.proof {
+        let candidates = match &context.assessment.proof {
             Proof::Pending(wait) => return self.waits.push(wait.clone()),
             Proof::NoNewNode if !self.risks_node() => Vec::new(),
             // One pod needs no spare machine, and must not wait for a node that rests.
@@ -394,7 +399,7 @@ impl<'a> DrainQueue<'a> {
             if probed.is_none() && (self.cordoned.len() >= width || !has_room(&entry, &self.cordoned)) {
                 continue;
             }
-            let frees_pod = context.verdict.idle_node_has_stuck_pod && self.risks_node() && !self.is_window_closed();
+            let frees_pod = context.assessment.idle_node_has_stuck_pod && self.risks_node() && !self.is_window_closed();
             if !frees_pod && self.holds_back(HeldBack::Drain) {
                 return;
             }
@@ -458,7 +463,7 @@ impl<'a> DrainQueue<'a> {
                 Role::Waiting { repel: true }
             } else if entry.to_remove {
                 Role::Waiting { repel }
-            } else if goal == Goal::Shrink && self.context.verdict.reorders_shrink() && entry.is_draining() {
+            } else if goal == Goal::Shrink && self.context.assessment.reorders_shrink() && entry.is_draining() {
                 Role::Waiting { repel: false }
             } else if goal == Goal::Shrink {
                 // Whatever marks it has belong to the roll that follows.
@@ -489,7 +494,7 @@ impl<'a> DrainQueue<'a> {
             is_emptying,
             to_remove,
             zones: BTreeSet::new(),
-            nodes: self.entries.iter().map(Entry::view).collect(),
+            nodes: self.entries.iter().map(QueueEntry::view).collect(),
             outcome,
             wake_at: self.alarm.next,
         }

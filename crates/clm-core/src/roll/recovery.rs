@@ -11,7 +11,7 @@ use super::observation::Observation;
 use crate::drain::must_leave;
 use crate::node::{Node, NodePatch, Readiness};
 use crate::waiting::{Reason, Wait};
-use crate::workload::{Owner, Phase, Pod, WorkloadName};
+use crate::workload::{Owner, Pod, PodPhase, WorkloadName};
 use crate::{marks, time};
 
 /// A controller whose replicas cannot be read, and that makes no pod for this long, is taken to want none.
@@ -138,7 +138,7 @@ impl MovedWorkload {
         let Some(all) = seen.pods_in(&self.before.namespace) else { return };
         let now = seen.alarm.now;
         let owner = &self.before.owner;
-        let own: Vec<&Pod> = all.iter().filter(|pod| is_of(pod, owner) && pod.phase != Phase::Finished).collect();
+        let own: Vec<&Pod> = all.iter().filter(|pod| is_of(pod, owner) && pod.phase != PodPhase::Finished).collect();
         let (steady, others): (Vec<&Pod>, Vec<&Pod>) = own.iter().partition(|pod| seen.is_steady(pod));
         if steady.iter().any(|pod| !self.running.contains_key(&pod.uid) && pod.restarts == 0) {
             self.stalled_since = None;

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::PoolRoll;
 use super::observation::Observation;
 use super::recovery::{MovedWorkload, Recovery};
-use crate::drain::Report;
+use crate::drain::DrainReport;
 use crate::marks;
 use crate::node::Node;
 
@@ -35,13 +35,13 @@ struct Rescue {
 }
 
 /// It lacks a pod that the roll has moved, or its budget may be what stalls a drain.
-fn holds_roll_up(workload: &MovedWorkload, drains: &[Report]) -> bool {
-    let is_stalled_by_budget = |report: &Report| {
+fn holds_roll_up(workload: &MovedWorkload, drains: &[DrainReport]) -> bool {
+    let is_stalled_by_budget = |report: &DrainReport| {
         let is_for_namespace = |budget: &str| budget.split('/').next() == Some(&workload.before.namespace);
         report.stalled_since.is_some()
             && report.blockers.iter().filter_map(|it| it.cause.budget()).any(is_for_namespace)
     };
-    let has_pod_on = |report: &Report| workload.running.values().any(|node| *node == report.node);
+    let has_pod_on = |report: &DrainReport| workload.running.values().any(|node| *node == report.node);
     workload.shortfall.is_some() || drains.iter().any(|report| is_stalled_by_budget(report) && has_pod_on(report))
 }
 
@@ -56,7 +56,7 @@ impl Rescues {
         &mut self,
         pool: &PoolRoll,
         old_nodes: &[&Node],
-        drains: &[Report],
+        drains: &[DrainReport],
         recovery: &Recovery,
         seen: &mut Observation,
     ) -> BTreeMap<String, String> {

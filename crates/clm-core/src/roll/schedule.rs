@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Assessment, Counts, Goal, HeldBack, NodeIndex, Outcome, PoolContext, PoolDecision, PoolPlanner};
-use crate::drain::Report;
+use crate::drain::DrainReport;
 use crate::marks;
 use crate::settings::{DrainSettings, PoolSettings, RollSettings};
 use crate::waiting::{Reason, Wait};
@@ -28,7 +28,7 @@ pub struct ClusterSnapshot<'a> {
     pub nodes: &'a NodeIndex<'a>,
     /// Some machine of the cluster has been found among the Nodes, so they are this cluster's.
     pub nodes_match: bool,
-    pub drains: &'a [Report],
+    pub drains: &'a [DrainReport],
     /// The node that this process runs on.
     pub own_node: Option<&'a str>,
     /// Why no drain and no surge may begin.
@@ -42,7 +42,7 @@ pub struct PoolRoll {
     pub goal: Goal,
     pub settings: RollSettings,
     pub drain: DrainSettings,
-    pub verdict: Assessment,
+    pub assessment: Assessment,
     /// It has machines left to replace, besides this process's own.
     busy: bool,
     wants_allowance: bool,
@@ -56,7 +56,7 @@ impl PoolRoll {
             goal,
             settings: settings.roll,
             drain: settings.drain,
-            verdict: Assessment::default(),
+            assessment: Assessment::default(),
             busy: true,
             wants_allowance: false,
             is_emptying: false,
@@ -67,8 +67,8 @@ impl PoolRoll {
     pub(super) fn turn_back(&mut self, goal: Goal, bad_nodes: BTreeSet<String>) {
         self.goal = goal;
         self.is_emptying = !bad_nodes.is_empty();
-        self.verdict = Assessment::default();
-        self.verdict.bad_nodes = bad_nodes;
+        self.assessment = Assessment::default();
+        self.assessment.bad_nodes = bad_nodes;
         self.drain.timeout = self.drain.timeout.min(REVERT_TIMEOUT);
     }
 }
@@ -88,13 +88,13 @@ pub fn plan_pools(
     let mut decisions = BTreeMap::new();
     for at in order {
         let others = || pools.iter().enumerate().filter(|(other, _)| *other != at).map(|(_, pool)| pool);
-        let PoolRoll { goal, settings, drain, verdict, .. } = &pools[at];
+        let PoolRoll { goal, settings, drain, assessment, .. } = &pools[at];
         let context = PoolContext {
             goal: *goal,
             settings,
             drain,
             cluster,
-            verdict,
+            assessment,
             spares: planners[at].spares(settings),
             others_busy: others().any(|pool| pool.busy),
             others_emptying: others().any(|pool| pool.is_emptying),
@@ -179,7 +179,7 @@ pub fn next_step(
 
 /// When the roll counts as blocked, if nothing moves until then: all that is left are drains that someone else holds up,
 /// and whatever it has moved runs again.
-pub fn blocked_at(decisions: &[PoolDecision], drains: &[Report], unfinished: Option<&Wait>) -> Option<Timestamp> {
+pub fn blocked_at(decisions: &[PoolDecision], drains: &[DrainReport], unfinished: Option<&Wait>) -> Option<Timestamp> {
     let waits_for_more = |decision: &PoolDecision| {
         matches!(&decision.outcome, Outcome::Waiting(wait) if wait.reason != Reason::Drain)
             || Counts::of(&decision.nodes).booting > 0
@@ -187,7 +187,7 @@ pub fn blocked_at(decisions: &[PoolDecision], drains: &[Report], unfinished: Opt
     if unfinished.is_some() || decisions.iter().any(waits_for_more) {
         return None;
     }
-    let blocked_at = |drain: &Report| {
+    let blocked_at = |drain: &DrainReport| {
         Some(crate::time::after(drain.stalled_since?, if drain.is_stuck() { STUCK_PATIENCE } else { STALL_PATIENCE }))
     };
     drains.iter().map(blocked_at).collect::<Option<Vec<_>>>()?.into_iter().max()

@@ -59,7 +59,8 @@ fn tell(field: &Field) -> String {
 
 /// Nothing tells whether an earlier value was a secret, so it is shown only where it cannot have been one.
 fn fit_to_show(field: &Field) -> Field {
-    let (mut field, is_trivial) = (field.clone(), |text: &String| text.len() < 4 || text.parse::<bool>().is_ok());
+    let mut field = field.clone();
+    let is_trivial = |text: &String| text.len() < 4 || text.parse::<bool>().is_ok();
     if !PLAIN.iter().any(|end| field.path.ends_with(end)) && !field.before.iter().all(is_trivial) {
         field.hide_earlier_value();
     }
@@ -85,7 +86,9 @@ impl Contrast {
     }
 
     pub fn between(deployed: &str, wanted: &str, mask: impl Fn(&str) -> String) -> Self {
-        let (before, after, mut contrast) = (resources(deployed), resources(wanted), Self::default());
+        let before = resources(deployed);
+        let after = resources(wanted);
+        let mut contrast = Self::default();
         let ids: BTreeSet<&String> =
             [&before, &after].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys()).collect();
         for (id, before, after) in

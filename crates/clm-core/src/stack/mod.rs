@@ -200,7 +200,9 @@ mod tests {
             ("AWS::S3::Bucket", Effect::Remove, "", Purpose::Etcd, false, true),
             ("AWS::IAM::Role", Effect::Replace, "", Purpose::General, false, false),
         ] {
-            let (logical_id, physical_id, properties) = ("G".into(), "g".into(), vec![property.to_owned()]);
+            let logical_id = "G".into();
+            let physical_id = "g".into();
+            let properties = vec![property.to_owned()];
             let change =
                 Change { logical_id, physical_id, resource_type: kind.into(), effect, properties, values: Vec::new() };
             assert_eq!(change.hazard(&outline, purpose, populated).is_some(), hazard, "{change:?}");

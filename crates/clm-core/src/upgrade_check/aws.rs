@@ -37,7 +37,8 @@ pub fn addresses(
     let members = nodes.iter().filter(|node| subnet.instances.contains(node.machine_id()));
     let per_node = 1 + members.map(pods_on).max()?;
     let surge = max_surge.rounded_up(subnet.instances.len() as u32).max(LEAST_SURGE);
-    let (needed, free) = (surge.saturating_mul(per_node), subnet.free_addresses);
+    let needed = surge.saturating_mul(per_node);
+    let free = subnet.free_addresses;
     let detail = format!("has {free} free addresses, and {surge} more nodes with their pods need about {needed}");
     (free < needed)
         .then(|| Check::ADDRESSES.finds("Subnet", &subnet.id, detail, "free some addresses, or add a subnet"))

@@ -9,7 +9,7 @@ pub mod workloads;
 use crate::finding::{Check, Finding};
 use crate::list_entries;
 use crate::node::Resources;
-use crate::workload::{Phase, Pod};
+use crate::workload::{Pod, PodPhase};
 use placement::Placement;
 
 /// The config item that lists the findings which a cluster's owner accepts.
@@ -61,7 +61,7 @@ pub struct PodSpec {
 impl PodSpec {
     /// A drain would evict it.
     pub fn would_move(&self) -> bool {
-        !self.pod.stays() && self.pod.phase == Phase::Running && self.pod.is_alive()
+        !self.pod.stays() && self.pod.phase == PodPhase::Running && self.pod.is_alive()
     }
 
     /// The kind and the `namespace/name` of its workload, or else of itself.

@@ -132,7 +132,8 @@ pub fn unmet_need(spec: &PodSpec, need: &Need, object: Option<&Value>) -> Option
 
 /// A pod as a ReplicaSet or a StatefulSet would make it.
 pub fn next_pod(controller: &Value) -> Value {
-    let (template, metadata) = (&controller["spec"]["template"], &controller["metadata"]);
+    let template = &controller["spec"]["template"];
+    let metadata = &controller["metadata"];
     let mut spec = template["spec"].clone();
     let mut volumes = spec["volumes"].as_array().cloned().unwrap_or_default();
     for claim in controller["spec"]["volumeClaimTemplates"].as_array().into_iter().flatten() {

@@ -97,10 +97,8 @@ pub fn local_data(spec: &PodSpec, volumes: &[Volume], nodes: &[Node]) -> Vec<Fin
 
 /// It only warns, since such a pod is often one that ends by itself.
 pub fn protected(pods: &[PodSpec], now: jiff::Timestamp) -> Vec<Finding> {
-    let (detail, remedy) = (
-        "has the annotation karpenter.sh/do-not-disrupt, which holds a roll up",
-        "let it finish, or remove the annotation",
-    );
+    let detail = "has the annotation karpenter.sh/do-not-disrupt, which holds a roll up";
+    let remedy = "let it finish, or remove the annotation";
     let held = pods.iter().filter(|spec| spec.would_move() && spec.pod.is_protected(&mut Alarm::at(now)));
     held.map(|spec| spec.finding(Check::DO_NOT_DISRUPT, detail, remedy)).collect()
 }

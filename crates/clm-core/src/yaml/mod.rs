@@ -114,7 +114,8 @@ pub(crate) fn deserialize_single<T: DeserializeOwned + Default>(text: &str) -> R
 
 /// The closest of `known` that is at most `most_edits` from `word`, whatever their case.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>, most_edits: usize) -> Option<&'a str> {
-    let (length, word) = (word.chars().count(), word.to_lowercase());
+    let length = word.chars().count();
+    let word = word.to_lowercase();
     let alike = known.into_iter().filter(|name| name.chars().count().abs_diff(length) <= most_edits);
     let scored = alike.map(|name| (strsim::osa_distance(&word, &name.to_lowercase()), name));
     scored.min().filter(|(edits, _)| *edits <= most_edits).map(|(_, name)| name)

@@ -294,7 +294,8 @@ impl Builder<'_> {
         self.reader.total.nodes += added.nodes;
         self.reader.total.bytes += added.bytes;
         if self.reader.is_spent() {
-            let (nodes, mebibytes) = (self.reader.most_nodes, self.reader.most_bytes >> 20);
+            let nodes = self.reader.most_nodes;
+            let mebibytes = self.reader.most_bytes >> 20;
             return Err(format!("more than {nodes} values or {mebibytes} MiB, with aliases expanded"));
         }
         if self.open.len() + added.depth > MAX_DEPTH {
@@ -327,7 +328,8 @@ fn is_merge(key: &Node) -> bool {
 
 /// A map's own keys beat merged ones, and an earlier merged map beats a later one. Also counts the merged entries.
 fn merged(children: &[Rc<Node>]) -> Result<(Entries, usize), String> {
-    let (mut inherited, mut own) = (Vec::new(), Vec::new());
+    let mut inherited = Vec::new();
+    let mut own = Vec::new();
     for [key, value] in children.as_chunks().0 {
         match &key.kind {
             _ if is_merge(key) => {

@@ -1,7 +1,7 @@
 //! The clock, nodes, drain reports and wording that the tables share.
 
 use clm_core::Strings;
-use clm_core::drain::{Blocker, Cause, DrainStage, Report};
+use clm_core::drain::{Blocker, Cause, DrainReport, DrainStage};
 use clm_core::marks::{self, Role};
 use clm_core::node::{Node, NodePatch, Readiness};
 use clm_core::roll::machines::VERSION_LABEL;
@@ -89,10 +89,10 @@ fn with_marks(node: Node, role: Role) -> Node {
     }
 }
 
-pub fn drain_report(name: &str, state: State) -> Option<Report> {
+pub fn drain_report(name: &str, state: State) -> Option<DrainReport> {
     let evicting =
-        Report { stage: DrainStage::Evicting, pods_left: 1, ..Report::new(name, now(), in_minutes(72 * 60)) };
-    let blocked_by = |cause: Cause| Report {
+        DrainReport { stage: DrainStage::Evicting, pods_left: 1, ..DrainReport::new(name, now(), in_minutes(72 * 60)) };
+    let blocked_by = |cause: Cause| DrainReport {
         blockers: vec![Blocker::new("default/web-1".to_owned(), cause, now())],
         stalled_since: Some(now()),
         ..evicting.clone()
@@ -103,8 +103,8 @@ pub fn drain_report(name: &str, state: State) -> Option<Report> {
         State::Blocked => Some(blocked_by(budget)),
         State::Stuck => Some(blocked_by(Cause::DoNotDisrupt)),
         State::Evicting => Some(evicting),
-        State::TimedOut => Some(Report { stage: DrainStage::TimedOut, ..evicting }),
-        State::Drained => Some(Report { stage: DrainStage::Drained, pods_left: 0, ..evicting }),
+        State::TimedOut => Some(DrainReport { stage: DrainStage::TimedOut, ..evicting }),
+        State::Drained => Some(DrainReport { stage: DrainStage::Drained, pods_left: 0, ..evicting }),
     }
 }
 
@@ -113,7 +113,7 @@ pub struct Surroundings<'a> {
     pub goal: Goal,
     pub settings: &'a RollSettings,
     pub nodes: &'a [Node],
-    pub drains: &'a [Report],
+    pub drains: &'a [DrainReport],
     pub own_node: Option<&'a str>,
     pub others_busy: bool,
     pub allowance: u32,
@@ -135,12 +135,12 @@ impl Surroundings<'_> {
         let is_new_and_ready =
             |member: &PoolMember| !member.is_old && cluster.nodes.of(&member.id).is_some_and(Node::is_ready);
         let members = planner.members(cluster.nodes);
-        let mut verdict = Assessment::default();
+        let mut assessment = Assessment::default();
         if self.goal.replaces() && members.iter().any(|member| member.is_old) && !members.iter().any(is_new_and_ready) {
-            verdict.proof = Proof::NoNewNode;
+            assessment.proof = Proof::NoNewNode;
         }
         planner.plan(&PoolContext {
-            verdict: &verdict,
+            assessment: &assessment,
             spares: planner.spares(self.settings),
             goal: self.goal,
             settings: self.settings,

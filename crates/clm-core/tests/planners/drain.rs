@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use clm_core::Strings;
-use clm_core::drain::{Action, Answer, Cause, DrainDecision, DrainInput, DrainOrder, DrainPlanner, DrainStage};
+use clm_core::drain::{Answer, Cause, DrainAction, DrainDecision, DrainInput, DrainOrder, DrainPlanner, DrainStage};
 use clm_core::marks;
 use clm_core::settings::DrainSettings;
-use clm_core::workload::{Budget, Owner, Phase, Pod, Requirement, Selector, Workload};
+use clm_core::workload::{Budget, Owner, Pod, PodPhase, Requirement, Selector, Workload};
 
 use crate::builders::{in_minutes, minutes_ago, now, ready_node};
 use crate::{Case, check};
@@ -99,9 +99,9 @@ fn run(input: &Drain) -> Vec<String> {
     let mut planner = DrainPlanner::default();
     let mut plan = planner.plan(&view, now());
     // Each pod's controller has that one pod. The simulation covers those that have more.
-    if plan.actions.iter().any(|action| matches!(action, Action::ReadWorkload(_))) {
+    if plan.actions.iter().any(|action| matches!(action, DrainAction::ReadWorkload(_))) {
         let (reads, others): (Vec<_>, Vec<_>) =
-            plan.actions.into_iter().partition(|action| matches!(action, Action::ReadWorkload(_)));
+            plan.actions.into_iter().partition(|action| matches!(action, DrainAction::ReadWorkload(_)));
         for read in &reads {
             planner.record(read, Answer::Workload(Workload { replicas: 1, ..Default::default() }), now());
         }
@@ -134,10 +134,10 @@ fn describe(plan: &DrainDecision) -> Vec<String> {
     let mut lines = Vec::new();
     for action in &plan.actions {
         lines.push(match action {
-            Action::Evict(pod) => format!("evict {}", pod.name),
-            Action::ListSiblings { pod, .. } => format!("list the siblings of {}", pod.name),
-            Action::Force { pod, .. } => format!("force {}", pod.name),
-            Action::ListVolumes { node, .. } => format!("list the volumes of {node}"),
+            DrainAction::Evict(pod) => format!("evict {}", pod.name),
+            DrainAction::ListSiblings { pod, .. } => format!("list the siblings of {}", pod.name),
+            DrainAction::Force { pod, .. } => format!("force {}", pod.name),
+            DrainAction::ListVolumes { node, .. } => format!("list the volumes of {node}"),
             other => format!("{other:?}"),
         });
     }
@@ -180,12 +180,12 @@ fn the_kind_of_a_pod_decides_whether_and_when_it_is_evicted() {
         },
         Case {
             description: "a finished pod stays",
-            input: draining(&[Pod { phase: Phase::Finished, ..pod("web-1") }], &[]),
+            input: draining(&[Pod { phase: PodPhase::Finished, ..pod("web-1") }], &[]),
             expected: &["node-1: drained"],
         },
         Case {
             description: "an evicted pod has finished, and its kubelet has yet to remove it",
-            input: draining(&[Pod { phase: Phase::Finished, deadline: Some(in_minutes(1)), ..pod("web-1") }], &[]),
+            input: draining(&[Pod { phase: PodPhase::Finished, deadline: Some(in_minutes(1)), ..pod("web-1") }], &[]),
             expected: &["node-1: evicting"],
         },
         Case {

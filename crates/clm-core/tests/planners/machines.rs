@@ -1,7 +1,7 @@
 //! The planner for a pool whose machines a plugin runs.
 
 use clm_core::roll::machines::{
-    Inventory, Machine, MachinePlanner, PluginCall, Replacement, VERSION_LABEL, WantedPool,
+    MachineList, MachinePlanner, PluginCall, PluginMachine, Replacement, VERSION_LABEL, WantedPool,
 };
 use clm_core::roll::{Goal, PoolDecision};
 use clm_core::settings::RollSettings;
@@ -54,18 +54,18 @@ fn in_place(old: &[State], new: &[State]) -> Pool {
     Pool { replacement: Replacement::InPlace, settings: surge_and_unavailable(0, 2), ..by_surge(old, new) }
 }
 
-fn machine(name: &str) -> Machine {
-    Machine { id: machine_id(name), pool: "workers".to_owned(), running: true, ..Default::default() }
+fn machine(name: &str) -> PluginMachine {
+    PluginMachine { id: machine_id(name), pool: "workers".to_owned(), running: true, ..Default::default() }
 }
 
 fn run(input: &Pool) -> Vec<String> {
-    let mut inventory = Inventory { replacement: input.replacement, machines: Vec::new() };
+    let mut inventory = MachineList { replacement: input.replacement, machines: Vec::new() };
     let mut nodes = Vec::new();
     let mut drains = Vec::new();
     for (age, version, states) in [("old", "v1", &input.old), ("new", "v2", &input.new)] {
         for (index, &state) in states.iter().enumerate() {
             let name = format!("{age}-{}", index + 1);
-            inventory.machines.push(Machine { version: Some(version.to_owned()), ..machine(&name) });
+            inventory.machines.push(PluginMachine { version: Some(version.to_owned()), ..machine(&name) });
             if let Some(mut joined) = node(&name, state) {
                 joined.labels.insert(VERSION_LABEL.to_owned(), version.to_owned());
                 nodes.push(joined);
@@ -74,7 +74,7 @@ fn run(input: &Pool) -> Vec<String> {
         }
     }
     if let Some(spare) = input.spare {
-        inventory.machines.push(Machine { running: spare == Spare::Running, ..machine("spare") });
+        inventory.machines.push(PluginMachine { running: spare == Spare::Running, ..machine("spare") });
     }
     let name = "workers".to_owned();
     let wanted = WantedPool {

@@ -74,8 +74,8 @@ impl Guard {
             how.settings.job_grace = Duration::ZERO;
             how.hurry_at = Some(task.clock.after(SPOT_PATIENCE));
         }
-        let (id, mut nodes) =
-            (task.read("read the instance's id", || host.id()).await?, api.watch_nodes(Some(&self.node)));
+        let id = task.read("read the instance's id", || host.id()).await?;
+        let mut nodes = api.watch_nodes(Some(&self.node));
         if let Some(Ok(crate::ports::Event::Reset(found))) =
             task.abortable(futures::StreamExt::next(&mut nodes)).await?
             && let Some(node) = found.iter().find(|node| !node.provider_id.is_empty() && node.machine_id() != id)

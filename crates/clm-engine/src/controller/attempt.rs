@@ -13,11 +13,11 @@ use clm_core::waiting::Reason;
 
 use super::Parts;
 use crate::ports::Code;
-use crate::update::{Report, Request};
+use crate::update::{UpdateReport, UpdateRequest};
 use crate::{Task, TaskError, lock};
 
 pub struct Attempt {
-    pub request: Request,
+    pub request: UpdateRequest,
     pub release: Revision,
     pub version: Version,
     pub action: Action,
@@ -41,7 +41,9 @@ impl Attempt {
     /// Gives the pools whose removal was put off.
     pub async fn run(&self, parts: &Parts, task: &Task) -> Result<Vec<String>, TaskError> {
         let Self { request, version, action, .. } = self;
-        let (id, provisioner, records) = (&request.cluster.id, &parts.provisioner, &parts.records);
+        let id = &request.cluster.id;
+        let provisioner = &parts.provisioner;
+        let records = &parts.records;
         if parts.config.dry_run {
             match action {
                 Action::Decommission => {
@@ -54,7 +56,7 @@ impl Attempt {
         let mut record = Record { status: request.cluster.status.clone(), lifecycle: None };
         let result = if *action == Action::Decommission {
             tracing::info!("decommissioning");
-            provisioner.decommission(task, request).await.map(|()| Report::default())
+            provisioner.decommission(task, request).await.map(|()| UpdateReport::default())
         } else {
             tracing::info!("updating to {version}");
             record.status.begin(version);
@@ -85,7 +87,7 @@ impl Attempt {
         Ok(report.kept_pools)
     }
 
-    fn conclude(&self, record: &mut Record, result: &Result<Report, TaskError>) {
+    fn conclude(&self, record: &mut Record, result: &Result<UpdateReport, TaskError>) {
         let transition =
             |from: Lifecycle, to: Lifecycle| Transition { from: from.as_str().to_owned(), to: to.as_str().to_owned() };
         match result {
@@ -107,11 +109,12 @@ impl Attempt {
         }
     }
 
-    fn note_end(&self, stored: &mut ClusterState, entry: &UpdateRecord, result: &Result<Report, TaskError>) {
+    fn note_end(&self, stored: &mut ClusterState, entry: &UpdateRecord, result: &Result<UpdateReport, TaskError>) {
         match result {
             Err(TaskError::Failed(why)) if why.code == Code::LostState => return,
             Ok(report) if entry.outcome == Ending::Succeeded => {
-                (stored.applied, stored.stall) = (report.applied.clone(), None);
+                stored.applied = report.applied.clone();
+                stored.stall = None;
                 stored.registry.iter_mut().for_each(|log| log.applied = self.release.edited);
             }
             _ => {}
@@ -119,8 +122,9 @@ impl Attempt {
         entry.clone().add_to(&mut stored.history);
     }
 
-    fn history_entry(&self, task: &Task, result: &Result<Report, TaskError>) -> UpdateRecord {
-        let (progress, now) = (task.progress.get(), task.clock.now());
+    fn history_entry(&self, task: &Task, result: &Result<UpdateReport, TaskError>) -> UpdateRecord {
+        let progress = task.progress.get();
+        let now = task.clock.now();
         let (detail, error) = match result {
             Ok(_) => (None, None),
             Err(TaskError::Failed(why)) => (Some(why.to_string()), Some(why.to_string())),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clm_core::cluster::ClusterId;
 use clm_core::fleet::{GateResult, GateRun};
-use clm_core::policy::{Check, Stage};
+use clm_core::policy::{GateCheck, Stage};
 use clm_core::version::{Revision, Version};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -37,7 +37,7 @@ async fn examine(parts: &Parts, stage: &Stage, run: &GateRun, checks: &[HealthCh
         check_health(parts, stage, checks).await?;
     }
     let clusters: Vec<_> = checks.iter().map(|check| check.request.cluster.clone()).collect();
-    for gate in stage.gates.iter().filter(|gate| run.last || !matches!(gate, Check::Command { .. })) {
+    for gate in stage.gates.iter().filter(|gate| run.last || !matches!(gate, GateCheck::Command { .. })) {
         parts.gates.check(gate, &clusters, &run.revision.id).await.map_err(|error| error.message)?;
     }
     Ok(())
@@ -59,7 +59,8 @@ impl Controller {
     /// A stage's gates run only once all its clusters have the target, which can take days. A rollout that stalls on
     /// the first ones must spend the budget before that. Gives the time of the next look.
     pub(super) fn start_early_checks(&mut self) -> Option<Timestamp> {
-        let (state, orders) = (self.parts.records.state_cell.state(), self.orders());
+        let state = self.parts.records.state_cell.state();
+        let orders = self.orders();
         let is_unseen = |known: &&Known| {
             known.stored.stall.is_none() && !lock(&known.rollouts).has_been_healthy && !known.cluster.is_blocked()
         };
@@ -86,7 +87,8 @@ impl Controller {
             return self.early_checks.due;
         }
         let check = |(known, target, _)| self.health_check(known, target, orders.resumed(target));
-        let (checks, parts) = (Vec::from_iter(unseen.into_iter().map(check)), self.parts.clone());
+        let checks = Vec::from_iter(unseen.into_iter().map(check));
+        let parts = self.parts.clone();
         self.early_checks.due = None;
         self.early_checks.running.spawn(async move {
             // What counts is stored with the cluster.
@@ -117,9 +119,11 @@ impl Controller {
             let clusters = run.clusters.iter().filter_map(|id| self.fleet.clusters.get(id));
             let resumed = self.orders().resumed(&run.revision);
             let checks: Vec<_> = clusters.map(|known| self.health_check(known, &run.revision, resumed)).collect();
-            let (parts, asked) = (self.parts.clone(), run.clone());
+            let parts = self.parts.clone();
+            let asked = run.clone();
             let handle = self.checks.spawn(async move {
-                let (started, fault) = (parts.clock.now(), examine(&parts, &stage, &run, &checks).await.err());
+                let started = parts.clock.now();
+                let fault = examine(&parts, &stage, &run, &checks).await.err();
                 GateResult { run, started, finished: parts.clock.now(), fault }
             });
             self.running_gates.push((asked, handle));

@@ -62,7 +62,8 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         let minutes = |count: u64| Duration::from_secs(count * 60);
-        let (first_retry, longest_retry) = (Duration::from_secs(30), minutes(30));
+        let first_retry = Duration::from_secs(30);
+        let longest_retry = minutes(30);
         Self {
             interval: minutes(10),
             workers: 1,

@@ -46,7 +46,8 @@ pub struct Handle {
 
 impl Default for ControlChannel {
     fn default() -> Self {
-        let (status, (sender, receiver)) = (watch::Sender::default(), mpsc::channel(16));
+        let status = watch::Sender::default();
+        let (sender, receiver) = mpsc::channel(16);
         Self {
             handle: Handle { status: status.subscribe(), trigger: Trigger::default(), commands: sender },
             status,

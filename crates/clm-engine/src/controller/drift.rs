@@ -19,7 +19,7 @@ use super::control_channel::{Refusal, Reply};
 use super::known::Known;
 use super::ownership::shows_loss;
 use super::{Controller, Parts};
-use crate::update::{DriftCheck, Request};
+use crate::update::{DriftCheck, UpdateRequest};
 use crate::{Task, TaskError, lock};
 
 const CLUSTERS_AT_ONCE: usize = 16;
@@ -76,7 +76,7 @@ impl Default for DriftChecks {
 pub(super) struct Visit {
     pub(super) parts: Arc<Parts>,
     pub(super) task: Arc<Task>,
-    pub(super) request: Request,
+    pub(super) request: UpdateRequest,
     pub(super) last: Option<Applied>,
     watch: Arc<DriftWatch>,
 }
@@ -125,7 +125,8 @@ impl Controller {
     }
 
     fn repair_hold(&self, known: &Known, is_urgent: bool) -> Option<String> {
-        let (state, now) = (self.parts.records.state_cell.state(), self.parts.clock.now());
+        let state = self.parts.records.state_cell.state();
+        let now = self.parts.clock.now();
         let current = self.fleet.revisions.get(Version::revision_of(&known.cluster.status.current_version));
         let current = current.into_iter().flatten().next().map(|revision| revision.with_edits(known.applied()));
         let reason = if self.parts.config.dry_run {
@@ -145,7 +146,8 @@ impl Controller {
 
     pub(super) fn visit(&self, known: &Known, shutdown: &CancellationToken) -> Visit {
         let mut task = Task::new(self.parts.clock, shutdown.child_token(), Arc::new(()));
-        (task.is_quiet, task.fence) = (true, self.parts.fence.clone());
+        task.is_quiet = true;
+        task.fence = self.parts.fence.clone();
         task.span = tracing::info_span!("drift", cluster = %known.cluster.id);
         *lock(&known.drift.cancel) = task.cancel.clone();
         let revision = Version::revision_of(&known.cluster.status.current_version);
@@ -164,8 +166,10 @@ impl Controller {
             if self.unsettled(known).is_some() {
                 continue;
             }
-            let (visit, permits) = (self.visit(known, shutdown), self.drift.permits.clone());
-            let (needy, controller) = (self.drift.needy.clone(), self.wake_up.clone());
+            let visit = self.visit(known, shutdown);
+            let permits = self.drift.permits.clone();
+            let needy = self.drift.needy.clone();
+            let controller = self.wake_up.clone();
             self.drift.running.spawn(async move {
                 let Ok(_permit) = visit.task.abortable(permits.acquire()).await else { return };
                 let result = Box::pin(visit.check()).await;
@@ -192,7 +196,8 @@ impl Controller {
             if hold.is_some() || self.unsettled(known).is_some() {
                 continue;
             }
-            let (visit, permits) = (self.visit(known, shutdown), self.drift.permits.clone());
+            let visit = self.visit(known, shutdown);
+            let permits = self.drift.permits.clone();
             self.drift.repairs.insert(known.cluster.id.clone(), (visit.task.clone(), false));
             self.drift.running.spawn(async move {
                 let Ok(_permit) = visit.task.abortable(permits.acquire()).await else { return };
@@ -212,7 +217,8 @@ impl Controller {
             }
         }
         self.start_repairs(shutdown);
-        let (interval, clock) = (self.parts.config.drift_interval?, self.parts.clock);
+        let interval = self.parts.config.drift_interval?;
+        let clock = self.parts.clock;
         if clock.now() >= *self.drift.next_round.get_or_insert(clock.after(interval)) {
             self.drift.next_round = Some(clock.after(interval));
             self.start_round(shutdown);
@@ -237,8 +243,10 @@ impl Controller {
             Ok(known) => known,
             Err(why) => return drop(reply.send(Err(Refusal::Invalid(why)))),
         };
-        let (turn, hold) = (known.drift.exclude(), self.repair_hold(known, options.now));
-        let (visit, repairs) = (self.visit(known, shutdown), hold.is_none() && !options.dry_run);
+        let turn = known.drift.exclude();
+        let hold = self.repair_hold(known, options.now);
+        let visit = self.visit(known, shutdown);
+        let repairs = hold.is_none() && !options.dry_run;
         if repairs {
             visit.task.span.in_scope(|| tracing::info!("an operator has ordered a sync"));
             self.drift.repairs.insert(known.cluster.id.clone(), (visit.task.clone(), options.now));

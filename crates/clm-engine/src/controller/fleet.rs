@@ -13,11 +13,11 @@ use jiff::Timestamp;
 
 use super::job::Job;
 use super::known::Known;
-use super::ownership::{Loss, shows_loss};
+use super::ownership::{StateLoss, shows_loss};
 use super::polls::{Heads, Listed, PeerView};
 use super::{GRACE_POLLS, Parts};
 use crate::lock;
-use crate::update::Request;
+use crate::update::UpdateRequest;
 
 const NOT_FETCHED: &str = "its channel has not been fetched yet";
 
@@ -57,10 +57,12 @@ impl Fleet {
             .filter_map(|entry| entry.fault.clone());
         let warnings: BTreeSet<String> = listing.warnings.into_iter().chain(faults).collect();
         warnings.difference(&self.warnings).for_each(|warning| tracing::warn!("{warning}"));
-        (self.warnings, self.is_stale) = (warnings, false);
+        self.warnings = warnings;
+        self.is_stale = false;
 
         let cut = listing.entries.last().filter(|_| listing.may_be_cut).map(|entry| entry.cluster.id.clone());
-        let (mut before, mut listed) = (std::mem::take(&mut self.clusters), BTreeMap::<String, Vec<_>>::new());
+        let mut before = std::mem::take(&mut self.clusters);
+        let mut listed = BTreeMap::<String, Vec<_>>::new();
         let mut list = |cluster: &Arc<Cluster>| {
             listed.entry(cluster.infrastructure_account.clone()).or_default().push(cluster.clone());
         };
@@ -70,8 +72,8 @@ impl Fleet {
             let earlier = before.remove(&cluster.id);
             if !parts.config.filter.admits(&cluster) {
                 parts.records.overlay(&mut cluster, moment);
-                let (track, cluster) =
-                    (parts.provisioner.sources.track(&cluster).unwrap_or_default(), Arc::new(cluster));
+                let track = parts.provisioner.sources.track(&cluster).unwrap_or_default();
+                let cluster = Arc::new(cluster);
                 list(&cluster);
                 self.foreign.push((cluster, track));
                 continue;
@@ -85,7 +87,8 @@ impl Fleet {
             known.may_be_cut = cut.as_ref() == Some(&cluster.id);
             known.keep_vanished_guards(parts, &mut cluster);
             known.fault = fault.or(parts.provisioner.sources.track(&cluster).err());
-            (known.listed, known.absent) = (moment, None);
+            known.listed = moment;
+            known.absent = None;
             known.set(parts, cluster);
             list(&known.cluster);
             self.clusters.insert(known.cluster.id.clone(), known);
@@ -114,8 +117,8 @@ impl Fleet {
     }
 
     /// For the channel's revision, and the registry edits up to `edited`.
-    pub fn request(&self, parts: &Parts, known: &Known, revision: &str, edited: Option<Timestamp>) -> Request {
-        Request {
+    pub fn request(&self, parts: &Parts, known: &Known, revision: &str, edited: Option<Timestamp>) -> UpdateRequest {
+        UpdateRequest {
             cluster: known.record_at(edited),
             account: self.account(&known.cluster.infrastructure_account, edited),
             revision: revision.to_owned(),
@@ -165,7 +168,7 @@ impl Fleet {
         &self,
         parts: &Parts,
         general: Option<&Wait>,
-        loss: Option<&Loss>,
+        loss: Option<&StateLoss>,
         now: Timestamp,
     ) -> BTreeMap<ClusterId, Wait> {
         let state = parts.records.state_cell.state();

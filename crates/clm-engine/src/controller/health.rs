@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Parts;
 use crate::task::pauses;
-use crate::update::Request;
+use crate::update::UpdateRequest;
 use crate::{Task, TaskError, lock};
 
 /// A cluster that takes longer to answer is not well.
@@ -20,7 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
 pub struct HealthCheck {
-    pub request: Request,
+    pub request: UpdateRequest,
     pub rollouts: Arc<Mutex<Rollouts>>,
     pub release: Revision,
     /// A stall from before then has been forgiven.
@@ -35,7 +35,8 @@ struct Illness {
 impl HealthCheck {
     /// Gives the faults, and those of them that are failed rollouts.
     async fn read(&self, parts: &Parts, task: &Task) -> Result<(Vec<String>, Vec<String>), TaskError> {
-        let (id, state_cell) = (&self.request.cluster.id, &parts.records.state_cell);
+        let id = &self.request.cluster.id;
+        let state_cell = &parts.records.state_cell;
         let applied = match state_cell.cluster(id).applied.clone() {
             Some(applied) => applied,
             // No update of this controller has been to the cluster.
@@ -53,7 +54,8 @@ impl HealthCheck {
 
     async fn look(&self, parts: &Parts) -> Result<(), Illness> {
         let mut task = Task::new(parts.clock, CancellationToken::new(), Arc::new(()));
-        (task.is_quiet, task.fence) = (true, parts.fence.clone());
+        task.is_quiet = true;
+        task.fence = parts.fence.clone();
         let began = parts.clock.now();
         let work = async {
             let (faults, overdue) = self.read(parts, &task).await?;
@@ -76,7 +78,8 @@ impl HealthCheck {
     /// An autoscaler makes pods and nodes come and go, so a fault counts only if it is still there after `patience`.
     /// Just after an update it looks more often, so that the next stage need not wait that long for a rollout.
     pub async fn run(&self, parts: &Parts, patience: Duration) -> Result<(), String> {
-        let (deadline, mut pauses) = (parts.clock.after(patience), pauses(LONGEST_PAUSE));
+        let deadline = parts.clock.after(patience);
+        let mut pauses = pauses(LONGEST_PAUSE);
         loop {
             let Err(Illness { fault, is_final }) = self.look(parts).await else { return Ok(()) };
             let left = time::between(parts.clock.now(), deadline);

@@ -16,7 +16,7 @@ use super::ownership::shows_loss;
 use super::{Controller, Parts};
 use crate::ports::Code;
 use crate::status::{Ending, MetricEvent};
-use crate::update::Request;
+use crate::update::UpdateRequest;
 use crate::{Task, TaskError};
 
 const CLEAN_UP_RETRY: std::time::Duration = std::time::Duration::from_secs(60);
@@ -40,7 +40,8 @@ impl Job {
     pub fn refresh(&mut self) {
         if let Some(update) = &mut self.update {
             update.last_step = self.task.progress.with(|progress| progress.last_step);
-            (update.place, update.is_halfway) = (self.task.place(), self.task.is_halfway());
+            update.place = self.task.place();
+            update.is_halfway = self.task.is_halfway();
         }
     }
 
@@ -76,13 +77,14 @@ impl Controller {
         F: Future<Output = Result<Vec<String>, TaskError>> + Send + 'static,
     {
         let mut task = Task::new(self.parts.clock, shutdown.child_token(), self.parts.observer.clone());
-        (task.span, task.fence) = (tracing::info_span!("update", cluster = %id), self.parts.fence.clone());
+        task.span = tracing::info_span!("update", cluster = %id);
+        task.fence = self.parts.fence.clone();
         task.place_signals.controller = update.is_some().then(|| self.wake_up.clone());
         let task = Arc::new(task);
         let work =
             AssertUnwindSafe(work(self.parts.clone(), task.clone())).catch_unwind().instrument(task.span.clone());
-        let (id, crashed) =
-            (id.clone(), TaskError::from("clm has a bug that ended this update; the log has the place".to_owned()));
+        let id = id.clone();
+        let crashed = TaskError::from("clm has a bug that ended this update; the log has the place".to_owned());
         let (update, decision) = update.unzip();
         let release = decision.and_then(|decision| decision.revision.clone()).unwrap_or_default();
         let stage = decision.map(|decision| decision.stage.clone()).unwrap_or_default();
@@ -91,12 +93,12 @@ impl Controller {
     }
 
     /// Attempts at one version share what is known of the cluster's health before the first.
-    fn request(&mut self, id: &ClusterId, version: &Version, edited: Option<jiff::Timestamp>) -> Option<Request> {
+    fn request(&mut self, id: &ClusterId, version: &Version, edited: Option<jiff::Timestamp>) -> Option<UpdateRequest> {
         let request = self.fleet.request(&self.parts, self.fleet.clusters.get(id)?, &version.revision, edited);
         let known = self.fleet.clusters.get_mut(id)?;
         known.health.take_if(|(earlier, _)| earlier != version);
         let health = known.health.get_or_insert_with(|| (version.clone(), Arc::default())).1.clone();
-        Some(Request { health, ..request })
+        Some(UpdateRequest { health, ..request })
     }
 
     pub(super) fn start_update(&mut self, id: &ClusterId, decision: &Decision, shutdown: &CancellationToken) {
@@ -146,10 +148,12 @@ impl Controller {
 
     /// Gives the job's stage if it has given back a worker, and its end can have changed no other cluster's next step.
     pub(super) fn finish(&mut self, Done { id, result }: Done) -> Option<String> {
-        let (job, parts) = (self.jobs.remove(&id)?, self.parts.clone());
+        let job = self.jobs.remove(&id)?;
+        let parts = self.parts.clone();
         let head = self.fleet.head(self.fleet.clusters.get(&id)?).ok().map(|head| head.revision.clone());
         let known = self.fleet.clusters.get_mut(&id)?;
-        let (_span, now) = (job.task.span.enter(), parts.clock.now());
+        let _span = job.task.span.enter();
+        let now = parts.clock.now();
         let lifecycle = known.cluster.lifecycle();
         known.reread(&parts);
         let Some(Running { version, .. }) = job.update else {
@@ -168,7 +172,9 @@ impl Controller {
         let earlier = known.failure.take().filter(|failure| failure.version == version);
         let attempts = earlier.as_ref().map_or(1, |failure| failure.attempts + 1);
         let has_changed = earlier.is_some_and(|it| it.has_changed) || job.task.progress.with(|it| it.has_changed);
-        (known.is_cleaned_up, known.deferred, known.was_updated) = (result.is_ok(), None, true);
+        known.is_cleaned_up = result.is_ok();
+        known.deferred = None;
+        known.was_updated = true;
         let ending = ending(&job.task, result.as_deref());
         match result {
             Ok(_) if parts.config.dry_run => {
@@ -183,7 +189,8 @@ impl Controller {
                     format!("updated to {version}")
                 };
                 tracing::info!("{done} in {}", time::show(took));
-                (known.health, known.rollouts) = (None, Arc::default());
+                known.health = None;
+                known.rollouts = Arc::default();
             }
             Ok(kept) => {
                 tracing::warn!("the registry no longer lists node pool {}; it is kept for now", kept.join(", "));

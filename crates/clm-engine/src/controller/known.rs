@@ -80,7 +80,8 @@ impl Known {
             let hash = cluster_hash(&cluster);
             is_news |= hash != self.hash;
             self.is_noted &= hash == self.hash;
-            (self.hash, self.cluster) = (hash, Arc::new(cluster));
+            self.hash = hash;
+            self.cluster = Arc::new(cluster);
         }
         if is_news {
             self.derive(parts);
@@ -90,11 +91,13 @@ impl Known {
     /// A record that may be cut off keeps its block and its window, until further polls agree that they are gone.
     pub fn keep_vanished_guards(&mut self, parts: &Parts, listed: &mut Cluster) {
         let lost = |key: &&str| {
-            let (had, has) = (self.cluster.item(key)?, listed.item(key));
+            let had = self.cluster.item(key)?;
+            let has = listed.item(key);
             has.is_none_or(|has| has != had && had.starts_with(has)).then(|| ((*key).to_owned(), had.to_owned()))
         };
         let vanished: Vec<_> = GUARDS.iter().filter(|_| self.may_be_cut).filter_map(lost).collect();
-        let (now, earlier) = (parts.clock.now(), self.guard_vanished.take());
+        let now = parts.clock.now();
+        let earlier = self.guard_vanished.take();
         let (since, polls) = earlier.unwrap_or((now, 0));
         let is_agreed = polls >= GRACE_POLLS && time::between(since, now) >= parts.config.interval * GRACE_POLLS;
         if vanished.is_empty() || is_agreed {
@@ -116,14 +119,19 @@ impl Known {
     fn derive(&mut self, parts: &Parts) {
         let listed_track = parts.provisioner.sources.track(&self.cluster).unwrap_or(self.cluster.channel.clone());
         let Some(log) = self.log() else {
-            (self.hashes, self.track) = (Hashes::constant(self.hash.clone()), listed_track);
-            (self.may_change_track, self.kept_pools) = (false, Vec::new());
+            self.hashes = Hashes::constant(self.hash.clone());
+            self.track = listed_track;
+            self.may_change_track = false;
+            self.kept_pools = Vec::new();
             return;
         };
         let track = track_at(parts, log, None).unwrap_or(listed_track.clone());
-        let (hashes, kept_pools) = (log.hashes(&self.cluster), log.kept_pools(&self.cluster));
+        let hashes = log.hashes(&self.cluster);
+        let kept_pools = log.kept_pools(&self.cluster);
         self.may_change_track = track != listed_track || log.has_changed_channel();
-        (self.hashes, self.track, self.kept_pools) = (hashes, track, kept_pools);
+        self.hashes = hashes;
+        self.track = track;
+        self.kept_pools = kept_pools;
     }
 
     /// A cluster that is being decommissioned goes by the listed record alone.

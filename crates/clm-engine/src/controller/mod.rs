@@ -126,9 +126,11 @@ impl Controller {
     /// future does the same, without letting requests finish.
     pub async fn run(mut self, shutdown: CancellationToken) {
         self.fleet.quiet_until = self.parts.clock.after(LANDING_TIME);
-        let ((sender, mut news), mut commands) = (mpsc::channel(4), self.control.commands.clone().lock_owned().await);
+        let (sender, mut news) = mpsc::channel(4);
+        let mut commands = self.control.commands.clone().lock_owned().await;
         let mut polls = polls::start(&self.parts, &self.control.handle().trigger, sender);
-        let (mut wake_at, wake_up) = (self.steer(&shutdown).await, self.wake_up.clone());
+        let mut wake_at = self.steer(&shutdown).await;
+        let wake_up = self.wake_up.clone();
         loop {
             tokio::select! {
                 biased;

@@ -50,7 +50,8 @@ impl Controller {
 
     /// Once for each update that has been blocked for `--stuck-after`. Gives the time at which the next may be due.
     pub(super) fn tell_of_blocks(&mut self) -> Option<Timestamp> {
-        let (mut alarm, mut notices) = (time::Alarm::at(self.parts.clock.now()), Vec::new());
+        let mut alarm = time::Alarm::at(self.parts.clock.now());
+        let mut notices = Vec::new();
         for (id, job) in self.jobs.iter_mut().filter(|(_, job)| !job.has_told_of_block) {
             let Some(since) = job.task.progress.with(|progress| progress.blocked_since) else { continue };
             if !alarm.elapsed(since, self.parts.config.stuck_after) {
@@ -70,14 +71,16 @@ impl Controller {
         tracing::info!("{}", notice.text);
         while self.notices.try_join_next().is_some() {}
         let Some(notifier) = self.parts.notifier.clone().filter(|_| !self.parts.config.dry_run) else { return };
-        let (parts, task) = (self.parts.clone(), Task::new(self.parts.clock, CancellationToken::new(), Arc::new(())));
+        let parts = self.parts.clone();
+        let task = Task::new(self.parts.clock, CancellationToken::new(), Arc::new(()));
         self.notices.spawn(async move {
             let Commit { author, subject, .. } = describe(&parts, &notice).await;
             if !subject.is_empty() {
                 let by = if author.is_empty() { String::new() } else { format!(", by {author}") };
                 notice.text = format!("{}\n{subject}{by}", notice.text);
             }
-            (notice.author, notice.subject) = (author, subject);
+            notice.author = author;
+            notice.subject = subject;
             if let Err(error) = task.write("send a notice", || notifier.notify(&notice)).await {
                 tracing::error!("{error}");
             }

@@ -36,7 +36,8 @@ impl Controller {
             return unavailable("the registry has not been read yet");
         }
         self.identify_state().await.map_err(|error| Refusal::Unavailable(error.message))?;
-        let (now, orders) = (self.parts.clock.now(), self.orders());
+        let now = self.parts.clock.now();
+        let orders = self.orders();
         let made = self.with_history(now, |input| request.orders(command, input, resolved, now));
         let given = match timeout(HISTORY_PATIENCE, made).await {
             Ok(Ok(given)) => given.map_err(Refusal::Invalid)?,

@@ -17,7 +17,7 @@ use super::Controller;
 use super::known::Known;
 use crate::Task;
 use crate::ports::Result;
-use crate::update::{Owner, Request};
+use crate::update::{StateOwner, UpdateRequest};
 
 const STAMPS_AT_ONCE: usize = 8;
 const STAMP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,7 +30,7 @@ pub struct Stamping {
     not_before: Timestamp,
 }
 
-pub struct Loss {
+pub struct StateLoss {
     pub wait: Wait,
     /// Otherwise only the clusters that show it wait, since they may have come from another fleet.
     pub holds_all: bool,
@@ -45,7 +45,8 @@ pub fn shows_loss(known: &Known, state: &State) -> bool {
 impl Controller {
     /// Gives a new state its id. One that is older than stamps, or that the operator vouches for, adopts the clusters.
     pub(super) async fn identify_state(&mut self) -> Result<()> {
-        let (state_cell, now) = (&self.parts.records.state_cell, self.parts.clock.now());
+        let state_cell = &self.parts.records.state_cell;
+        let now = self.parts.clock.now();
         let has_id = !state_cell.state().id.is_empty();
         let adopts = self.must_adopt || !has_id && !state_cell.is_blank();
         if has_id && !adopts {
@@ -61,12 +62,12 @@ impl Controller {
         state_cell.change(identify).await.map(|()| self.must_adopt = false)
     }
 
-    pub(super) fn owner(&self, version: &str) -> Owner {
+    pub(super) fn owner(&self, version: &str) -> StateOwner {
         let peers = self.fleet.peers.iter().map(|peer| peer.state.id.clone()).collect();
-        Owner { state_cell: self.parts.records.state_cell.clone(), peers, version: version.to_owned() }
+        StateOwner { state_cell: self.parts.records.state_cell.clone(), peers, version: version.to_owned() }
     }
 
-    pub(super) fn loss(&self) -> Option<Loss> {
+    pub(super) fn loss(&self) -> Option<StateLoss> {
         let state_cell = &self.parts.records.state_cell;
         let state = state_cell.state();
         let (lost, rest): (Vec<&Known>, Vec<&Known>) =
@@ -77,11 +78,11 @@ impl Controller {
         let detail = format!(
             "the state in {} is not the one that has managed {}, which may have had a halt; restore that one, or halt \
              or undo what it held back and then start once with --init-state",
-            state_cell.store().place(),
+            state_cell.store().location(),
             list_briefly(lost.iter().map(|known| known.cluster.name()))
         );
         let ours = rest.iter().filter(|known| known.stored.ownership.is_some()).count();
-        Some(Loss { wait: Wait::new(Reason::State, detail), holds_all: lost.len() >= ours })
+        Some(StateLoss { wait: Wait::new(Reason::State, detail), holds_all: lost.len() >= ours })
     }
 
     /// A cluster that has needed no update yet has no stamp. It gets one as soon as there is a halt to lose.
@@ -102,17 +103,19 @@ impl Controller {
         let request = |known: &Known| {
             let version = &known.cluster.status.current_version;
             let request = self.fleet.request(&self.parts, known, Version::revision_of(version), known.applied());
-            Request { owner: Some(self.owner(version)), ..request }
+            UpdateRequest { owner: Some(self.owner(version)), ..request }
         };
-        let requests: Vec<Request> = self.fleet.clusters.values().filter(lacks_stamp).map(request).collect();
+        let requests: Vec<UpdateRequest> = self.fleet.clusters.values().filter(lacks_stamp).map(request).collect();
         if requests.is_empty() {
             return;
         }
         self.stamping.not_before = self.parts.clock.after(STAMP_RETRY);
-        let (parts, shutdown) = (self.parts.clone(), shutdown.clone());
-        let stamp = move |request: Request| {
+        let parts = self.parts.clone();
+        let shutdown = shutdown.clone();
+        let stamp = move |request: UpdateRequest| {
             let (parts, mut task) = (parts.clone(), Task::new(parts.clock, shutdown.clone(), Arc::new(())));
-            (task.is_quiet, task.fence) = (true, parts.fence.clone());
+            task.is_quiet = true;
+            task.fence = parts.fence.clone();
             async move {
                 let result = tokio::time::timeout(STAMP_TIMEOUT, parts.provisioner.stamp(&task, &request)).await;
                 if let Err(why) = result.unwrap_or(Err("it does not answer".to_owned().into())) {

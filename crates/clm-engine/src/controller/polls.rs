@@ -67,7 +67,8 @@ impl Trigger {
 }
 
 pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<Vec<News>>) -> JoinSet<Option<()>> {
-    let ((want, mut wanted), mut polls) = (watch::channel(Wanted::default()), JoinSet::new());
+    let (want, mut wanted) = watch::channel(Wanted::default());
+    let mut polls = JoinSet::new();
     let own = || (parts.clone(), trigger.0.subscribe(), news.clone());
 
     let (parts, mut trigger, news) = own();
@@ -84,7 +85,8 @@ pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<Vec<News>
                 continue;
             }
             let (listed, next) = registry(&parts).await;
-            let (mut batch, mut has_failed) = (vec![listed], next.is_none());
+            let mut batch = vec![listed];
+            let mut has_failed = next.is_none();
             if let Some(source) = &parts.policy {
                 batch.push(News::Policy(source.policy().await));
             }
@@ -171,7 +173,8 @@ pub struct Channels {
 impl Channels {
     /// `error` is that of the refresh. Also says whether anything failed.
     pub async fn resolve(&mut self, parts: &Parts, wanted: Wanted, mut error: Option<Error>) -> (News, bool) {
-        let (sources, mut heads) = (&parts.provisioner.sources, Heads::new());
+        let sources = &parts.provisioner.sources;
+        let mut heads = Heads::new();
         self.ever_fresh |= error.is_none();
         // A mirror from an earlier run may be behind the clusters, and would take them backwards.
         let Wanted { tracks, revisions } = if self.ever_fresh { wanted } else { Wanted::default() };

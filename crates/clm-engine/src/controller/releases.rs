@@ -56,7 +56,8 @@ impl Controller {
             return Ok(());
         }
         self.catch_up_edit_clock();
-        let (at, in_use) = (self.edit_clock.next(parts.clock.now()), self.edits_in_use());
+        let at = self.edit_clock.next(parts.clock.now());
+        let in_use = self.edits_in_use();
         let note = |id: &ClusterId, stored: &mut ClusterState| {
             let known = &self.fleet.clusters[id];
             // There is nothing to protect in a cluster that has never been updated.
@@ -131,7 +132,8 @@ impl Controller {
         let [left, kept]: [BTreeSet<_>; 2] = [leaving, staying]
             .map(|clusters| clusters.into_iter().filter_map(|(_, known)| track_and_stage(known)).collect());
 
-        let (state_cell, ids) = (&parts.records.state_cell, Vec::from_iter(moves.keys().cloned()));
+        let state_cell = &parts.records.state_cell;
+        let ids = Vec::from_iter(moves.keys().cloned());
         let settle =
             |id: &ClusterId, it: &mut ClusterState| it.registry.iter_mut().for_each(|log| log.settle(moves[id]));
         state_cell.change_clusters(&ids, settle).await?;

@@ -40,7 +40,8 @@ impl Controller {
 
     /// `hold` is a reason for no cluster to start.
     fn with_held_input<T>(&self, now: Timestamp, hold: Option<&Wait>, use_it: impl FnOnce(&FleetInput) -> T) -> T {
-        let (config, state) = (&self.parts.config, self.parts.records.state_cell.state());
+        let config = &self.parts.config;
+        let state = self.parts.records.state_cell.state();
         let holds = self.fleet.holds(&self.parts, hold, self.loss().as_ref(), now);
         let logs = self.fleet.clusters.values().filter_map(|known| known.log());
         let edit_logs: Vec<_> = logs.filter(|log| log.last_edit().is_some()).collect();
@@ -76,8 +77,10 @@ impl Controller {
     }
 
     async fn store(&mut self, stage_states: StageStates, given: &[Order], lapsed: &[Order]) -> Result<()> {
-        let (state_cell, scope) = (self.parts.records.state_cell.clone(), self.parts.config.filter.scope());
-        let (before, orders) = (state_cell.state(), self.orders());
+        let state_cell = self.parts.records.state_cell.clone();
+        let scope = self.parts.config.filter.scope();
+        let before = state_cell.state();
+        let orders = self.orders();
         let head_of = |track: &String| {
             let head = self.fleet.heads.get(track).and_then(|head| head.as_ref().ok()).map(|head| &head.revision);
             Some((track.clone(), head.or(before.heads.get(track))?.clone()))
@@ -86,7 +89,9 @@ impl Controller {
         let keeps_orders = given.is_empty() && lapsed.iter().all(|order| !before.orders.contains(order));
         if before.stage_states != stage_states || before.heads != heads || before.scope != scope || !keeps_orders {
             let edit = |state: &mut State| {
-                (state.stage_states, state.heads, state.scope) = (stage_states, heads, scope);
+                state.stage_states = stage_states;
+                state.heads = heads;
+                state.scope = scope;
                 given.iter().for_each(|order| orders.append(&mut state.orders, order.clone()));
                 let dropped = state.orders.extract_if(.., |order| lapsed.contains(order));
                 dropped.for_each(|order| tracing::info!("the halt of {} lapses, since nothing has it", order.revision));
@@ -140,7 +145,8 @@ impl Controller {
             job.refresh();
         }
         let began = self.parts.clock.now();
-        let ((mut plan, lapsed, questions), parts) = (self.plan(), self.parts.clone());
+        let (mut plan, lapsed, questions) = self.plan();
+        let parts = self.parts.clone();
         self.start_lookup(questions);
         if saved.is_ok() {
             saved = self.store(plan.stage_states, &plan.orders, &lapsed).await;
@@ -163,7 +169,8 @@ impl Controller {
             let now = parts.clock.now();
             plan.decisions = self.with_held_input(now, Some(&wait), |input| planner::plan(input, now).decisions);
         }
-        let (is_saved, loss) = (saved.is_ok(), self.loss().map(|loss| loss.wait.detail));
+        let is_saved = saved.is_ok();
+        let loss = self.loss().map(|loss| loss.wait.detail);
         // The lost state may need any of them.
         self.is_pruning_due &=
             loss.is_none() && parts.records.state_cell.state().stage_states.values().any(|it| !it.is_empty());

@@ -62,7 +62,8 @@ async fn record(parts: Arc<Parts>, mut new: Vec<Release>) -> Result<usize> {
                 commits => commits?,
             };
             let newest = release.commits.first().cloned().unwrap_or_default();
-            (release.author, release.subject) = (newest.author, newest.subject);
+            release.author = newest.author;
+            release.subject = newest.subject;
         }
         all.add(release.clone());
     }

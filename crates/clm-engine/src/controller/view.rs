@@ -17,7 +17,8 @@ impl Controller {
     pub(super) fn publish(&mut self, decisions: &[Decision], stages: Vec<StageReport>) {
         let fetched: Vec<bool> = self.fleet.clusters.values().map(|known| self.fleet.is_fetched(known)).collect();
         let mut members: Vec<_> = self.fleet.clusters.values_mut().collect();
-        let (mut clusters, state) = (Vec::with_capacity(decisions.len()), self.parts.records.state_cell.state());
+        let mut clusters = Vec::with_capacity(decisions.len());
+        let state = self.parts.records.state_cell.state();
         for decision in decisions {
             let known = &mut *members[decision.member];
             let job = self.jobs.get(&known.cluster.id);
@@ -25,7 +26,9 @@ impl Controller {
         }
         self.is_ready |=
             !fetched.contains(&false) && ["registry", "channel"].iter().all(|part| self.last_polls.contains_key(part));
-        let (mut last_polls, problems, orders) = (self.last_polls.clone(), self.problems.clone(), self.orders().0);
+        let mut last_polls = self.last_polls.clone();
+        let problems = self.problems.clone();
+        let orders = self.orders().0;
         // They report only changes.
         last_polls.remove("peers");
         let snapshot = Snapshot {

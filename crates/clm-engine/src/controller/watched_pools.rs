@@ -33,7 +33,8 @@ impl Visit {
 impl Controller {
     /// Gives the time of the next look.
     pub(super) fn watch_pools(&mut self, shutdown: &CancellationToken) -> Option<Timestamp> {
-        let (clock, state) = (self.parts.clock, self.parts.records.state_cell.state());
+        let clock = self.parts.clock;
+        let state = self.parts.records.state_cell.state();
         if self.parts.config.dry_run || self.next_look_at_pools > Some(clock.now()) {
             return self.next_look_at_pools;
         }
@@ -45,7 +46,8 @@ impl Controller {
                 continue;
             }
             let Some(guard) = known.drift.try_exclude() else { continue };
-            let (visit, permits) = (self.visit(known, shutdown), Arc::clone(&self.drift.permits));
+            let visit = self.visit(known, shutdown);
+            let permits = Arc::clone(&self.drift.permits);
             self.drift.running.spawn(async move {
                 let Ok(_permit) = visit.task.abortable(permits.acquire()).await else { return };
                 if let Err(TaskError::Failed(error)) = Box::pin(visit.look_for_outdated_machines()).await {

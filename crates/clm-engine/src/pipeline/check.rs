@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::pools::BackendPools;
 use crate::ports::Code;
 use crate::update::upgrade_check::Checker;
-use crate::update::{Provisioner, Request, UpdateContext};
+use crate::update::{Provisioner, UpdateContext, UpdateRequest};
 use crate::{Task, TaskError};
 
 #[derive(Debug, Default, Serialize)]
@@ -48,7 +48,7 @@ impl Provisioner {
     pub async fn check(
         &self,
         task: &Task,
-        request: &Request,
+        request: &UpdateRequest,
         target: Option<KubeVersion>,
     ) -> Result<CheckReport, TaskError> {
         let work = async {

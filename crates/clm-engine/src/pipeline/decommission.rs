@@ -4,12 +4,12 @@ use clm_render::Channel;
 
 use crate::pools::BackendPools;
 use crate::status::Phase;
-use crate::update::{Provisioner, Request, UpdateContext};
+use crate::update::{Provisioner, UpdateContext, UpdateRequest};
 use crate::{Task, TaskError};
 
 impl Provisioner {
     /// On AWS no default applies, so that no channel is needed. A plugin is called with the items that it always gets.
-    async fn leaving<'a>(&'a self, task: &'a Task, request: &'a Request) -> Result<UpdateContext<'a>, TaskError> {
+    async fn leaving<'a>(&'a self, task: &'a Task, request: &'a UpdateRequest) -> Result<UpdateContext<'a>, TaskError> {
         let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
         if request.cluster.needs_channel_to_leave() {
             update.input.channel = self.load(task, request).await?;
@@ -20,11 +20,11 @@ impl Provisioner {
     }
 
     /// What [`Self::decommission`] would delete.
-    pub async fn inventory(&self, task: &Task, request: &Request) -> Result<Vec<String>, TaskError> {
+    pub async fn inventory(&self, task: &Task, request: &UpdateRequest) -> Result<Vec<String>, TaskError> {
         inventory(&self.leaving(task, request).await?).await
     }
 
-    pub async fn decommission(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+    pub async fn decommission(&self, task: &Task, request: &UpdateRequest) -> Result<(), TaskError> {
         task.enter(Phase::Removal);
         let update = self.leaving(task, request).await?;
         // Before anything is touched: all that has to be listed can be, and it is this cluster's.

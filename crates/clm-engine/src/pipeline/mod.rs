@@ -20,7 +20,7 @@ use crate::pools::BackendPools;
 use crate::status::Phase;
 use crate::update::contents::Contents;
 use crate::update::plan::{Depth, Plan, Preview};
-use crate::update::{Provisioner, Report, Request, UpdateContext};
+use crate::update::{Provisioner, UpdateContext, UpdateReport, UpdateRequest};
 use crate::{Task, TaskError, pools};
 
 /// An update that has waited longer for its place reads the cloud again.
@@ -44,14 +44,14 @@ impl Provisioner {
     async fn prepare_with_pools<'a>(
         &'a self,
         task: &'a Task,
-        request: &'a Request,
+        request: &'a UpdateRequest,
     ) -> Result<(UpdateContext<'a>, Rendering), TaskError> {
         let (update, rendering) = self.prepare(task, request).await?;
         let faults = pools::backend_faults(update.cluster());
         if faults.is_empty() { Ok((update, rendering)) } else { Err(list_briefly(faults).into()) }
     }
 
-    pub async fn plan(&self, task: &Task, request: &Request, depth: Depth) -> Result<Plan, TaskError> {
+    pub async fn plan(&self, task: &Task, request: &UpdateRequest, depth: Depth) -> Result<Plan, TaskError> {
         let work = async {
             let (update, rendering) = self.prepare_with_pools(task, request).await?;
             let api = if rendering.addons.is_empty() { None } else { update.api_if_up().await?.cloned() };
@@ -62,11 +62,11 @@ impl Provisioner {
         work.await.map_err(|error| task.masked(error))
     }
 
-    pub async fn preview(&self, task: &Task, request: &Request) -> Result<Preview, TaskError> {
+    pub async fn preview(&self, task: &Task, request: &UpdateRequest) -> Result<Preview, TaskError> {
         self.plan(task, request, Depth::Reading).await.map(Preview::from)
     }
 
-    pub async fn provision(&self, task: &Task, request: &Request) -> Result<Report, TaskError> {
+    pub async fn provision(&self, task: &Task, request: &UpdateRequest) -> Result<UpdateReport, TaskError> {
         let work = async {
             let (mut update, mut rendering) = self.prepare_with_pools(task, request).await?;
             if let Some(owner) = &request.owner {
@@ -86,7 +86,7 @@ impl Provisioner {
     pub async fn outdated_machines(
         &self,
         task: &Task,
-        request: &Request,
+        request: &UpdateRequest,
         last: &Applied,
     ) -> Result<Vec<String>, TaskError> {
         let update = self.without_channel(task, request, last.context.as_deref()).await?;
@@ -98,7 +98,7 @@ impl Provisioner {
     }
 
     /// Undoes what an unfinished update has left, as far as that takes no eviction. It needs no channel that renders.
-    pub async fn clean_up(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+    pub async fn clean_up(&self, task: &Task, request: &UpdateRequest) -> Result<(), TaskError> {
         task.enter(Phase::CleanUp);
         let update = self.without_rendering(task, request).await?;
         provision::clean_up(&update).await.map_err(|error| task.masked(error))

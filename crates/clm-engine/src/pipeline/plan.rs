@@ -7,7 +7,7 @@ use crate::pools::BackendPools;
 use crate::task::Retry;
 use crate::update::UpdateContext;
 use crate::update::contents::Contents;
-use crate::update::plan::{Depth, Plan, PlanBuilder, PoolPlan, Verb};
+use crate::update::plan::{Depth, Plan, PlanAction, PlanBuilder, PoolPlan};
 use crate::{Task, TaskError};
 
 pub async fn make(
@@ -50,7 +50,7 @@ async fn add_removals(task: &Task, pools: &BackendPools<'_>, builder: &mut PlanB
             }
             ids.extend(pool.machines.planner().members(&NodeIndex::new(&[])).into_iter().map(|member| member.id));
         }
-        let plan = PoolPlan::new(&name, Verb::Delete, ids.len(), ids.len());
+        let plan = PoolPlan::new(&name, PlanAction::Delete, ids.len(), ids.len());
         builder.pool(plan.because(["the registry no longer lists it".to_owned()]), ids);
     }
     Ok(())

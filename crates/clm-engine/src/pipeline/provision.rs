@@ -13,7 +13,7 @@ use crate::ports::Pods;
 use crate::roll::OpenPool;
 use crate::status::Phase;
 use crate::update::contents::Contents;
-use crate::update::{Report, UpdateContext};
+use crate::update::{UpdateContext, UpdateReport};
 use crate::{TaskError, evictor, lock, roll};
 
 /// If the workers took longer, or changed, the manifests are compared again.
@@ -47,7 +47,7 @@ async fn first_contents(update: &UpdateContext<'_>, rendering: &Rendering) -> Re
     })
 }
 
-pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<Report, TaskError> {
+pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<UpdateReport, TaskError> {
     let (mut contents, mut is_final) = first_contents(&update, &rendering).await?;
     update.check_api_versions(&contents).await?;
     // It fails for a version of an EKS add-on that cannot be had.
@@ -72,9 +72,10 @@ pub async fn run(mut update: UpdateContext<'_>, rendering: Rendering) -> Result<
 }
 
 /// From the point at which the API server answers.
-async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, TaskError> {
+async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<UpdateReport, TaskError> {
     let update = pipeline.update;
-    let (replaces, is_rollback) = (!update.options.apply_only, update.request.is_rollback);
+    let replaces = !update.options.apply_only;
+    let is_rollback = update.request.is_rollback;
     let rolls_at_once = replaces && !update.is_new();
     let replace = async |tier| if rolls_at_once { pipeline.roll(tier, Goal::Replace).await } else { Ok(()) };
     // A new cluster's nodes become Ready only once the network add-on is in.
@@ -132,7 +133,7 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<Report, 
     for pools in pipeline.backends.iter().filter(|_| replaces) {
         pools.specs(pipeline.specs).into_iter().for_each(|spec| pools.backend.watch(spec, &mut applied));
     }
-    Ok(Report { kept_pools, items, applied: Some(applied), left_behind })
+    Ok(UpdateReport { kept_pools, items, applied: Some(applied), left_behind })
 }
 
 /// Undoes what an unfinished update has left, as far as that takes no eviction.

@@ -20,7 +20,7 @@ use super::{Backend, PoolKind, listed};
 use crate::ports::{self, ClusterApi, Kind, Object, Pods};
 use crate::roll::{Batch, Machines, OpenPool};
 use crate::update::UpdateContext;
-use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
+use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
 use crate::update::upgrade_check::VersionChange;
 use crate::{Task, TaskError};
 
@@ -130,7 +130,8 @@ impl<'a> Backend<'a> for HostBackend<'a> {
     }
 
     async fn check(&self, specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
-        let (task, api) = (self.update.task, self.update.ready_api().await?);
+        let task = self.update.task;
+        let api = self.update.ready_api().await?;
         let nodes = self.update.nodes().await?;
         self.refuse_overlaps(specs, &nodes)?;
         let mut changes = Vec::new();
@@ -175,7 +176,7 @@ impl<'a> Backend<'a> for HostBackend<'a> {
             let old: Vec<String> = old.map(NodeIndex::id_by_name).collect();
             plan.keeps_disks_of(&pool.name);
             let reason = format!("its upgrade.yaml is now at version {}, and runs on each host in place", pool.version);
-            plan.roll(PoolPlan::new(&pool.name, Verb::Roll, old.len(), hosts.count()).because([reason]), old);
+            plan.roll(PoolPlan::new(&pool.name, PlanAction::Roll, old.len(), hosts.count()).because([reason]), old);
         }
         Ok(())
     }
@@ -207,7 +208,8 @@ impl<'a> Backend<'a> for HostBackend<'a> {
 
     /// A host may have left its pool in the middle of its drain.
     async fn finish(&self, _has_rolled: bool) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.update.api().await?);
+        let task = self.update.task;
+        let api = self.update.api().await?;
         for node in self.update.nodes().await?.iter().filter(|node| marks::is_draining(node)) {
             if Upgrade::on(node).is_some() || marks::is_quarantined(node) {
                 task.warn(format_args!("host {} stays cordoned, since its upgrade has not succeeded", node.name));
@@ -295,7 +297,8 @@ impl Machines for HostMachines<'_> {
     }
 
     async fn observe(&mut self) -> Result<bool, TaskError> {
-        let (api, mut reading) = (self.update.api().await?.as_ref(), HostReading::default());
+        let api = self.update.api().await?.as_ref();
+        let mut reading = HostReading::default();
         for pod in api.upgrade_pods().await.map_err(|error| error.during("cannot list the upgrades' Pods"))? {
             if pod.has_ended() {
                 let signs = signs_of_life(api, &pod.node).await;
@@ -308,7 +311,8 @@ impl Machines for HostMachines<'_> {
     }
 
     async fn after_patches(&mut self, _nodes: &NodeIndex) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.update.api().await?.as_ref());
+        let task = self.update.task;
+        let api = self.update.api().await?.as_ref();
         for action in &self.planner.actions {
             task.check()?;
             match action {

@@ -8,10 +8,10 @@ use async_trait::async_trait;
 use clm_core::cluster::MANAGED;
 use clm_core::drain::{Cause, must_leave};
 use clm_core::eks::node_groups::{self, Configuration, NodeGroup};
-use clm_core::eks::{Change, Progress, State};
+use clm_core::eks::{EksChange, EksProgress, EksState};
 use clm_core::kube_version::{self, KubeVersion};
 use clm_core::node::Node;
-use clm_core::roll::node_group::{BeforeUpdate, NodeGroupPlanner, Step, nodes_of, obstacle};
+use clm_core::roll::node_group::{BeforeUpdate, NodeGroupPlanner, NodeGroupStep, nodes_of, obstacle};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
 use clm_core::settings::DrainSettings;
 use clm_core::workload::Pod;
@@ -25,8 +25,8 @@ use crate::ports::{Code, Error};
 use crate::roll::{Batch, Machines, OpenPool};
 use crate::update::UpdateContext;
 use crate::update::eks::EksAccess;
-use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
-use crate::update::records::{Records, encode};
+use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
+use crate::update::records::{InClusterRecords, encode};
 use crate::update::upgrade_check::VersionChange;
 use crate::{TaskError, lock};
 
@@ -51,8 +51,8 @@ fn record_name(group: &str) -> String {
     format!("node-group-{:.16}", digest([group]))
 }
 
-async fn records<'a>(update: &'a UpdateContext<'a>) -> Result<Records<'a>, TaskError> {
-    Ok(Records { task: update.task, api: update.api().await?.as_ref(), cluster: &update.cluster().id })
+async fn records<'a>(update: &'a UpdateContext<'a>) -> Result<InClusterRecords<'a>, TaskError> {
+    Ok(InClusterRecords { task: update.task, api: update.api().await?.as_ref(), cluster: &update.cluster().id })
 }
 
 impl<'a> NodeGroups<'a> {
@@ -108,10 +108,11 @@ impl<'a> Backend<'a> for NodeGroups<'a> {
     }
 
     async fn check(&self, specs: &[&PoolSpec]) -> Result<Option<VersionChange>, TaskError> {
-        let (mut change, mut is_under_way) = (None, false);
+        let mut change = None;
+        let mut is_under_way = false;
         for spec in specs {
             let (group, next) = self.read(spec).await?;
-            is_under_way |= group.health.state == State::Busy;
+            is_under_way |= group.health.state == EksState::Busy;
             let Some(target) = next.and_then(|next| next.version).filter(|it| *it != group.version) else { continue };
             let (_, control_plane) = self.eks.versions().await?;
             if target.minor > control_plane.minor {
@@ -137,7 +138,7 @@ impl<'a> Backend<'a> for NodeGroups<'a> {
                 steps.map(|next| format!("EKS updates node group {} to {next}", group.name)).collect();
             if !reasons.is_empty() {
                 let ids: Vec<_> = nodes_of(&group, &self.update.nodes().await?).map(NodeIndex::id_by_name).collect();
-                let roll = PoolPlan::new(&spec.pool.name, Verb::Roll, ids.len(), ids.len()).because(reasons);
+                let roll = PoolPlan::new(&spec.pool.name, PlanAction::Roll, ids.len(), ids.len()).because(reasons);
                 // A group with no nodes is updated too.
                 if !self.update.options.apply_only {
                     plan.pool(roll, ids);
@@ -184,7 +185,7 @@ struct NodeGroupMachines<'a> {
     drain: DrainSettings,
     planner: NodeGroupPlanner,
     /// What this process has asked of EKS, and the update's id.
-    request: Option<(Change, String)>,
+    request: Option<(EksChange, String)>,
     next_look_at_pods: Timestamp,
 }
 
@@ -196,7 +197,9 @@ impl NodeGroupMachines<'_> {
 
     /// The pods of the group that are not to be evicted now, with the causes.
     async fn blockers(&self, is_concerned: impl Fn(&Node) -> bool + Send) -> Result<Option<String>, TaskError> {
-        let (task, api, nodes) = (self.update.task, self.update.api().await?, self.update.nodes().await?);
+        let task = self.update.task;
+        let api = self.update.api().await?;
+        let nodes = self.update.nodes().await?;
         let concerned = nodes_of(&self.planner.group, &nodes).filter(|node| is_concerned(node));
         let names: BTreeSet<String> = concerned.map(|node| node.name.clone()).collect();
         let budgets = task.read("list the disruption budgets", || api.budgets(None)).await?;
@@ -213,35 +216,35 @@ impl NodeGroupMachines<'_> {
         Ok((!blockers.is_empty()).then(|| list_briefly(blockers)))
     }
 
-    async fn running(&mut self) -> Result<Step, TaskError> {
+    async fn running(&mut self) -> Result<NodeGroupStep, TaskError> {
         let clock = self.update.task.clock;
         if clock.now() < self.next_look_at_pods {
             return Ok(self.planner.step.clone());
         }
         self.next_look_at_pods = clock.after(POD_POLL);
-        Ok(Step::Running(self.blockers(|node| node.unschedulable).await?))
+        Ok(NodeGroupStep::Running(self.blockers(|node| node.unschedulable).await?))
     }
 
     /// EKS names only the node, and the next attempt would move every pod again.
-    async fn failure(&self, change: &Change, why: &str) -> Result<Error, TaskError> {
+    async fn failure(&self, change: &EksChange, why: &str) -> Result<Error, TaskError> {
         let is_old = |node: &Node| self.planner.before.as_ref().is_some_and(|before| before.nodes.contains(&node.uid));
         let pods = self.blockers(is_old).await?.map(|pods| format!("; it cannot evict {pods}")).unwrap_or_default();
         Ok(Error { code: Code::FailedProof, ..Error::permanent(format!("EKS could not update {change}: {why}{pods}")) })
     }
 
-    async fn step(&mut self) -> Result<Step, TaskError> {
+    async fn step(&mut self) -> Result<NodeGroupStep, TaskError> {
         if let Some((change, id)) = &self.request {
             match self.eks.progress(change, id).await? {
-                Progress::Running => return self.running().await,
-                Progress::Failed(why) => return Err(self.failure(change, &why).await?.into()),
-                Progress::Succeeded => {}
+                EksProgress::Running => return self.running().await,
+                EksProgress::Failed(why) => return Err(self.failure(change, &why).await?.into()),
+                EksProgress::Succeeded => {}
             }
         }
         self.planner.group = self.eks.node_group(&self.planner.group.name).await?;
         let group = &self.planner.group;
         match (group.next_configuration(&self.items)?, &self.request) {
-            _ if group.health.state == State::Busy => self.running().await,
-            (None, _) => Ok(Step::Finished),
+            _ if group.health.state == EksState::Busy => self.running().await,
+            (None, _) => Ok(NodeGroupStep::Finished),
             (Some(_), Some(_)) => {
                 Err(Error::transient(format!("node group {} does not show its update", group.name)).into())
             }
@@ -251,7 +254,7 @@ impl NodeGroupMachines<'_> {
                 if blockers.is_some() {
                     self.update.apply_manifests_ahead().await?;
                 }
-                Ok(Step::Due(blockers))
+                Ok(NodeGroupStep::Due(blockers))
             }
         }
     }
@@ -274,7 +277,7 @@ impl Machines for NodeGroupMachines<'_> {
         let Some(to) = group.next_configuration(&self.items)? else { return Ok(()) };
         let before = BeforeUpdate::new(group, nodes.all, &self.pods().await?, self.planner.before.clone());
         records(self.update).await?.write(&record_name(&group.name), &encode(&before)?.0).await?;
-        let change = Change::NodeGroup { name: group.name.clone(), to };
+        let change = EksChange::NodeGroup { name: group.name.clone(), to };
         self.planner.before = Some(before);
         self.request = Some((change.clone(), self.eks.start(&change).await?));
         self.next_look_at_pods = Timestamp::MIN;

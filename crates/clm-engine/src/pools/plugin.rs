@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use clm_core::cluster::{Cluster, NodePool, PLUGIN, Platform};
 use clm_core::manifest::Deletion;
 use clm_core::node::{Node, NodePatch, Readiness};
-use clm_core::roll::machines::{self, Inventory, MachinePlanner, PluginCall, Replacement, WantedPool};
+use clm_core::roll::machines::{self, MachineList, MachinePlanner, PluginCall, Replacement, WantedPool};
 use clm_core::roll::{Goal, NodeIndex, PoolPlanner, PoolRoll};
 use clm_core::waiting::Reason;
 use clm_core::{list_briefly, marks, time};
@@ -20,7 +20,7 @@ use crate::ports::{self, Object};
 use crate::roll::{Batch, Machines, OpenPool};
 use crate::status::MetricEvent;
 use crate::update::UpdateContext;
-use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
+use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
 use crate::{TaskError, lock};
 
 const DELETION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -33,7 +33,7 @@ const FRESH: Duration = Duration::from_secs(60);
 struct Plugin<'a> {
     update: &'a UpdateContext<'a>,
     /// The last list, and when it was made. Asking every controller of a rack for its power takes long.
-    last: Arc<Mutex<Option<(Inventory, Timestamp)>>>,
+    last: Arc<Mutex<Option<(MachineList, Timestamp)>>>,
 }
 
 pub const KIND: PoolKind = PoolKind { name: PLUGIN, misfit, backend };
@@ -83,11 +83,11 @@ impl<'a> Backend<'a> for Plugin<'a> {
             let size = members.len();
             let all = members.iter().map(|member| member.id.clone()).collect();
             let old: Vec<String> = members.into_iter().filter(|member| member.is_old).map(|member| member.id).collect();
-            plan.roll(PoolPlan::new(name, Verb::Create, wanted.saturating_sub(size), size), Vec::new());
-            let shrink = PoolPlan::new(name, Verb::Shrink, size.saturating_sub(wanted), size);
+            plan.roll(PoolPlan::new(name, PlanAction::Create, wanted.saturating_sub(size), size), Vec::new());
+            let shrink = PoolPlan::new(name, PlanAction::Shrink, size.saturating_sub(wanted), size);
             plan.roll(shrink.because(["min_size is lowered".to_owned()]), all);
             let reason = format!("its boot files are now at version {}", planner.wanted.version);
-            plan.roll(PoolPlan::new(name, Verb::Roll, old.len().min(wanted), size).because([reason]), old);
+            plan.roll(PoolPlan::new(name, PlanAction::Roll, old.len().min(wanted), size).because([reason]), old);
         }
         Ok(())
     }
@@ -138,7 +138,8 @@ impl<'a> Backend<'a> for Plugin<'a> {
         let program = self.program()?;
         let look = || async {
             let inventory = self.list().await?;
-            let (ours, others) = (inventory.living(true), inventory.living(false));
+            let ours = inventory.living(true);
+            let others = inventory.living(false);
             if ours.is_empty() && !others.is_empty() {
                 let advice = "power them off, or take them off its list";
                 let left = list_briefly(&others);
@@ -164,7 +165,7 @@ impl Plugin<'_> {
         Ok(self.update.provider.plugin(name)?)
     }
 
-    async fn list(&self) -> Result<Inventory, TaskError> {
+    async fn list(&self) -> Result<MachineList, TaskError> {
         let UpdateContext { task, .. } = self.update;
         let program = self.program()?;
         let inventory = task.read("list the machines", || program.list(self.update.cluster())).await?;
@@ -172,7 +173,7 @@ impl Plugin<'_> {
         Ok(inventory)
     }
 
-    async fn last_list(&self) -> Result<Inventory, TaskError> {
+    async fn last_list(&self) -> Result<MachineList, TaskError> {
         let last = lock(&self.last).clone();
         match last {
             Some((inventory, _)) => Ok(inventory),
@@ -202,17 +203,18 @@ impl Plugin<'_> {
     /// No cloud controller removes the Node of a plugin's machine, and a dead one would fail every health check.
     async fn delete_node(&self, Node { name, uid, .. }: &Node) -> Result<(), TaskError> {
         let api = self.update.api().await?;
-        let (name, uid) = (name.clone(), uid.clone());
+        let name = name.clone();
+        let uid = uid.clone();
         let object = Object { api_version: "v1".to_owned(), kind: "Node".to_owned(), namespace: None, name, uid };
         let how = Deletion::default();
         self.update.task.write(format!("delete node {}", object.name), || api.delete(&object, &how)).await
     }
 
-    async fn strays(&self, inventory: &Inventory) -> Result<Vec<Node>, TaskError> {
+    async fn strays(&self, inventory: &MachineList) -> Result<Vec<Node>, TaskError> {
         Ok(inventory.strays(self.update.cluster(), &self.update.nodes().await?))
     }
 
-    async fn orphans(&self, inventory: &Inventory) -> Result<Vec<Node>, TaskError> {
+    async fn orphans(&self, inventory: &MachineList) -> Result<Vec<Node>, TaskError> {
         let mut strays = self.strays(inventory).await?;
         strays.retain(|node| machines::was_made_for(self.update.cluster().id.as_str(), node));
         Ok(strays)
@@ -220,7 +222,7 @@ impl Plugin<'_> {
 
     /// A machine may have joined just as it was given up, and then its Node has no marks. That it is gone is believed
     /// only after a finished roll, of a Node that is silent, and from a fresh list in which every pool is whole.
-    async fn remove_orphans(&self, inventory: &Inventory) -> Result<(), TaskError> {
+    async fn remove_orphans(&self, inventory: &MachineList) -> Result<(), TaskError> {
         let task = self.update.task;
         let deadline = task.clock.after(FALLING_SILENT);
         let look = || async {
@@ -297,7 +299,8 @@ impl PluginMachines<'_> {
             PluginCall::Create(id) => ("create", "is being made", id),
             PluginCall::Delete(id) => ("delete", "is deleted", id),
         };
-        let (program, api) = (self.plugin.program()?, update.api().await?);
+        let program = self.plugin.program()?;
+        let api = update.api().await?;
         // One that is taken to be empty for want of a Node may join while the call is tried again.
         let must_have_no_node = nodes.of(id).is_none() && !matches!(call, PluginCall::Create(_));
         let attempt = || async {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use clm_core::Strings;
 use clm_core::cluster::Cluster;
-use clm_core::remnants::{self, Record, Remnant, Rule, Tagged};
+use clm_core::remnants::{self, DnsRecord, Remnant, Rule, Tagged};
 use clm_core::roll::groups::{Group, GroupChange};
 use clm_core::secret::Secret;
 use clm_core::stack::{Change, Stack};
@@ -127,10 +127,10 @@ pub trait Compute: Send + Sync {
 /// The lists have everyone's things. Whose they are is not for an adapter to say.
 #[async_trait]
 pub trait Remnants: Send + Sync {
-    async fn tagged(&self, kind: remnants::Kind) -> Result<Vec<Tagged>>;
+    async fn tagged(&self, kind: remnants::RemnantKind) -> Result<Vec<Tagged>>;
     async fn rules(&self) -> Result<Vec<Rule>>;
     /// Of all the account's hosted zones.
-    async fn records(&self) -> Result<Vec<Record>>;
+    async fn records(&self) -> Result<Vec<DnsRecord>>;
     /// It fails with a conflict while something still uses the thing. One that is gone already is no error.
     async fn remove(&self, remnant: &Remnant) -> Result<()>;
 }

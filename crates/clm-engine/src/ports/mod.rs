@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use clm_core::cluster::{Cluster, ClusterId};
 use clm_core::fleet::Notice;
 use clm_core::history::Commit;
-use clm_core::policy::{Check, Policy};
+use clm_core::policy::{GateCheck, Policy};
 use clm_core::registry::Listing;
 use clm_core::state::Record;
 use clm_core::version::Revision;
@@ -111,7 +111,7 @@ pub trait Registry: Send + Sync {
     async fn list(&self) -> Result<Listing>;
 
     /// Where the last listing names the pool's profile, or without a pool the cluster's channel: `clusters.yaml:12`.
-    fn place(&self, _cluster: &ClusterId, _pool: Option<&str>) -> Option<String> {
+    fn location(&self, _cluster: &ClusterId, _pool: Option<&str>) -> Option<String> {
         None
     }
 
@@ -158,7 +158,7 @@ pub trait ConfigSource: Send + Sync {
 #[async_trait]
 pub trait StateStore: Send + Sync {
     /// Where it is, for messages.
-    fn place(&self) -> String;
+    fn location(&self) -> String;
     async fn load(&self) -> Result<Option<Vec<u8>>>;
     /// Atomic. It fails with a conflict if someone else has saved since this process last loaded or saved.
     async fn save(&self, bytes: &[u8]) -> Result<()>;
@@ -205,7 +205,7 @@ pub trait PolicySource: Send + Sync {
 #[async_trait]
 pub trait Gates: Send + Sync {
     /// Any error means that the gate has not passed.
-    async fn check(&self, gate: &Check, clusters: &[Arc<Cluster>], revision: &str) -> Result<()>;
+    async fn check(&self, gate: &GateCheck, clusters: &[Arc<Cluster>], revision: &str) -> Result<()>;
 }
 
 #[async_trait]

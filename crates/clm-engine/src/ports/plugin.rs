@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use clm_core::cluster::Cluster;
-use clm_core::roll::machines::{Inventory, PluginCall};
+use clm_core::roll::machines::{MachineList, PluginCall};
 use clm_render::BootSpec;
 
 use super::Result;
@@ -10,7 +10,7 @@ use super::Result;
 #[async_trait]
 pub trait Plugin: Send + Sync {
     /// Of all the cluster's pools, listed in the registry or not.
-    async fn list(&self, cluster: &Cluster) -> Result<Inventory>;
+    async fn list(&self, cluster: &Cluster) -> Result<MachineList>;
     /// A deletion needs no `boot`.
     async fn act(&self, cluster: &Cluster, act: &PluginCall, boot: Option<&BootSpec>) -> Result<()>;
 }

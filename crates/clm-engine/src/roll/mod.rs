@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use clm_core::drain::request::AgentDrains;
-use clm_core::drain::{DrainOrder, Report};
+use clm_core::drain::{DrainOrder, DrainReport};
 use clm_core::node::Node;
 use clm_core::roll::on_demand::OnDemandPlanner;
 use clm_core::roll::{
@@ -60,9 +60,9 @@ struct Roll<'a> {
     monitor: Monitor,
     checks: health::Checks,
     orders: watch::Sender<Vec<DrainOrder>>,
-    reports: watch::Receiver<Vec<Report>>,
+    reports: watch::Receiver<Vec<DrainReport>>,
     /// As of the last decision.
-    drains: Vec<Report>,
+    drains: Vec<DrainReport>,
     /// With this, the orders go to `clm-agent` and not to the evictor.
     agent: Option<AgentDrains>,
 }
@@ -211,7 +211,8 @@ impl Roll<'_> {
         decisions: &[PoolDecision],
         unfinished: Option<&Wait>,
     ) -> Result<Option<Timestamp>, TaskError> {
-        let (task, now) = (self.task, self.task.clock.now());
+        let task = self.task;
+        let now = self.task.clock.now();
         let due = roll::blocked_at(decisions, &self.drains, unfinished).filter(|_| self.monitor.failure.is_none());
         let Some(due) = due else { return Ok(None) };
         let (was_blocked, place_since) = task.progress.with(|it| (it.blocked_since.is_some(), it.place_since));

@@ -31,7 +31,8 @@ fn start(
     watch: fn(&dyn ClusterApi, &str) -> Watch<Pod>,
 ) {
     for name in names {
-        let (api, key) = (api.clone(), name.clone());
+        let api = api.clone();
+        let key = name.clone();
         caches.entry(name.clone()).or_insert_with(|| WatchCache::new(move || watch(api.as_ref(), &key)));
     }
 }

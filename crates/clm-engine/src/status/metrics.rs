@@ -9,7 +9,7 @@ use super::progress::Phase;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Attempt {
+pub enum EvictionOutcome {
     Accepted,
     Gone,
     Refused,
@@ -26,7 +26,7 @@ pub enum MetricEvent {
         phase: Phase,
         took: Duration,
     },
-    Eviction(Attempt),
+    Eviction(EvictionOutcome),
     /// From the start of its node's drain until its eviction was accepted.
     Evicted {
         took: Duration,

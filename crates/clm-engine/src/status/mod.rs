@@ -20,7 +20,7 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
-pub use metrics::{Attempt, MetricEvent, Observer};
+pub use metrics::{EvictionOutcome, MetricEvent, Observer};
 pub use progress::{Live, Phase, Progress};
 
 use crate::lock;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use clm_core::drain::Report;
+use clm_core::drain::DrainReport;
 use clm_core::fleet::Place;
 use clm_core::roll::{Counts, NodeView};
 use clm_core::waiting::Wait;
@@ -35,7 +35,7 @@ pub struct Progress {
     pub pools: BTreeMap<String, Counts>,
     /// By pool.
     pub nodes: BTreeMap<String, Vec<NodeView>>,
-    pub drains: Vec<Report>,
+    pub drains: Vec<DrainReport>,
     pub warnings: Vec<String>,
     pub place: Place,
     /// It has made a change to the cluster.

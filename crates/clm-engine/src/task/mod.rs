@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use clm_core::drain::Report;
+use clm_core::drain::DrainReport;
 use clm_core::secret::Redactor;
 use clm_core::time;
 use clm_core::waiting::{Reason, Wait};
@@ -75,7 +75,8 @@ pub fn pauses(longest: Duration) -> impl Iterator<Item = Duration> + Send + Sync
 
 impl Task {
     pub fn new(clock: Clock, cancel: CancellationToken, observer: Arc<dyn Observer>) -> Self {
-        let (progress, now) = (Live::default(), clock.now());
+        let progress = Live::default();
+        let now = clock.now();
         progress.with(|progress| (progress.started, progress.last_step) = (now, now));
         Self {
             clock,
@@ -135,7 +136,8 @@ impl Task {
     }
 
     pub(crate) fn end_phase(&self, ending: Ending) {
-        let (now, phase) = (self.clock.now(), self.progress.with(|progress| progress.phase));
+        let now = self.clock.now();
+        let phase = self.progress.with(|progress| progress.phase);
         let began = std::mem::replace(&mut *lock(&self.phase_began), now);
         self.observer.note(MetricEvent::Phase { phase, took: time::between(began, now) });
         self.observer.phase_ended(phase, ending);
@@ -170,11 +172,12 @@ impl Task {
         self.progress.with(|progress| progress.warnings.retain(|warning| *warning != message));
     }
 
-    pub(crate) fn show_drains(&self, reports: &[Report]) {
-        let pods_gone = |reports: &[Report]| reports.iter().map(|report| report.pods_gone).sum::<usize>();
+    pub(crate) fn show_drains(&self, reports: &[DrainReport]) {
+        let pods_gone = |reports: &[DrainReport]| reports.iter().map(|report| report.pods_gone).sum::<usize>();
         self.progress.with(|progress| {
             if pods_gone(reports) > pods_gone(&progress.drains) {
-                (progress.last_step, progress.blocked_since) = (self.clock.now(), None);
+                progress.last_step = self.clock.now();
+                progress.blocked_since = None;
             }
             progress.drains = reports.to_vec();
         });
@@ -197,7 +200,8 @@ impl Task {
         let until = wait.until.map(|until| until.min(*lock(&self.deadline)));
         let wait = Wait { detail: self.mask(&wait.detail), until, ..wait };
         let before = self.progress.with(|progress| progress.waiting.replace(wait.clone()));
-        let (now, last_step) = (self.clock.now(), self.progress.with(|progress| progress.last_step));
+        let now = self.clock.now();
+        let last_step = self.progress.with(|progress| progress.last_step);
         let mut reminded = lock(&self.reminded);
         let pause = time::between(last_step, *reminded).clamp(FIRST_REMINDER, RAREST_REMINDER);
         // The evictor tells of the pods that block a drain.
@@ -278,7 +282,8 @@ impl Task {
     where
         F: Future<Output = Result<Result<T, String>, TaskError>>,
     {
-        let (deadline, mut pauses) = (self.clock.after(limit), pauses(Duration::from_secs(10)));
+        let deadline = self.clock.after(limit);
+        let mut pauses = pauses(Duration::from_secs(10));
         loop {
             match look().await? {
                 Ok(answer) => return Ok(answer),

@@ -15,7 +15,7 @@ use super::contents::Contents;
 use super::infrastructure::Infrastructure;
 use super::inventory::KeptInventory;
 use super::secrets::Secrets;
-use super::{Options, Provisioner, RenderInput, Request};
+use super::{Options, Provisioner, RenderInput, UpdateRequest};
 use crate::ports::{Cloud, ClusterApi, Code, Connector, Kind, Provider, Tools};
 use crate::{Sources, Task, TaskError, lock};
 
@@ -26,7 +26,7 @@ const AGENT_LABELS: [(&str, &str); 2] = [("application", "clm-agent"), ("compone
 pub struct UpdateContext<'a> {
     pub task: &'a Task,
     pub options: &'a Options,
-    pub request: &'a Request,
+    pub request: &'a UpdateRequest,
     pub provider: &'a dyn Provider,
     pub input: RenderInput,
     expected: Mutex<Expected>,
@@ -61,7 +61,7 @@ impl<'a> UpdateContext<'a> {
     pub async fn new(
         provisioner: &'a Provisioner,
         task: &'a Task,
-        request: &'a Request,
+        request: &'a UpdateRequest,
         channel: Channel,
     ) -> Result<Self, TaskError> {
         let Provisioner { sources, provider, connector, tools, options } = provisioner;

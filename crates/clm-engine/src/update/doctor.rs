@@ -7,11 +7,11 @@ use std::time::Duration;
 use clm_core::cluster::{Cluster, Lifecycle, Platform};
 use clm_core::{list_briefly, time, yaml};
 use clm_render::sops::{self, Encrypted};
-use clm_render::{Channel, Entry, addons};
+use clm_render::{Channel, TreeEntry, addons};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
-use super::{Provisioner, Request, self_managed_groups};
+use super::{Provisioner, UpdateRequest, self_managed_groups};
 use crate::ports::{self, Access, Cloud, ClusterApi, Error};
 use crate::{Clock, Task};
 
@@ -39,7 +39,7 @@ const EKS_ADVICE: &str =
     "the record's alias must be the EKS cluster's name; one that clm is to make must be `requested`";
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Finding {
+pub struct Diagnosis {
     pub subject: String,
     pub check: String,
     pub ok: bool,
@@ -50,7 +50,7 @@ pub struct Finding {
 
 pub struct Examination {
     pub subject: String,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<Diagnosis>,
 }
 
 impl Examination {
@@ -59,9 +59,12 @@ impl Examination {
     }
 
     pub fn note(&mut self, check: &str, outcome: Result<String, String>, advice: &str) {
-        let (subject, check, ok) = (self.subject.clone(), check.to_owned(), outcome.is_ok());
-        let (detail, advice) = (outcome.unwrap_or_else(|fault| fault), (!ok).then(|| advice.to_owned()));
-        self.findings.push(Finding { subject, check, ok, detail, advice });
+        let subject = self.subject.clone();
+        let check = check.to_owned();
+        let ok = outcome.is_ok();
+        let detail = outcome.unwrap_or_else(|fault| fault);
+        let advice = (!ok).then(|| advice.to_owned());
+        self.findings.push(Diagnosis { subject, check, ok, detail, advice });
     }
 
     /// The work gives what it found, and a few words on that.
@@ -100,7 +103,7 @@ async fn eks_access(cloud: &dyn Cloud, cluster: &Cluster) -> ports::Result<(Opti
 fn needed_programs(channel: &Channel, cluster: &Cluster) -> BTreeSet<&'static str> {
     let mut needed = BTreeSet::new();
     for (path, entry) in channel.0.iter().flat_map(|(_, tree)| &tree.0) {
-        let Entry::File(bytes) = entry else { continue };
+        let TreeEntry::File(bytes) = entry else { continue };
         needed.extend(Encrypted::recognise(path, bytes).map(|_| ports::SOPS));
         let text = yaml::decode(bytes).ok().filter(|_| path.starts_with(addons::DIRECTORY)).unwrap_or_default();
         for program in [ports::HELM, ports::KUSTOMIZE] {
@@ -114,7 +117,7 @@ fn needed_programs(channel: &Channel, cluster: &Cluster) -> BTreeSet<&'static st
 }
 
 impl Provisioner {
-    async fn examine_programs(&self, exam: &mut Examination, request: &Request) {
+    async fn examine_programs(&self, exam: &mut Examination, request: &UpdateRequest) {
         let channel = self.sources.load(&request.revision).await.unwrap_or_default();
         for program in needed_programs(&channel, &request.cluster) {
             let version = async { self.tools.version(program).await.map(|version| ((), version)) };
@@ -123,7 +126,7 @@ impl Provisioner {
     }
 
     /// Gives the way in that the cloud tells of, or `None` if there is no API server to try.
-    async fn examine_account(&self, exam: &mut Examination, request: &Request) -> Option<Option<Access>> {
+    async fn examine_account(&self, exam: &mut Examination, request: &UpdateRequest) -> Option<Option<Access>> {
         let cluster = &request.cluster;
         let open = async {
             Ok((self.provider.open(cluster).await?, format!("{} in {}", cluster.account_id(), cluster.region)))
@@ -172,7 +175,7 @@ impl Provisioner {
         exam.check("EKS", EKS_ADVICE, eks_access(cloud.as_ref(), cluster)).await
     }
 
-    async fn examine_plugin(&self, exam: &mut Examination, request: &Request) {
+    async fn examine_plugin(&self, exam: &mut Examination, request: &UpdateRequest) {
         let list = async {
             let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
             let input = self.without_rendering(&task, request).await.map_err(Error::permanent)?.input;
@@ -188,7 +191,7 @@ impl Provisioner {
         exam.check("plugin", "see docs/plugins.md for its config items and its environment", list).await;
     }
 
-    pub async fn examine(&self, request: &Request, exam: &mut Examination) {
+    pub async fn examine(&self, request: &UpdateRequest, exam: &mut Examination) {
         let cluster = &request.cluster;
         self.examine_programs(exam, request).await;
         if cluster.needs_plugin() {

@@ -1,13 +1,13 @@
 //! Compares a cluster with the copy of its objects that its last update has left there, and repairs what differs.
 
 use clm_core::drift::{DriftReport, DriftedObject};
-use clm_core::inventory::{EntryState, Inventory, Step};
+use clm_core::inventory::{AddonStep, EntryState, Inventory};
 use clm_core::manifest::Manifest;
 use clm_core::{list_briefly, state};
 use futures::{StreamExt, stream};
 
 use super::addons::Bundle;
-use super::{Provisioner, Request, UpdateContext, manifests, prune, records};
+use super::{Provisioner, UpdateContext, UpdateRequest, manifests, prune, records};
 use crate::ports::Drift;
 use crate::{Task, TaskError};
 
@@ -32,7 +32,8 @@ struct Copies {
 impl UpdateContext<'_> {
     /// `None` if a record is missing.
     async fn read_applied(&self, last: Option<&state::Applied>) -> Result<Option<Copies>, TaskError> {
-        let (inventory, records) = (self.inventory().await??, self.records().await?);
+        let inventory = self.inventory().await??;
+        let records = self.records().await?;
         if !inventory.is_complete && !inventory.entries.is_empty() {
             return Err("an update has not finished there".to_owned().into());
         }
@@ -61,7 +62,9 @@ impl UpdateContext<'_> {
         let api = self.api().await?;
         let checks: Vec<_> = applied.objects.iter().map(|object| api.drift(object)).collect();
         let results: Vec<_> = self.task.abortable(stream::iter(checks).buffered(READS_AT_ONCE).collect()).await?;
-        let (mut found, mut repairs, mut unchecked) = (Vec::new(), Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut repairs = Vec::new();
+        let mut unchecked = Vec::new();
         for (object, result) in applied.objects.iter().zip(results) {
             match result {
                 Ok(Some(Drift { state, detail, repair })) => {
@@ -89,13 +92,15 @@ impl UpdateContext<'_> {
 
     /// Gives the objects that it has repaired, and those that it could not.
     async fn repair(&self, applied: &Copies, repairs: &[Manifest]) -> Result<[Vec<String>; 2], TaskError> {
-        let (task, api) = (self.task, self.api().await?.as_ref());
+        let task = self.task;
+        let api = self.api().await?.as_ref();
         let all: Vec<&Manifest> = applied.objects.iter().collect();
         for namespace in &applied.namespaces {
             manifests::ensure_namespace(task, api, Some(namespace), &all).await?;
         }
         let definitions: Vec<Manifest> = applied.objects.iter().filter(|it| it.is_definition()).cloned().collect();
-        let (mut repaired, mut failed) = (Vec::new(), Vec::new());
+        let mut repaired = Vec::new();
+        let mut failed = Vec::new();
         for object in repairs {
             match manifests::apply(task, api, &[object], &definitions).await {
                 Ok(_) => repaired.push(object.key().to_string()),
@@ -112,7 +117,7 @@ impl Provisioner {
     async fn reach<'a>(
         &'a self,
         task: &'a Task,
-        request: &'a Request,
+        request: &'a UpdateRequest,
         last: Option<&state::Applied>,
     ) -> Result<UpdateContext<'a>, TaskError> {
         let update = match last {
@@ -129,7 +134,7 @@ impl Provisioner {
     pub async fn check_drift(
         &self,
         task: &Task,
-        request: &Request,
+        request: &UpdateRequest,
         last: Option<&state::Applied>,
     ) -> Result<DriftCheck, TaskError> {
         let update = self.reach(task, request, last).await?;
@@ -142,14 +147,14 @@ impl Provisioner {
     }
 
     /// For a cluster that got its release with no inventory, or has lost that. It changes none of the objects.
-    async fn take_inventory(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+    async fn take_inventory(&self, task: &Task, request: &UpdateRequest) -> Result<(), TaskError> {
         let (update, rendering) = self.prepare(task, request).await?;
         let contents = update.contents(&rendering, Some(update.api().await?.as_ref())).await?;
         update.inventory().await??;
         update.change_inventory(|inventory| inventory.components.clear()).await?;
         update.enter_objects(&contents, true, &Vec::from_iter(&contents.addons), &[]).await?;
         for addon in &contents.addons {
-            update.note_step(addon, Step::Done).await?;
+            update.note_step(addon, AddonStep::Done).await?;
         }
         update.complete_inventory(&contents).await
     }
@@ -158,7 +163,7 @@ impl Provisioner {
     pub async fn sync(
         &self,
         task: &Task,
-        request: &Request,
+        request: &UpdateRequest,
         last: Option<&state::Applied>,
         is_ordered: bool,
     ) -> Result<DriftReport, TaskError> {

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use clm_core::cluster::{Cluster, Platform};
-use clm_core::eks::addons::{self, Addon, Offer};
+use clm_core::eks::addons::{self, EksAddon, Offer};
 use clm_core::eks::node_groups::NodeGroup;
-use clm_core::eks::{Change, EksCluster, Progress, State};
+use clm_core::eks::{EksChange, EksCluster, EksProgress, EksState};
 use clm_core::finding::Finding;
 use clm_core::kube_version::KubeVersion;
 use clm_core::waiting::Reason;
@@ -20,7 +20,7 @@ use crate::{Task, TaskError};
 const UPDATE_TIMEOUT: Duration = Duration::from_secs(3 * 60 * 60);
 
 /// An add-on, with the version to update it to, or why it has none that fits.
-type AddonChoice = (Addon, Result<Option<String>, Box<Finding>>);
+type AddonChoice = (EksAddon, Result<Option<String>, Box<Finding>>);
 
 pub fn absent_cluster(cluster: &Cluster) -> String {
     let advice = match cluster.has_stacks() {
@@ -51,7 +51,7 @@ impl UpdateContext<'_> {
     }
 
     /// What the update would ask of EKS for the control plane and the add-ons.
-    pub(crate) async fn eks_changes(&self) -> Result<Vec<Change>, TaskError> {
+    pub(crate) async fn eks_changes(&self) -> Result<Vec<EksChange>, TaskError> {
         match self.existing_eks() {
             Some(eks) => eks.changes().await,
             None => Ok(Vec::new()),
@@ -83,7 +83,7 @@ impl EksAccess<'_> {
         }
     }
 
-    async fn addons(&self) -> Result<Vec<Addon>, TaskError> {
+    async fn addons(&self) -> Result<Vec<EksAddon>, TaskError> {
         self.task.read("list the EKS add-ons", || self.cloud.eks_addons(self.name)).await
     }
 
@@ -111,14 +111,15 @@ impl EksAccess<'_> {
 
     /// The version of the control plane, and the one that it is to have. It never goes back.
     pub async fn versions(&self) -> Result<(KubeVersion, KubeVersion), TaskError> {
-        let (now, wanted) = (self.cluster().await?.version, KubeVersion::wanted_by(self.items())?);
+        let now = self.cluster().await?.version;
+        let wanted = KubeVersion::wanted_by(self.items())?;
         Ok((now, KubeVersion::of_minor(wanted.map_or(now.minor, |wanted| wanted.minor.max(now.minor)))))
     }
 
     /// What is to be asked of EKS, in order. It fails for an add-on whose item names a version that cannot be had.
-    async fn changes(&self) -> Result<Vec<Change>, TaskError> {
+    async fn changes(&self) -> Result<Vec<EksChange>, TaskError> {
         let (from, to) = self.versions().await?;
-        let mut changes = Vec::from_iter((from != to).then_some(Change::ControlPlane { from, to }));
+        let mut changes = Vec::from_iter((from != to).then_some(EksChange::ControlPlane { from, to }));
         if !self.manages_addons() {
             return Ok(changes);
         }
@@ -126,7 +127,7 @@ impl EksAccess<'_> {
         for (addon, choice) in self.choose_addons(self.items(), to).await? {
             unused.remove(&addons::item_of(&addon.name));
             match choice {
-                Ok(Some(to)) if addon.is_managed(self.items()) => changes.push(Change::Addon { addon, to }),
+                Ok(Some(to)) if addon.is_managed(self.items()) => changes.push(EksChange::Addon { addon, to }),
                 Err(finding) if addon.pinned_version(self.items()).is_some() => {
                     return Err(format!("{finding}; {}", finding.remedy).into());
                 }
@@ -141,7 +142,7 @@ impl EksAccess<'_> {
     }
 
     /// Gives the update's id.
-    pub async fn start(&self, change: &Change) -> Result<String, TaskError> {
+    pub async fn start(&self, change: &EksChange) -> Result<String, TaskError> {
         let token = format!("clm-{:032x}", fastrand::u128(..));
         let request = || self.cloud.start_update(self.name, change, &token);
         let id = self.task.write(format!("update {}", change.subject()), request).await?;
@@ -149,18 +150,18 @@ impl EksAccess<'_> {
         Ok(id)
     }
 
-    pub async fn progress(&self, change: &Change, id: &str) -> Result<Progress, TaskError> {
+    pub async fn progress(&self, change: &EksChange, id: &str) -> Result<EksProgress, TaskError> {
         self.task.read("read an update in EKS", || self.cloud.update_progress(self.name, change, id)).await
     }
 
-    async fn carry_out(&self, change: &Change) -> Result<(), TaskError> {
+    async fn carry_out(&self, change: &EksChange) -> Result<(), TaskError> {
         self.task.checkpoint().await?;
         let id = self.start(change).await?;
         let look = || async {
             match self.progress(change, &id).await? {
-                Progress::Running => Ok(Err(format!("EKS is updating {change}"))),
-                Progress::Succeeded => Ok(Ok(())),
-                Progress::Failed(why) => Err(format!("EKS could not update {change}: {why}").into()),
+                EksProgress::Running => Ok(Err(format!("EKS is updating {change}"))),
+                EksProgress::Succeeded => Ok(Ok(())),
+                EksProgress::Failed(why) => Err(format!("EKS could not update {change}: {why}").into()),
             }
         };
         self.task.until(Reason::Eks, UPDATE_TIMEOUT, look).await?;
@@ -171,10 +172,10 @@ impl EksAccess<'_> {
     /// An earlier attempt, or someone else, may have begun an update.
     async fn await_updates(&self) -> Result<(), TaskError> {
         let look = || async {
-            if self.cluster().await?.health.state == State::Busy {
+            if self.cluster().await?.health.state == EksState::Busy {
                 return Ok(Err("EKS is updating the cluster".to_owned()));
             }
-            let busy = self.addons().await?.into_iter().find(|addon| addon.health.state == State::Busy);
+            let busy = self.addons().await?.into_iter().find(|addon| addon.health.state == EksState::Busy);
             Ok(busy.map_or(Ok(()), |addon| Err(format!("EKS is updating the add-on {}", addon.name))))
         };
         self.task.until(Reason::Eks, UPDATE_TIMEOUT, look).await
@@ -185,7 +186,7 @@ impl EksAccess<'_> {
         let look = || async {
             let mut addons = if self.manages_addons() { self.addons().await? } else { Vec::new() };
             addons.retain(|addon| addon.is_managed(self.items()) && only.is_none_or(|name| name == addon.name));
-            let unwell = addons.iter().find(|addon| addon.health.state != State::Active);
+            let unwell = addons.iter().find(|addon| addon.health.state != EksState::Active);
             Ok(unwell.map_or(Ok(()), |it| Err(format!("the EKS add-on {} is {}", it.name, it.health.description))))
         };
         self.task.until(Reason::Addon, self.update.input.settings(None)?.roll.health_timeout, look).await
@@ -201,7 +202,7 @@ impl EksAccess<'_> {
         for change in self.changes().await? {
             self.carry_out(&change).await?;
             match &change {
-                Change::Addon { addon, .. } => self.await_healthy_addons(Some(&addon.name)).await?,
+                EksChange::Addon { addon, .. } => self.await_healthy_addons(Some(&addon.name)).await?,
                 _ => drop(self.update.ready_api().await?),
             }
         }

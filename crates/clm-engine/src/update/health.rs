@@ -31,7 +31,8 @@ impl UpdateContext<'_> {
     }
 
     pub(super) async fn health(&self, applied: &Applied) -> Result<Health, TaskError> {
-        let (task, api) = (self.task, self.api().await?);
+        let task = self.task;
+        let api = self.api().await?;
         let nodes = task.abortable(api.nodes("")).await?.map_err(|error| error.during("cannot list the nodes"))?;
         let is_booting = |node: &Node| node.booting && time::between(node.created, task.clock.now()) < BOOT_TIME;
         let unready = nodes.into_iter().filter(|node| !node.is_ready() && !is_booting(node));

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use clm_core::inventory::{AddonRecord, Arrival, Inventory, ReleaseRef, Step};
+use clm_core::inventory::{AddonRecord, AddonStep, Arrival, Inventory, ReleaseRef};
 use clm_core::manifest::{Manifest, ObjectKey};
 
 use super::UpdateContext;
 use super::addons::Addon;
 use super::contents::Contents;
 use super::manifests::Compared;
-use super::records::{self, Records};
+use super::records::{self, InClusterRecords};
 use crate::TaskError;
 use crate::ports::{Code, Difference, Error};
 
@@ -24,8 +24,8 @@ pub(super) enum KeptInventory {
 }
 
 impl UpdateContext<'_> {
-    pub(super) async fn records(&self) -> Result<Records<'_>, TaskError> {
-        Ok(Records { task: self.task, api: self.api().await?.as_ref(), cluster: &self.cluster().id })
+    pub(super) async fn records(&self) -> Result<InClusterRecords<'_>, TaskError> {
+        Ok(InClusterRecords { task: self.task, api: self.api().await?.as_ref(), cluster: &self.cluster().id })
     }
 
     pub(super) fn release(&self) -> ReleaseRef {
@@ -71,13 +71,13 @@ impl UpdateContext<'_> {
         Some(inventory.digest())
     }
 
-    pub(super) async fn step_of(&self, addon: &Addon) -> Step {
-        let KeptInventory::Read(inventory) = &*self.inventory.lock().await else { return Step::Begun };
+    pub(super) async fn step_of(&self, addon: &Addon) -> AddonStep {
+        let KeptInventory::Read(inventory) = &*self.inventory.lock().await else { return AddonStep::Begun };
         let record = inventory.addon(&addon.name).filter(|record| record.source == addon.bundle.source);
-        record.map_or(Step::Begun, |record| record.step)
+        record.map_or(AddonStep::Begun, |record| record.step)
     }
 
-    pub(super) async fn note_step(&self, addon: &Addon, step: Step) -> Result<(), TaskError> {
+    pub(super) async fn note_step(&self, addon: &Addon, step: AddonStep) -> Result<(), TaskError> {
         self.change_inventory(|inventory| {
             inventory.addons.iter_mut().filter(|it| it.name == addon.name).for_each(|it| it.step = step);
         })
@@ -91,7 +91,8 @@ impl UpdateContext<'_> {
         inventory: &Inventory,
         compared: &[Compared<'_>],
     ) -> Result<BTreeSet<ObjectKey>, TaskError> {
-        let (api, mut found) = (self.api().await?, BTreeSet::new());
+        let api = self.api().await?;
+        let mut found = BTreeSet::new();
         let known: BTreeSet<&ObjectKey> = inventory.entries.iter().map(|entry| &entry.key).collect();
         let differences: BTreeMap<_, _> = compared.iter().map(|it| (it.object.key(), it.difference())).collect();
         for Arrival { manifest, .. } in arrivals {
@@ -119,7 +120,7 @@ impl UpdateContext<'_> {
             }
         };
         let source = addon.bundle.source.clone();
-        let first_step = if addon.is_installed_by_helm { Step::Done } else { Step::Begun };
+        let first_step = if addon.is_installed_by_helm { AddonStep::Done } else { AddonStep::Begun };
         let step = before.filter(|record| record.source == source).map_or(first_step, |record| record.step);
         Ok(AddonRecord { name: addon.name.clone(), source, digest, is_upgrade: addon.is_upgrade, step })
     }
@@ -138,8 +139,11 @@ impl UpdateContext<'_> {
         let mut addon_records = Vec::new();
         for addon in addons {
             let record = self.store_addon(addon, &inventory).await?;
-            let hooks =
-                if record.step == Step::Done { Vec::new() } else { [addon.hooks("pre"), addon.hooks("post")].concat() };
+            let hooks = if record.step == AddonStep::Done {
+                Vec::new()
+            } else {
+                [addon.hooks("pre"), addon.hooks("post")].concat()
+            };
             for (objects, is_hook) in [(hooks, true), (addon.objects.iter().collect(), false)] {
                 for manifest in objects {
                     arrivals.push(Arrival {

@@ -39,7 +39,7 @@ pub use infrastructure::adoption::self_managed_groups;
 pub use plan::Preview;
 pub use render_input::RenderInput;
 pub use secrets::Secrets;
-pub use stamp::Owner;
+pub use stamp::StateOwner;
 
 use crate::Sources;
 use crate::ports::{Connector, Provider, Tools};
@@ -72,7 +72,7 @@ pub struct Provisioner {
 }
 
 #[derive(Clone)]
-pub struct Request {
+pub struct UpdateRequest {
     pub cluster: Arc<Cluster>,
     /// The listed clusters of its account, itself included.
     pub account: Arc<[Arc<Cluster>]>,
@@ -89,10 +89,10 @@ pub struct Request {
     pub is_rollback: bool,
     pub health: Arc<HealthMemory>,
     /// `None` for a command that acts without a controller.
-    pub owner: Option<Owner>,
+    pub owner: Option<StateOwner>,
 }
 
-impl Request {
+impl UpdateRequest {
     /// A cluster that never had a pool needs no right to any Node or group.
     pub(crate) fn may_have_pools(&self) -> bool {
         !self.cluster.node_pools.is_empty() || self.had_pools
@@ -100,7 +100,7 @@ impl Request {
 }
 
 #[derive(Debug, Default)]
-pub struct Report {
+pub struct UpdateReport {
     /// Pools that the registry no longer lists, and that were not removed yet.
     pub kept_pools: Vec<String>,
     /// Config items that describe a managed control plane, and that the registry lacks.

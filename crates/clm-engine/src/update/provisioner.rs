@@ -4,7 +4,7 @@ use clm_core::health::Health;
 use clm_core::state::{Applied, Stamp};
 use clm_render::{Channel, Rendering};
 
-use super::{Provisioner, RenderInput, Request, Secrets, UpdateContext};
+use super::{Provisioner, RenderInput, Secrets, UpdateContext, UpdateRequest};
 use crate::{Task, TaskError};
 
 impl Provisioner {
@@ -12,7 +12,7 @@ impl Provisioner {
         Secrets { task, tools: self.tools.as_ref(), is_masked: false }
     }
 
-    pub(crate) async fn load(&self, task: &Task, request: &Request) -> Result<Channel, TaskError> {
+    pub(crate) async fn load(&self, task: &Task, request: &UpdateRequest) -> Result<Channel, TaskError> {
         let channel = task.read("load the channel", || self.sources.load(&request.revision)).await?;
         self.secrets(task).decrypt_templates(channel).await
     }
@@ -21,7 +21,7 @@ impl Provisioner {
     pub(crate) async fn prepare<'a>(
         &'a self,
         task: &'a Task,
-        request: &'a Request,
+        request: &'a UpdateRequest,
     ) -> Result<(UpdateContext<'a>, Rendering), TaskError> {
         let mut update = UpdateContext::new(self, task, request, self.load(task, request).await?).await?;
         update.gather_facts().await?;
@@ -30,19 +30,24 @@ impl Provisioner {
     }
 
     /// All that the cloud tells the templates, for `--facts`.
-    pub async fn facts(&self, task: &Task, request: &Request) -> Result<clm_render::Facts, TaskError> {
+    pub async fn facts(&self, task: &Task, request: &UpdateRequest) -> Result<clm_render::Facts, TaskError> {
         let (update, _) = self.prepare(task, request).await.map_err(|error| task.masked(error))?;
         Ok(update.input.facts)
     }
 
-    pub async fn decrypt(&self, task: &Task, request: &Request, input: &mut RenderInput) -> Result<(), TaskError> {
+    pub async fn decrypt(
+        &self,
+        task: &Task,
+        request: &UpdateRequest,
+        input: &mut RenderInput,
+    ) -> Result<(), TaskError> {
         let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
         update.input = input.clone();
         update.decrypt_items().await.map(|()| *input = update.input)
     }
 
     /// What an update would report for the health check.
-    pub async fn applied(&self, task: &Task, request: &Request) -> Result<Applied, TaskError> {
+    pub async fn applied(&self, task: &Task, request: &UpdateRequest) -> Result<Applied, TaskError> {
         let work = async {
             let (update, rendering) = self.prepare(task, request).await?;
             Ok(update.applied(&update.contents(&rendering, Some(update.api().await?.as_ref())).await?).await)
@@ -54,7 +59,7 @@ impl Provisioner {
     pub(crate) async fn without_channel<'a>(
         &'a self,
         task: &'a Task,
-        request: &'a Request,
+        request: &'a UpdateRequest,
         context: Option<&str>,
     ) -> Result<UpdateContext<'a>, TaskError> {
         let mut update = UpdateContext::new(self, task, request, Channel::default()).await?;
@@ -64,12 +69,12 @@ impl Provisioner {
         Ok(update)
     }
 
-    pub async fn health(&self, task: &Task, request: &Request, applied: &Applied) -> Result<Health, TaskError> {
+    pub async fn health(&self, task: &Task, request: &UpdateRequest, applied: &Applied) -> Result<Health, TaskError> {
         self.without_channel(task, request, applied.context.as_deref()).await?.health(applied).await
     }
 
     /// Leaves the owner's stamp in a cluster that needs no update.
-    pub async fn stamp(&self, task: &Task, request: &Request) -> Result<(), TaskError> {
+    pub async fn stamp(&self, task: &Task, request: &UpdateRequest) -> Result<(), TaskError> {
         let (update, Some(owner)) = (self.without_rendering(task, request).await?, &request.owner) else {
             return Ok(());
         };
@@ -78,7 +83,7 @@ impl Provisioner {
     }
 
     /// The stamp of the controller that manages the cluster, unless its control plane is down.
-    pub async fn read_stamp(&self, task: &Task, request: &Request) -> Result<Option<Stamp>, TaskError> {
+    pub async fn read_stamp(&self, task: &Task, request: &UpdateRequest) -> Result<Option<Stamp>, TaskError> {
         self.without_rendering(task, request).await?.stamp_if_up().await
     }
 
@@ -86,7 +91,7 @@ impl Provisioner {
     pub(crate) async fn without_rendering<'a>(
         &'a self,
         task: &'a Task,
-        request: &'a Request,
+        request: &'a UpdateRequest,
     ) -> Result<UpdateContext<'a>, TaskError> {
         let channel = task.abortable(self.sources.load(&request.revision)).await?.unwrap_or_default();
         let decrypted = self.secrets(task).decrypt_templates(channel.clone()).await;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use clm_core::drift::{DriftState, DriftedObject};
-use clm_core::inventory::{self, Entry, EntryState, Fate, Position, Pruning, ReleaseRef};
+use clm_core::inventory::{self, EntryState, Fate, InventoryEntry, Position, Pruning, ReleaseRef};
 use clm_core::list_briefly;
 use clm_core::manifest::{Deletion, Manifest, ObjectKey, Propagation};
 
@@ -15,7 +15,7 @@ use crate::{TaskError, go_clm};
 
 /// An object that has left the channel.
 pub struct Departure {
-    pub entry: Entry,
+    pub entry: InventoryEntry,
     /// `None` if it is gone from the cluster too.
     pub live: Option<Manifest>,
     pub fate: Fate,
@@ -35,7 +35,7 @@ pub fn describe_kept(departures: &[Departure]) -> Vec<String> {
         .collect()
 }
 
-pub fn left_behind(entry: &Entry) -> DriftedObject {
+pub fn left_behind(entry: &InventoryEntry) -> DriftedObject {
     let detail = "has left the channel, and is still there".to_owned();
     DriftedObject { object: entry.key.to_string(), state: DriftState::LeftBehind, detail }
 }
@@ -122,7 +122,9 @@ impl UpdateContext<'_> {
     }
 
     async fn delete_departed(&self, live: &Manifest) -> Result<(), TaskError> {
-        let (task, api, object) = (self.task, self.api().await?, Object::from(live));
+        let task = self.task;
+        let api = self.api().await?;
+        let object = Object::from(live);
         let how = Deletion { propagation_policy: Some(Propagation::Background), ..Deletion::default() };
         task.take_place().await?;
         if live.is_namespace() {

@@ -25,13 +25,13 @@ pub fn encode(content: &impl Serialize) -> Result<(Vec<u8>, String), String> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Records<'a> {
+pub struct InClusterRecords<'a> {
     pub task: &'a Task,
     pub api: &'a dyn ClusterApi,
     pub cluster: &'a ClusterId,
 }
 
-impl Records<'_> {
+impl InClusterRecords<'_> {
     pub async fn read_inventory(&self) -> Result<Option<Inventory>, TaskError> {
         let read = || self.api.read_record(self.cluster, INVENTORY);
         let Some(bytes) = self.task.read("read the inventory", read).await? else { return Ok(None) };

@@ -8,7 +8,7 @@ use clm_core::kube_version::KubeVersion;
 use clm_core::settings::PoolSettings;
 use clm_render::{Channel, Facts, Fault, Input, Rendering, Rules, defaults, render, share_with_pools};
 
-use super::{Options, Request};
+use super::{Options, UpdateRequest};
 use crate::go_clm;
 
 /// Stand-ins, with which the channel of an EKS cluster that does not exist yet can be checked.
@@ -34,8 +34,9 @@ pub struct RenderInput {
 }
 
 impl RenderInput {
-    pub fn new(channel: Channel, request: &Request, options: &Options) -> Self {
-        let (listed, account) = (request.cluster.clone(), request.account.clone());
+    pub fn new(channel: Channel, request: &UpdateRequest, options: &Options) -> Self {
+        let listed = request.cluster.clone();
+        let account = request.account.clone();
         let bucket = options.bucket.as_deref().unwrap_or("cluster-lifecycle-manager-{account}-{region}");
         let bucket = bucket.replace("{account}", listed.account_id()).replace("{region}", &listed.region);
         let (facts, control_plane_items) = Default::default();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clm_core::cluster::Cluster;
 use clm_render::sops::{self, Encrypted};
-use clm_render::{Channel, Entry, FileSet};
+use clm_render::{Channel, FileSet, TreeEntry};
 
 use crate::ports::Tools;
 use crate::{Task, TaskError};
@@ -48,7 +48,7 @@ impl Secrets<'_> {
                 tree.0.keys().filter(|path| sops::may_be_encrypted(path)).filter_map(encrypted).collect();
             for (path, file) in found {
                 let template = file.template(&self.decrypt(&path, &file).await?);
-                Arc::make_mut(tree).0.insert(path, Entry::File(template.as_bytes().into()));
+                Arc::make_mut(tree).0.insert(path, TreeEntry::File(template.as_bytes().into()));
             }
         }
         Ok(channel)

@@ -10,7 +10,7 @@ use crate::{StateCell, TaskError};
 
 /// The controller on whose behalf an update runs.
 #[derive(Clone)]
-pub struct Owner {
+pub struct StateOwner {
     pub state_cell: Arc<StateCell>,
     /// The ids of the states of the fleet's other controllers, one of which may have had the cluster before.
     pub peers: Vec<String>,
@@ -18,7 +18,7 @@ pub struct Owner {
 }
 
 impl UpdateContext<'_> {
-    async fn note_ownership(&self, owner: &Owner, is_stamped: bool) -> Result<(), TaskError> {
+    async fn note_ownership(&self, owner: &StateOwner, is_stamped: bool) -> Result<(), TaskError> {
         let ownership = Ownership { state: owner.state_cell.state().id.clone(), is_stamped };
         let note = || owner.state_cell.change_cluster(&self.cluster().id, |it| it.ownership = Some(ownership.clone()));
         self.task.write("record who manages the cluster", note).await
@@ -48,7 +48,7 @@ impl UpdateContext<'_> {
     }
 
     /// `None` for a cluster that has no stamp to read: it has yet to be created, or the state's origin is known.
-    async fn api_for_stamp(&self, owner: &Owner) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
+    async fn api_for_stamp(&self, owner: &StateOwner) -> Result<Option<&Arc<dyn ClusterApi>>, TaskError> {
         if self.is_new() && self.has_no_machines().await? {
             return Ok(None);
         }
@@ -63,7 +63,7 @@ impl UpdateContext<'_> {
     }
 
     /// Before a controller first changes a cluster. It fails if another state has managed that.
-    pub(crate) async fn check_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
+    pub(crate) async fn check_stamp(&self, owner: &StateOwner) -> Result<(), TaskError> {
         let id = &self.cluster().id;
         if owner.state_cell.cluster(id).ownership.as_ref().is_some_and(|it| it.state == owner.state_cell.state().id) {
             return Ok(());
@@ -81,7 +81,7 @@ impl UpdateContext<'_> {
     }
 
     /// An update that has changed nothing leaves a stamp as it is.
-    pub(crate) async fn renew_stamp(&self, owner: &Owner) -> Result<(), TaskError> {
+    pub(crate) async fn renew_stamp(&self, owner: &StateOwner) -> Result<(), TaskError> {
         let is_stamped =
             owner.state_cell.cluster(&self.cluster().id).ownership.as_ref().is_some_and(|it| it.is_stamped);
         if is_stamped && !self.task.progress.with(|progress| progress.has_changed) {
@@ -91,8 +91,9 @@ impl UpdateContext<'_> {
     }
 
     /// Credentials that were cut to a channel's needs may lack the right.
-    async fn stamp(&self, owner: &Owner, version: &str) -> Result<(), TaskError> {
-        let (task, api) = (self.task, self.api().await?);
+    async fn stamp(&self, owner: &StateOwner, version: &str) -> Result<(), TaskError> {
+        let task = self.task;
+        let api = self.api().await?;
         let state = owner.state_cell.state().id.clone();
         let stamp =
             Stamp { cluster: self.cluster().id.clone(), state, version: version.to_owned(), at: task.clock.now() };

@@ -21,7 +21,8 @@ impl Bmc {
         let password =
             [slot.id.as_str(), "default"].map(|name| credentials.join(name)).into_iter().find(|path| path.is_file());
         let password = password.ok_or(format!("{} has no file named {} or default", credentials.display(), slot.id))?;
-        let (port, user) = (slot.port.to_string(), item("ipmi_user").unwrap_or("admin"));
+        let port = slot.port.to_string();
+        let user = item("ipmi_user").unwrap_or("admin");
         let mut words = vec!["-I", "lanplus", "-N", "2", "-R", "2", "-H", &slot.host, "-p", &port, "-U", user];
         match item("ipmi_cipher_suite") {
             Some(suite) if suite.parse::<u8>().is_ok_and(|suite| suite > 0) => words.extend(["-C", suite]),

@@ -5,7 +5,7 @@ mod rack;
 
 use std::path::{Path, PathBuf};
 
-use clm_core::roll::machines::{Inventory, Machine, Replacement};
+use clm_core::roll::machines::{MachineList, PluginMachine, Replacement};
 use futures::{StreamExt, stream};
 
 use crate::protocol::{Answer, Command, PoolPart, Request, VERSION};
@@ -36,13 +36,14 @@ fn write_files(folder: &Path, machine: &str, uuid: &str, pool: &PoolPart) -> std
         .map(|(name, text)| (name.as_str(), text.as_str()))
         .chain([(UUID_FILE, uuid), (VERSION_FILE, &pool.version)])
     {
-        let (path, new) = (folder.join(Path::new(name).file_name().unwrap_or_default()), folder.join(".new"));
+        let path = folder.join(Path::new(name).file_name().unwrap_or_default());
+        let new = folder.join(".new");
         std::fs::write(&new, text.replace("@MACHINE@", machine).replace("@VERSION@", &pool.version))?;
         std::fs::rename(new, path)?;
     }
     for entry in std::fs::read_dir(folder)? {
-        let (entry, is_wanted) =
-            (entry?, |name: &str| [VERSION_FILE, UUID_FILE].contains(&name) || pool.files.contains_key(name));
+        let entry = entry?;
+        let is_wanted = |name: &str| [VERSION_FILE, UUID_FILE].contains(&name) || pool.files.contains_key(name);
         if entry.file_type()?.is_file() && !entry.file_name().to_str().is_some_and(is_wanted) {
             std::fs::remove_file(entry.path())?;
         }
@@ -63,12 +64,14 @@ fn installed_version(folder: &Path, uuid: &str) -> Option<String> {
 }
 
 impl Folders {
-    async fn obey(&self, request: Request) -> Result<Option<Inventory>, String> {
+    async fn obey(&self, request: Request) -> Result<Option<MachineList>, String> {
         if request.protocol != VERSION {
             return Err(format!("the request is of protocol {}, and this plugin speaks {VERSION}", request.protocol));
         }
-        let (items, cluster) = (&request.cluster.config_items, request.cluster.id.replace(['/', '\\'], "-"));
-        let (slots, bmc) = (rack::read(items)?, |slot| Bmc::new(slot, items, &self.credentials));
+        let items = &request.cluster.config_items;
+        let cluster = request.cluster.id.replace(['/', '\\'], "-");
+        let slots = rack::read(items)?;
+        let bmc = |slot| Bmc::new(slot, items, &self.credentials);
         let folder = |slot: &Slot| self.boot.join(cluster.trim_start_matches('.')).join(&slot.id);
         let named = || {
             slots
@@ -86,11 +89,12 @@ impl Folders {
                 }
                 let machine = |(slot, found): (&Slot, Result<(bool, String), String>)| {
                     let (running, uuid) = found.unwrap_or((true, String::new()));
-                    let (id, pool, version) =
-                        (slot.id.clone(), slot.pool.clone(), installed_version(&folder(slot), &uuid));
-                    Machine { id, pool, zone: String::new(), version, running, uuid: Some(uuid) }
+                    let id = slot.id.clone();
+                    let pool = slot.pool.clone();
+                    let version = installed_version(&folder(slot), &uuid);
+                    PluginMachine { id, pool, zone: String::new(), version, running, uuid: Some(uuid) }
                 };
-                Ok(Some(Inventory {
+                Ok(Some(MachineList {
                     replacement: Replacement::InPlace,
                     machines: slots.iter().zip(power).map(machine).collect(),
                 }))

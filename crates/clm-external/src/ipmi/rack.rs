@@ -30,8 +30,8 @@ fn slot(line: &str) -> Option<Slot> {
 }
 
 pub fn read(items: &Strings) -> Result<Vec<Slot>, String> {
-    let (text, mut slots) =
-        (items.get("ipmi_machines").ok_or("the config item ipmi_machines is missing")?, Vec::<Slot>::new());
+    let text = items.get("ipmi_machines").ok_or("the config item ipmi_machines is missing")?;
+    let mut slots = Vec::<Slot>::new();
     let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
     for (at, line) in lines.enumerate().filter(|(_, line)| !line.is_empty()) {
         let place = format!("line {} of the config item ipmi_machines", at + 1);

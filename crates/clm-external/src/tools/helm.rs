@@ -42,7 +42,8 @@ impl ChartUses {
             return Ok(());
         }
         for entry in tar::Archive::new(flate2::read::GzDecoder::new(bytes)).entries()? {
-            let (entry, mut content) = (entry?, Vec::new());
+            let entry = entry?;
+            let mut content = Vec::new();
             let path = entry.path()?.to_string_lossy().into_owned();
             *budget -= entry.take(*budget).read_to_end(&mut content)? as u64;
             if *budget == 0 || depth > MOST_NESTING {
@@ -66,7 +67,8 @@ impl Programs {
 
     async fn uses_of(&self, chart: &Chart, key: String) -> Result<ChartUses> {
         let work = async {
-            let (mut uses, mut budget) = (ChartUses::default(), MOST_UNPACKED);
+            let mut uses = ChartUses::default();
+            let mut budget = MOST_UNPACKED;
             for (path, bytes) in self.chart_files(chart).await? {
                 let unreadable = |error| Error::permanent(format!("cannot read the chart's archive {path}: {error}"));
                 uses.scan(&path, &bytes, 0, &mut budget).map_err(unreadable)?;
@@ -78,7 +80,8 @@ impl Programs {
 
     /// Renders twice, to learn whether the chart generates values.
     async fn template(&self, input: &ChartInput<'_>, flags: &[String], looks_up: bool) -> Result<ChartOutput> {
-        let (mut helm, copy) = (command(ports::HELM)?, scratch(input.has_secrets)?);
+        let mut helm = command(ports::HELM)?;
+        let copy = scratch(input.has_secrets)?;
         write_files(copy.path(), &self.chart_files(input.chart).await?)?;
         for (key, _) in std::env::vars_os().filter(|(key, _)| key.to_string_lossy().starts_with("HELM_")) {
             helm.env_remove(key);
@@ -100,7 +103,8 @@ impl Programs {
     }
 
     pub(super) async fn render_or_share(&self, input: &ChartInput<'_>) -> Result<ChartOutput> {
-        let (chart, values) = (input.chart.digest(), input.values.to_string());
+        let chart = input.chart.digest();
+        let values = input.values.to_string();
         let mut uses = self.uses_of(input.chart, chart.clone()).await?;
         uses.scan_text(values.as_bytes());
         let mut flags = vec![format!("--namespace={}", input.namespace)];

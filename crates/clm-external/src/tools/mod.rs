@@ -67,7 +67,8 @@ fn command(program: &str) -> Result<Command> {
 impl Programs {
     pub fn new(processes: &Processes, workdir: &Path) -> Self {
         let (decrypted, overlays, archives, chart_uses, renderings) = Default::default();
-        let (processes, charts) = (processes.with_most_output(MOST_OUTPUT), workdir.join("charts"));
+        let processes = processes.with_most_output(MOST_OUTPUT);
+        let charts = workdir.join("charts");
         Self { processes, charts, decrypted, overlays, archives, chart_uses, renderings }
     }
 
@@ -82,8 +83,8 @@ impl Programs {
         let copy = command.as_std().get_current_dir().map(|folder| format!("{}/", folder.display()));
         let complaint = copy.map_or(finished.stderr.clone(), |copy| finished.stderr.replace(&copy, ""));
         // A line that is cut could show the start of a secret, which masking would not know.
-        let (mut said, mut lines) =
-            (String::new(), complaint.lines().map(|line| line.trim_start_matches([' ', '|', '-'])));
+        let mut said = String::new();
+        let mut lines = complaint.lines().map(|line| line.trim_start_matches([' ', '|', '-']));
         while let Some(line) = lines.next().filter(|_| said.len() < LONGEST_COMPLAINT) {
             said.extend([" ", line].into_iter().filter(|_| !line.is_empty() && !line.starts_with("Use --debug")));
         }
@@ -120,7 +121,8 @@ impl Tools for Programs {
     /// With no PATH it cannot run git, and with a dead proxy it can fetch nothing.
     async fn build_overlay(&self, overlay: &Overlay, has_secrets: bool) -> Result<Arc<str>> {
         let work = async {
-            let (mut kustomize, copy) = (command(ports::KUSTOMIZE)?, scratch(has_secrets)?);
+            let mut kustomize = command(ports::KUSTOMIZE)?;
+            let copy = scratch(has_secrets)?;
             write_files(copy.path(), &overlay.files)?;
             kustomize
                 .env_clear()

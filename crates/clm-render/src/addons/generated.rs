@@ -54,8 +54,10 @@ struct Embedded<'a> {
 
 /// `None` unless two renderings differ only in such passwords. A salted hash is none: it has to change with what it is of.
 fn embedded<'a>(one: &'a str, other: &'a str) -> Option<Vec<Embedded<'a>>> {
-    let (ones, others) = (words(one), words(other));
-    let (mut found, mut lead) = (Vec::new(), "\n".to_owned());
+    let ones = words(one);
+    let others = words(other);
+    let mut found = Vec::new();
+    let mut lead = "\n".to_owned();
     for (one, other) in ones.iter().zip(&others) {
         if one == other {
             lead = if one.ends_with('\n') { "\n".to_owned() } else { lead + one };
@@ -76,7 +78,8 @@ fn counterparts(one: &str, other: &str, live: &str) -> Vec<([String; 2], String)
         return vec![([one.to_owned(), other.to_owned()], live.to_owned())];
     }
     let live = format!("\n{live}");
-    let (mut rest, mut found) = (live.as_str(), Vec::new());
+    let mut rest = live.as_str();
+    let mut found = Vec::new();
     for Embedded { lead, fresh } in embedded(one, other).into_iter().flatten() {
         let Some((_, after)) = rest.split_once(&lead) else { continue };
         let kept = words(after).first().map_or("", |word| letters(word));
@@ -132,7 +135,8 @@ pub fn secrets<'a>(first: &'a [Manifest], second: &[Manifest]) -> Vec<&'a Manife
 /// The error names an entry that may have been computed from a password, such as its hash. Keeping the password would
 /// leave the two at odds.
 pub fn keep_passwords(first: &[Manifest], second: &[Manifest], live: &[Manifest]) -> Result<Vec<Manifest>, String> {
-    let (mut kept_first, mut kept_second) = (first.to_vec(), second.to_vec());
+    let mut kept_first = first.to_vec();
+    let mut kept_second = second.to_vec();
     for (at, (one, other)) in first.iter().zip(second).enumerate().filter(|(_, (one, _))| one.is_secret()) {
         let present = live.iter().find(|live| live.key() == one.key()).map(entries).unwrap_or_default();
         for (key, one, other) in differing(one, other).filter(|(_, one, _)| !is_pem(one)) {
@@ -190,7 +194,8 @@ mod tests {
         let rendering = |password: &str, token: &str, host: &str| {
             secret(&[("password", password), ("conf", &format!("host={host}\ntoken={token};v=1\n"))])
         };
-        let (first, second) = (rendering("aaaaaaaa", "cccccccc", "new"), rendering("bbbbbbbb", "dddddddd", "new"));
+        let first = rendering("aaaaaaaa", "cccccccc", "new");
+        let second = rendering("bbbbbbbb", "dddddddd", "new");
         let kept = keep_passwords(&first, &second, &rendering("live", "livetoken", "old"));
         assert!(kept == Ok(rendering("live", "livetoken", "new")));
     }
@@ -198,7 +203,8 @@ mod tests {
     #[test]
     fn a_password_is_not_kept_beside_a_hash_of_a_new_one() {
         let with_hash = |password: &str, hash: &str| secret(&[("password", password), ("htpasswd", hash)]);
-        let (first, second) = (with_hash("aaaaaaaa", "$2a$10$x"), with_hash("bbbbbbbb", "$2a$10$y"));
+        let first = with_hash("aaaaaaaa", "$2a$10$x");
+        let second = with_hash("bbbbbbbb", "$2a$10$y");
         let kept = keep_passwords(&first, &second, &with_hash("live", "$2a$10$z"));
         assert_eq!(kept.err().as_deref(), Some("htpasswd in Secret db"));
         assert!(keep_passwords(&first, &second, &[]) == Ok(first));

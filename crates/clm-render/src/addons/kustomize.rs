@@ -50,7 +50,9 @@ pub(super) fn references(tree: &Tree, file: &str) -> Result<Vec<String>, String>
 
 impl Overlay {
     pub(super) fn gather(tree: &Tree, directory: String) -> Result<Self, String> {
-        let (mut files, mut ahead, mut seen) = (FileSet::new(), vec![directory.clone()], Vec::new());
+        let mut files = FileSet::new();
+        let mut ahead = vec![directory.clone()];
+        let mut seen = Vec::new();
         while let Some(directory) = ahead.pop() {
             if seen.contains(&directory) {
                 continue;

@@ -67,7 +67,8 @@ fn paths_in(value: &str) -> Vec<UsedPath> {
 /// The paths in the file of one add-on.
 pub(super) fn mentioned_in(tree: &Tree, file: &str) -> Vec<UsedPath> {
     let text = yaml::decode(tree.read(file).ok().flatten().unwrap_or_default()).unwrap_or_default();
-    let (mut paths, mut is_continued) = (Vec::new(), false);
+    let mut paths = Vec::new();
+    let mut is_continued = false;
     for line in text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let values: Vec<&str> = values_in(line).collect();
         paths.extend(values.iter().flat_map(|value| paths_in(value)));

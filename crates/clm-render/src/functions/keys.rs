@@ -50,7 +50,8 @@ fn key_set(args: &[Value]) -> Outcome {
         .and_then(|info| RsaPublicKey::from_der(info.subject_public_key.raw_bytes()).ok())
         .ok_or("expected an RSA public key")?;
     let encode = |bytes: &[u8]| BASE64_URL_SAFE_NO_PAD.encode(bytes);
-    let (exponent, modulus) = (encode(key.public_exponent.as_bytes()), encode(key.modulus.as_bytes()));
+    let exponent = encode(key.public_exponent.as_bytes());
+    let modulus = encode(key.modulus.as_bytes());
     let keys = [encode(&Sha256::digest(&der)), String::new()].map(|id| {
         let fields =
             [("alg", "RS256"), ("e", &exponent), ("kid", &id), ("kty", "RSA"), ("n", &modulus), ("use", "sig")];

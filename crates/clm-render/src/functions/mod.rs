@@ -56,7 +56,8 @@ impl<'a> Library<'a> {
 
     fn image(&self, args: &[Value]) -> Outcome {
         let [name, owner] = exactly(args)?;
-        let (name, owner) = (name.as_str()?, owner.as_str()?);
+        let name = name.as_str()?;
+        let owner = owner.as_str()?;
         let id = self.facts.images.get(owner).and_then(|images| images.get(name));
         id.map(Value::from).ok_or_else(|| self.ask(Lookup::Image { owner: owner.to_owned(), name: name.to_owned() }))
     }

@@ -7,7 +7,7 @@ use gotemplate::{Value, exactly};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{Function, Outcome, one_text};
-use crate::records::Record;
+use crate::records::GoStruct;
 
 pub fn find(name: &str) -> Option<Function> {
     Some(match name {
@@ -43,7 +43,7 @@ fn split_host_port(args: &[Value]) -> Outcome {
     if bracketed.is_none() && host.contains(':') || [bare, port].iter().any(|part| part.contains(['[', ']'])) {
         return Err("expected host:port, with an IPv6 host in brackets".into());
     }
-    Ok(Record::value("HostPort", [("Host", bare.into()), ("Port", port.into())]))
+    Ok(GoStruct::value("HostPort", [("Host", bare.into()), ("Port", port.into())]))
 }
 
 fn host(endpoint: &str) -> Result<&str, String> {
@@ -69,7 +69,7 @@ fn ports(from: &str, to: &str) -> Result<[(&'static str, Value); 2], String> {
 
 fn port_range(text: &str) -> Outcome {
     let (from, to) = text.split_once('-').ok_or_else(|| format!("expected from-to, found {text:?}"))?;
-    Ok(Record::value("PortRange", ports(from, to)?))
+    Ok(GoStruct::value("PortRange", ports(from, to)?))
 }
 
 fn ingress_range(text: &str) -> Outcome {
@@ -80,7 +80,7 @@ fn ingress_range(text: &str) -> Outcome {
     };
     let (from, to) = range.split_once('-').unwrap_or((range, range));
     let [from, to] = ports(from, to)?;
-    Ok(Record::value(
+    Ok(GoStruct::value(
         "IngressRange",
         [("CIDR", ipv4(cidr)?.to_string().into()), from, to, ("Protocol", protocol.into())],
     ))

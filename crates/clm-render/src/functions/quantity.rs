@@ -73,7 +73,8 @@ impl fmt::Display for Quantity {
         let reduce = |mut number: i128, base: i128, most: usize| {
             let mut steps = 0;
             while number % base == 0 && steps + 1 < most {
-                (number, steps) = (number / base, steps + 1);
+                number /= base;
+                steps += 1;
             }
             (number, steps)
         };
@@ -115,7 +116,8 @@ fn sum(args: &[Value]) -> Outcome {
 /// The rounding of 32-bit floats is part of the result, and so of what existing nodes were launched with.
 fn scale(args: &[Value]) -> Outcome {
     let [quantity, factor] = exactly(args)?;
-    let (quantity, factor) = (quantity.as_str()?.parse::<Quantity>()?, factor.as_float()? as f32);
+    let quantity = quantity.as_str()?.parse::<Quantity>()?;
+    let factor = factor.as_float()? as f32;
     if factor <= 0.0 {
         return Err("the factor must be above 0".into());
     }

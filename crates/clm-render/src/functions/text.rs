@@ -76,7 +76,8 @@ pub fn decode_base64(text: &[u8]) -> Result<Vec<u8>, String> {
 
 fn split(args: &[Value]) -> Outcome {
     let [text, separator] = exactly(args)?;
-    let (text, separator) = (text.as_str()?, separator.as_str()?);
+    let text = text.as_str()?;
+    let separator = separator.as_str()?;
     bounded(text.matches(separator).count(), size_of::<Value>())?;
     let parts = text.split(separator).filter(|part| !part.is_empty() || !separator.is_empty() && !text.is_empty());
     Ok(Value::list(parts))
@@ -129,9 +130,11 @@ fn append(args: &[Value]) -> Outcome {
 
 fn indexed_list(args: &[Value]) -> Outcome {
     let [pattern, count] = exactly(args)?;
-    let (pattern, count) = (pattern.as_str()?, usize::try_from(count.as_int()?).map_err(|_| "the count is negative")?);
+    let pattern = pattern.as_str()?;
+    let count = usize::try_from(count.as_int()?).map_err(|_| "the count is negative")?;
     bounded(count.max(1), size_of::<String>() + 8 * pattern.len())?;
-    let (pieces, mut list) = (pattern.split('$').collect::<Vec<_>>(), String::new());
+    let pieces = pattern.split('$').collect::<Vec<_>>();
+    let mut list = String::new();
     for index in 0..count {
         list.push_str(if index == 0 { "" } else { "," });
         for (at, piece) in pieces.iter().enumerate() {
@@ -146,7 +149,8 @@ fn indexed_list(args: &[Value]) -> Outcome {
 
 fn group_size(args: &[Value]) -> Outcome {
     let [size, groups] = exactly(args)?;
-    let (size, groups) = (size.as_int()?, groups.as_int()?);
+    let size = size.as_int()?;
+    let groups = groups.as_int()?;
     match size.checked_rem(groups) {
         Some(0) => Ok((size / groups).into()),
         _ => Err(format!("a size of {size} cannot be split evenly over {groups} groups")),

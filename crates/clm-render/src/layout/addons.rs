@@ -14,7 +14,8 @@ fn last_part(place: &SourcePath) -> &str {
 
 impl Renderer<'_> {
     pub(super) fn addons(&mut self) {
-        let (root, mut specs) = (self.root(), Vec::<AddonSpec>::new());
+        let root = self.root();
+        let mut specs = Vec::<AddonSpec>::new();
         // Those that are not for this cluster are known too, so that `after` can name them.
         let mut known = BTreeSet::new();
         for directory in self.files.everywhere(DIRECTORY).collect::<Vec<_>>() {

@@ -61,7 +61,8 @@ impl Renderer<'_> {
             for place in self.files.list_all(&directory, false) {
                 let file = place.path.rsplit('/').next().unwrap_or_default();
                 if place.path != DELETIONS && !file.starts_with('.') {
-                    let (name, hint) = (self.files.name(&place), yaml::suggestion(file, ["deletions.yaml"]));
+                    let name = self.files.name(&place);
+                    let hint = yaml::suggestion(file, ["deletions.yaml"]);
                     self.files.warn(format!("{name}: it is ignored, since it is in no component's directory{hint}"));
                 }
             }

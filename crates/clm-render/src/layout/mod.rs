@@ -288,8 +288,8 @@ impl Renderer<'_> {
 
     fn etcd(&mut self) -> Option<EtcdSpec> {
         let Input { cluster, facts, .. } = self.input;
-        let (listed, template) =
-            (SourcePath::first("cluster/etcd/files.yaml"), SourcePath::first("cluster/etcd/stack.yaml"));
+        let listed = SourcePath::first("cluster/etcd/files.yaml");
+        let template = SourcePath::first("cluster/etcd/stack.yaml");
         let key = facts.cluster.etcd_kms_key_arn.clone();
         self.values.extend(key.as_ref().map(|key| ("etcd_kms_key_arn".to_owned(), key.into())));
         let info =

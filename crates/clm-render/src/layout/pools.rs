@@ -81,7 +81,8 @@ impl Renderer<'_> {
         if pool.profile.contains('/') || !self.files.exists(&place) {
             return self.lacks_profile(pool, &place);
         }
-        let (output, mut found) = (self.pool_file(pool, &place, &self.values.clone())?, Vec::new());
+        let output = self.pool_file(pool, &place, &self.values.clone())?;
+        let mut found = Vec::new();
         self.files.documents(&output)?.iter().for_each(|document| expand(document, &mut found));
         match HostUpgrade::new(&Vec::from_iter(found.into_iter().map(|(_, object)| object))) {
             Ok(upgrade) => Some(PoolSpec { pool: pool.clone(), files: None, machines: MachineSpec::Hosts(upgrade) }),

@@ -134,7 +134,10 @@ impl Account {
             return Ok(update.id.clone());
         }
         self.admit(cluster, &request)?;
-        let (id, token, cluster, started) = (self.next_id("update"), token.to_owned(), cluster.to_owned(), self.now);
+        let id = self.next_id("update");
+        let token = token.to_owned();
+        let cluster = cluster.to_owned();
+        let started = self.now;
         self.eks_updates.push(Update {
             id: id.clone(),
             token,

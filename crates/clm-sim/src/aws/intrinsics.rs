@@ -58,7 +58,8 @@ pub fn resolve(value: &Value, look_up: &impl Fn(&str, Option<&str>) -> String) -
         };
     };
     let argument = resolve(argument, look_up);
-    let (first, second) = (&argument[0], &argument[1]);
+    let first = &argument[0];
+    let second = &argument[1];
     match name {
         "Ref" => json!(look_up(&text(&argument), None)),
         "Fn::GetAtt" => json!(look_up(&text(first), second.as_str())),

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use clm_core::Strings;
-use clm_core::remnants::{Record, Rule};
+use clm_core::remnants::{DnsRecord, Rule};
 use clm_core::time::Alarm;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -94,7 +94,7 @@ pub struct Account {
     /// The instances that wait at a termination hook, each with its name.
     pub hooked: Strings,
     pub rules: Vec<Rule>,
-    pub records: Vec<Record>,
+    pub records: Vec<DnsRecord>,
     /// The instances that have ended, for whoever runs their nodes to collect.
     pub ended: Vec<Ended>,
     /// The zone and the network of each subnet that a stack has made.

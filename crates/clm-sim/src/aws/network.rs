@@ -1,13 +1,13 @@
 //! Load balancers, security groups and the like, which cannot be deleted while something uses them.
 
 use clm_core::Strings;
-use clm_core::remnants::{Kind, Record};
+use clm_core::remnants::{DnsRecord, RemnantKind};
 
 use super::{Account, Refusal};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sort {
-    Listed(Kind),
+    Listed(RemnantKind),
     Interface,
     Vpc,
     /// An EKS control plane.
@@ -44,7 +44,7 @@ impl Account {
         let code = match thing.sort {
             Sort::Interface if thing.is_held => "InvalidNetworkInterface.InUse",
             _ if thing.is_held => "OperationNotPermitted",
-            Sort::Listed(Kind::TargetGroup) if user => "ResourceInUse",
+            Sort::Listed(RemnantKind::TargetGroup) if user => "ResourceInUse",
             _ if user => "DependencyViolation",
             _ => {
                 self.things.remove(id);
@@ -56,7 +56,7 @@ impl Account {
     }
 
     /// All of them or none.
-    pub fn delete_records(&mut self, to_delete: &[Record]) -> Result<(), Refusal> {
+    pub fn delete_records(&mut self, to_delete: &[DnsRecord]) -> Result<(), Refusal> {
         if let Some(record) = to_delete.iter().find(|record| !self.records.contains(record)) {
             let message = format!("Tried to delete resource record set {} but it was not found", record.name);
             return Err(Refusal { code: "InvalidChangeBatch", message });
@@ -68,7 +68,8 @@ impl Account {
     /// EKS makes a security group with its control plane.
     pub(super) fn make_plane(&mut self, id: &str, name: &str, vpc: Vec<String>) {
         let tags = [(&*format!("kubernetes.io/cluster/{name}"), "owned"), ("aws:eks:cluster-name", name)];
-        let (group, group_id) = (Thing::new(Sort::Listed(Kind::SecurityGroup), &tags, &[]), format!("sg-{id}"));
+        let group = Thing::new(Sort::Listed(RemnantKind::SecurityGroup), &tags, &[]);
+        let group_id = format!("sg-{id}");
         self.things.insert(id.to_owned(), Thing::new(Sort::Plane, &[("name", name)], &[&group_id]));
         self.things.insert(group_id, Thing { uses: vpc, ..group });
     }
@@ -79,22 +80,24 @@ impl Account {
 
     /// What the controllers of a cluster make for a Service and an Ingress, and what its nodes leak.
     pub fn litter(&mut self, cluster: &str, vpc: &str) {
-        let (owned, id) = (format!("kubernetes.io/cluster/{cluster}"), |what: &str| format!("{what}-{cluster}"));
-        let (owned, named) = ([(owned.as_str(), "owned")], [("elbv2.k8s.aws/cluster", cluster)]);
+        let owned = format!("kubernetes.io/cluster/{cluster}");
+        let id = |what: &str| format!("{what}-{cluster}");
+        let owned = [(owned.as_str(), "owned")];
+        let named = [("elbv2.k8s.aws/cluster", cluster)];
         let listed = |kind, tags, uses: &[&str]| Thing::new(Sort::Listed(kind), tags, uses);
-        let balancer = listed(Kind::Balancer, &named, &[vpc, &id("sg-alb"), &id("targets")]);
+        let balancer = listed(RemnantKind::Balancer, &named, &[vpc, &id("sg-alb"), &id("targets")]);
         self.things.extend([
-            (id("classic"), listed(Kind::ClassicBalancer, &owned, &[vpc, &id("sg-classic")])),
-            (id("sg-classic"), listed(Kind::SecurityGroup, &owned, &[vpc])),
+            (id("classic"), listed(RemnantKind::ClassicBalancer, &owned, &[vpc, &id("sg-classic")])),
+            (id("sg-classic"), listed(RemnantKind::SecurityGroup, &owned, &[vpc])),
             (id("alb"), Thing { is_held: true, ..balancer }),
-            (id("sg-alb"), listed(Kind::SecurityGroup, &named, &[vpc])),
-            (id("targets"), listed(Kind::TargetGroup, &named, &[vpc])),
+            (id("sg-alb"), listed(RemnantKind::SecurityGroup, &named, &[vpc])),
+            (id("targets"), listed(RemnantKind::TargetGroup, &named, &[vpc])),
             (
                 id("eni"),
                 Thing::new(Sort::Interface, &[("cluster.k8s.amazonaws.com/name", cluster)], &[vpc, &id("sg-alb")]),
             ),
         ]);
-        self.things.entry("sg-database".to_owned()).or_insert(listed(Kind::SecurityGroup, &[], &[]));
+        self.things.entry("sg-database".to_owned()).or_insert(listed(RemnantKind::SecurityGroup, &[], &[]));
         let pairs = [
             ("sg-database".to_owned(), id("sg-alb")),
             (id("sg-alb"), id("sg-classic")),
@@ -106,12 +109,12 @@ impl Account {
             refers_to,
             is_egress: at == 1,
         }));
-        let record = |name: String, kind: &str, value: String| Record {
+        let record = |name: String, kind: &str, value: String| DnsRecord {
             zone: "/hostedzone/Z1".to_owned(),
             name,
             kind: kind.to_owned(),
             values: vec![value],
-            ..Record::default()
+            ..DnsRecord::default()
         };
         let claim =
             format!("\"heritage=external-dns,external-dns/owner={cluster},external-dns/resource=service/default/web\"");

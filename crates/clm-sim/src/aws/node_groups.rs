@@ -113,7 +113,8 @@ impl Account {
 
     /// With a `custom_image`, it has the launch template `lt-of-NAME`.
     pub fn add_node_group(&mut self, cluster: &str, name: &str, minor: u32, size: u32, custom_image: Option<&str>) {
-        let (group, release) = (format!("eks-{name}"), custom_image.map_or(latest_release(minor), str::to_owned));
+        let group = format!("eks-{name}");
+        let release = custom_image.map_or(latest_release(minor), str::to_owned);
         let image = custom_image.map_or(format!("ami-{release}"), str::to_owned);
         self.add_group(cluster, &group, (NODE_GROUP_TAG, name), &image, size);
         let template = custom_image.map(|image| self.add_template_version(&format!("lt-of-{name}"), image));
@@ -135,7 +136,8 @@ impl Account {
     pub fn finish_eks_drain(&mut self, instance: &str) {
         let mut all = self.eks_updates.iter_mut().filter_map(|update| update.replacement.as_mut());
         let Some(replacement) = all.find(|it| it.draining.as_deref() == Some(instance)) else { return };
-        (replacement.draining, replacement.since) = (None, self.now);
+        replacement.draining = None;
+        replacement.since = self.now;
         let is_among_last = old_instances(&self.groups[&replacement.group]).count() as u32 <= replacement.surge;
         self.terminate(instance, is_among_last, "EKS").ok();
     }
@@ -143,7 +145,8 @@ impl Account {
     /// The node group as it will be, and its image.
     fn updated(&self, cluster: &str, name: &str, wanted: &NodeGroupRequest) -> Option<(NodeGroup, String)> {
         let cluster = self.eks_clusters.get(cluster)?;
-        let (mut next, minor) = (cluster.node_groups.get(name)?.clone(), wanted.minor.unwrap_or(cluster.minor));
+        let mut next = cluster.node_groups.get(name)?.clone();
+        let minor = wanted.minor.unwrap_or(cluster.minor);
         (next.minor, next.template) = (minor, wanted.template.clone().or(next.template));
         next.release = match next.template.as_ref().filter(|_| next.is_custom) {
             Some((id, version)) => self.launch_data(id, *version)?["ImageId"].as_str()?.to_owned(),
@@ -156,8 +159,10 @@ impl Account {
     fn begin_replacement(&mut self, group_name: &str, image: &str) -> Option<Replacement> {
         let template = self.add_template_version(&format!("lt-{group_name}"), image);
         let group = self.groups.get_mut(group_name)?;
-        let (earlier_max, surge) = (group.max, SURGE.min(group.desired));
-        (group.max, group.desired) = (group.max + surge, group.desired + surge);
+        let earlier_max = group.max;
+        let surge = SURGE.min(group.desired);
+        group.max += surge;
+        group.desired += surge;
         Some(Replacement {
             group: group_name.to_owned(),
             earlier_template: std::mem::replace(&mut group.template, template),
@@ -181,7 +186,8 @@ impl Account {
         if update.replacement.is_none() {
             update.replacement = self.begin_replacement(&next.group, &image);
         }
-        let (replacement, group) = (update.replacement.as_mut()?, self.groups.get_mut(&next.group)?);
+        let replacement = update.replacement.as_mut()?;
+        let group = self.groups.get_mut(&next.group)?;
         let is_full = group.instances.iter().filter(|it| it.in_service && it.joins).count() as u32 >= group.desired;
         if is_full && replacement.draining.is_none() {
             let Some(old) = old_instances(group).next() else {
@@ -189,8 +195,9 @@ impl Account {
                 self.eks_clusters.get_mut(&update.cluster)?.node_groups.insert(name.to_owned(), next);
                 return Some(Ok(()));
             };
-            (replacement.draining, replacement.has_cordoned, replacement.since) =
-                (Some(old.id.clone()), true, self.now);
+            replacement.draining = Some(old.id.clone());
+            replacement.has_cordoned = true;
+            replacement.since = self.now;
         }
         if !alarm.elapsed(replacement.since, PATIENCE) {
             return None;

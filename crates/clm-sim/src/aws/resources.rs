@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clm_core::Strings;
 use clm_core::kube_version::KubeVersion;
-use clm_core::remnants::{Kind, Rule};
+use clm_core::remnants::{RemnantKind, Rule};
 use serde_json::{Value, json};
 
 use super::eks::Addon;
@@ -34,8 +34,8 @@ impl Account {
         tags: &Strings,
         only_tags: bool,
     ) {
-        let (id, text) =
-            (resource.physical_id.clone(), |key: &str| properties[key].as_str().unwrap_or_default().to_owned());
+        let id = resource.physical_id.clone();
+        let text = |key: &str| properties[key].as_str().unwrap_or_default().to_owned();
         let sort = match resource.kind.as_str() {
             LAUNCH_TEMPLATE if only_tags => return,
             LAUNCH_TEMPLATE => {
@@ -53,7 +53,8 @@ impl Account {
             "AWS::EKS::Cluster" => {
                 let (_, vpcs) = self.places(&properties["ResourcesVpcConfig"]["SubnetIds"]);
                 let cluster = self.eks_clusters.entry(text("Name")).or_default();
-                (cluster.resource, cluster.tags) = (id.clone(), tags.clone());
+                cluster.resource = id.clone();
+                cluster.tags = tags.clone();
                 cluster.minor = text("Version").parse::<KubeVersion>().map_or(34, |version| version.minor);
                 return self.make_plane(&id, &text("Name"), vpcs);
             }
@@ -69,9 +70,9 @@ impl Account {
                 return self.rules.extend(Some(rule).filter(|rule| !rule.refers_to.is_empty()));
             }
             "AWS::EC2::VPC" => Sort::Vpc,
-            "AWS::EC2::SecurityGroup" => Sort::Listed(Kind::SecurityGroup),
-            "AWS::ElasticLoadBalancing::LoadBalancer" => Sort::Listed(Kind::ClassicBalancer),
-            "AWS::ElasticLoadBalancingV2::TargetGroup" => Sort::Listed(Kind::TargetGroup),
+            "AWS::EC2::SecurityGroup" => Sort::Listed(RemnantKind::SecurityGroup),
+            "AWS::ElasticLoadBalancing::LoadBalancer" => Sort::Listed(RemnantKind::ClassicBalancer),
+            "AWS::ElasticLoadBalancingV2::TargetGroup" => Sort::Listed(RemnantKind::TargetGroup),
             _ => return,
         };
         let mut thing = Thing::new(sort, &[("aws:cloudformation:stack-id", stack)], &[&text("VpcId")]);

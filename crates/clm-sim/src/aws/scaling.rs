@@ -117,7 +117,8 @@ impl Group {
 
     /// Desired capacity follows the bounds.
     pub fn set_bounds(&mut self, min: Option<u32>, max: Option<u32>) -> Result<(), Refusal> {
-        let (min, max) = (min.unwrap_or(self.min), max.unwrap_or(self.max));
+        let min = min.unwrap_or(self.min);
+        let max = max.unwrap_or(self.max);
         if min > max {
             return invalid(format!("Max bound, {max}, must be greater than or equal to min bound, {min}"));
         }
@@ -144,28 +145,30 @@ impl Account {
 
     pub(super) fn set_group(&mut self, name: &str, properties: &Value, stack_tags: &Strings, rolls_itself: bool) {
         let group = self.groups.entry(name.to_owned()).or_default();
-        let (wanted, mixed) = (specification(properties), &properties["MixedInstancesPolicy"]);
+        let wanted = specification(properties);
+        let mixed = &properties["MixedInstancesPolicy"];
         let template = (
             wanted["LaunchTemplateId"].as_str().unwrap_or_default().to_owned(),
             number(&wanted["Version"]).unwrap_or(1) as usize,
         );
         let rolls = rolls_itself && std::mem::replace(&mut group.template, template.clone()) != template;
         let on_demand = number(&mixed["InstancesDistribution"]["OnDemandPercentageAboveBaseCapacity"]).unwrap_or(100);
-        (group.name, group.template) = (name.to_owned(), template);
+        group.name = name.to_owned();
+        group.template = template;
         group.on_demand_base = number(&mixed["InstancesDistribution"]["OnDemandBaseCapacity"]).unwrap_or(0);
         group.mixed = mixed.is_object().then(|| (texts(&mixed["LaunchTemplate"]["Overrides"]), on_demand));
         group.zones = Some(texts(&properties["AvailabilityZones"]))
             .filter(|zones| !zones.is_empty())
             .unwrap_or(vec![ZONES[0].to_owned()]);
         let was_balanced = group.is_balanced();
-        (group.classic_balancers, group.target_groups) =
-            (texts(&properties["LoadBalancerNames"]), texts(&properties["TargetGroupARNs"]));
+        group.classic_balancers = texts(&properties["LoadBalancerNames"]);
+        group.target_groups = texts(&properties["TargetGroupARNs"]);
         if was_balanced != group.is_balanced() {
             let target = if was_balanced { Target::Unregistered } else { Target::Initial };
             group.instances.iter_mut().filter(|it| it.in_service).for_each(|instance| instance.target = target);
         }
-        (group.min, group.max) =
-            (number(&properties["MinSize"]).unwrap_or_default(), number(&properties["MaxSize"]).unwrap_or_default());
+        group.min = number(&properties["MinSize"]).unwrap_or_default();
+        group.max = number(&properties["MaxSize"]).unwrap_or_default();
         group.desired = number(&properties["DesiredCapacity"]).unwrap_or(group.desired).clamp(group.min, group.max);
         let own_tags = properties["Tags"]
             .as_array()
@@ -235,8 +238,8 @@ impl Account {
             return false;
         };
         let data = self.launch_data(&group.template.0, group.template.1).cloned().unwrap_or_default();
-        let (image, fails_to_boot) =
-            (data["ImageId"].as_str().unwrap_or_default().to_owned(), self.faults.failed_boots > 0);
+        let image = data["ImageId"].as_str().unwrap_or_default().to_owned();
+        let fails_to_boot = self.faults.failed_boots > 0;
         self.faults.failed_boots -= u32::from(fails_to_boot);
         let (types, on_demand) = group.mixed.clone().unwrap_or((Vec::new(), 100));
         let kind = types
@@ -247,7 +250,8 @@ impl Account {
             .to_owned();
         let spot = (self.serial * 50 % 100) as u32 >= on_demand && group.on_demand() >= group.on_demand_base
             || data["InstanceMarketOptions"]["MarketType"] == "spot";
-        let (template, joins) = (group.template.clone(), !image.contains("broken") && !fails_to_boot);
+        let template = group.template.clone();
+        let joins = !image.contains("broken") && !fails_to_boot;
         group.instances.push(Instance {
             id: self.next_id("i"),
             zone,
@@ -309,8 +313,8 @@ impl Account {
                 if !instance.in_service && alarm.elapsed(instance.launched, self.delays.boot) {
                     instance.in_service = true;
                     if is_balanced {
-                        (instance.target, instance.target_due) =
-                            (Target::Initial, time::after(self.now, self.delays.health_check));
+                        instance.target = Target::Initial;
+                        instance.target_due = time::after(self.now, self.delays.health_check);
                     }
                 }
                 instance.target = match instance.target {

@@ -59,7 +59,8 @@ impl Difference {
 
     /// For a property whose own text is the same, the first resource that it refers to.
     pub fn cause(&self, property: &str) -> Option<&str> {
-        let (before, after) = (&self.before.as_ref()?.properties[property], &self.after.as_ref()?.properties[property]);
+        let before = &self.before.as_ref()?.properties[property];
+        let after = &self.after.as_ref()?.properties[property];
         references(after).into_iter().next().filter(|_| before == after)
     }
 
@@ -78,7 +79,8 @@ pub struct ChangeSet {
 
 impl Stack {
     fn enter(&mut self, status: &str, due: Timestamp) {
-        (self.status, self.due) = (status.to_owned(), due);
+        self.status = status.to_owned();
+        self.due = due;
         self.events.push(StackEvent { resource: None, status: status.to_owned(), reason: String::new() });
     }
 
@@ -87,11 +89,13 @@ impl Stack {
         let is_new = |id: &&str| written(id) != template.resources.get(*id).map(|resource| &resource.properties);
         let ids: BTreeSet<&String> = self.resources.keys().chain(template.resources.keys()).collect();
         let difference = |id: &String| {
-            let (before, after) = (self.resources.get(id).cloned(), template.resources.get(id).cloned());
+            let before = self.resources.get(id).cloned();
+            let after = template.resources.get(id).cloned();
             let of = |resource: &Option<Resource>| {
                 resource.as_ref().and_then(|resource| resource.properties.as_object().cloned()).unwrap_or_default()
             };
-            let (old, new) = (of(&before), of(&after));
+            let old = of(&before);
+            let new = of(&after);
             let keys: BTreeSet<&String> = old.keys().chain(new.keys()).collect();
             let differs = |key: &&String| {
                 old.get(*key) != new.get(*key)
@@ -140,7 +144,8 @@ impl Account {
     /// Starts an operation on a stack that is in one of the given states.
     fn begin(&mut self, name: &str, token: &str, from: &[&str], status: &str) -> Result<&mut Stack, Refusal> {
         self.spend(token)?;
-        let (at, due) = (self.position(name)?, time::after(self.now, self.delays.stack));
+        let at = self.position(name)?;
+        let due = time::after(self.now, self.delays.stack);
         let stack = &mut self.stacks[at];
         if !from.contains(&stack.status.as_str()) {
             return invalid(format!("Stack:{} is in {} state and can not be updated.", stack.id, stack.status));
@@ -178,7 +183,8 @@ impl Account {
     }
 
     pub fn create_change_set(&mut self, stack: &str, name: &str, body: &str, tags: Strings) -> Result<String, Refusal> {
-        let (stack, template) = (self.stack(stack)?, Template::read(body)?);
+        let stack = self.stack(stack)?;
+        let template = Template::read(body)?;
         if !UPDATABLE.contains(&stack.status.as_str()) {
             return invalid(format!("Stack:{} is in {} state and can not be updated.", stack.id, stack.status));
         }
@@ -338,7 +344,8 @@ impl Account {
                 .to_owned()
         };
         stack.outputs = template.outputs.iter().map(|(name, value)| (name.clone(), output(value))).collect();
-        (stack.body, stack.tags) = (body, tags);
+        stack.body = body;
+        stack.tags = tags;
         true
     }
 }

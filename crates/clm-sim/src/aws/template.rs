@@ -77,8 +77,8 @@ impl Template {
             if kind != GROUP && !is_inert || !resource["Condition"].is_null() {
                 return invalid(format!("resource {id} ({kind}) is not modelled"));
             }
-            let (properties, rolls_itself) =
-                (resource["Properties"].clone(), resource["UpdatePolicy"]["AutoScalingRollingUpdate"].is_object());
+            let properties = resource["Properties"].clone();
+            let rolls_itself = resource["UpdatePolicy"]["AutoScalingRollingUpdate"].is_object();
             template
                 .resources
                 .insert(id, Resource { kind: kind.to_owned(), physical_id: String::new(), properties, rolls_itself });

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clm_core::drain::Answer;
 use clm_core::node::Readiness;
 use clm_core::time;
-use clm_core::workload::{Budget, Phase, Pod, Requirement, Selector};
+use clm_core::workload::{Budget, Pod, PodPhase, Requirement, Selector};
 
 use super::Cluster;
 
@@ -25,10 +25,8 @@ impl Cluster {
         let budget = |(name, rule): (&String, &Rule)| {
             let pods = || self.pods.iter().filter(|pod| pod.labels.get("app") == Some(&rule.app));
             let expected = self.apps.get(&rule.app).map_or(pods().count(), |app| app.replicas) as i32;
-            let (healthy, required) = (
-                pods().filter(|pod| pod.ready && pod.deadline.is_none()).count() as i32,
-                (expected - rule.max_unavailable).max(0),
-            );
+            let healthy = pods().filter(|pod| pod.ready && pod.deadline.is_none()).count() as i32;
+            let required = (expected - rule.max_unavailable).max(0);
             let uids: Vec<&str> =
                 pods().filter(|pod| pod.ready && pod.deadline.is_none()).map(|pod| pod.uid.as_str()).collect();
             Budget {
@@ -79,7 +77,7 @@ impl Cluster {
         let budgets: Vec<Budget> =
             self.budgets().into_iter().filter(|budget| Some(&self.rules[&budget.name].app) == app).collect();
         let refusal = match &budgets[..] {
-            _ if pod.phase != Phase::Running || pod.deadline.is_some() => None,
+            _ if pod.phase != PodPhase::Running || pod.deadline.is_some() => None,
             [] => None,
             [budget]
                 if budget.allowed > 0 || !pod.ready && budget.healthy >= budget.required && budget.required > 0 =>

@@ -124,7 +124,9 @@ impl Cluster {
     }
 
     pub fn join(&mut self, name: &str, provider_id: &str, labels: Strings) {
-        let (name, provider_id, uid) = (name.to_owned(), provider_id.to_owned(), self.next());
+        let name = name.to_owned();
+        let provider_id = provider_id.to_owned();
+        let uid = self.next();
         self.nodes.insert(
             name.clone(),
             Node {

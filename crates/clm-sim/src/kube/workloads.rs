@@ -3,7 +3,7 @@
 use clm_core::drain::Answer;
 use clm_core::node::Node;
 use clm_core::time::{self, Alarm};
-use clm_core::workload::{DETACHED_LABEL, HASH_LABEL, Phase, Pod, Workload, WorkloadName};
+use clm_core::workload::{DETACHED_LABEL, HASH_LABEL, Pod, PodPhase, Workload, WorkloadName};
 
 use super::{App, Cluster, Defect};
 
@@ -51,8 +51,12 @@ impl Cluster {
         for (name, node) in wanted {
             if self.pods.iter().all(|other| other.name != name) {
                 let claims = app.template.claims.iter().map(|claim| format!("{claim}-{name}")).collect();
-                let made =
-                    Pod { created: self.now, ready_changed: self.now, phase: Phase::Pending, ..app.template.clone() };
+                let made = Pod {
+                    created: self.now,
+                    ready_changed: self.now,
+                    phase: PodPhase::Pending,
+                    ..app.template.clone()
+                };
                 let uid = self.next();
                 self.pods.push(Pod { name, node, uid, claims, ..made });
             }
@@ -81,7 +85,7 @@ impl Cluster {
     pub(super) fn schedule(&mut self) {
         for at in 0..self.pods.len() {
             let pod = &self.pods[at];
-            if pod.phase != Phase::Pending || self.starting.contains_key(&pod.uid) || pod.deadline.is_some() {
+            if pod.phase != PodPhase::Pending || self.starting.contains_key(&pod.uid) || pod.deadline.is_some() {
                 continue;
             }
             let node = if pod.node.is_empty() { self.best_node(pod) } else { Some(pod.node.clone()) };
@@ -92,13 +96,14 @@ impl Cluster {
                 self.volumes.extend(pod.claims.iter().map(|claim| ((node.clone(), claim.clone()), None)));
                 self.starting.insert(pod.uid.clone(), time::after(self.now, self.delays.start));
                 // Its kubelet gives it the condition Ready, as false.
-                (pod.node, pod.ready_changed) = (node, self.now);
+                pod.node = node;
+                pod.ready_changed = self.now;
             }
         }
     }
 
     pub(super) fn start_pods(&mut self, alarm: &mut Alarm) {
-        for pod in self.pods.iter_mut().filter(|pod| pod.phase == Phase::Pending && pod.deadline.is_none()) {
+        for pod in self.pods.iter_mut().filter(|pod| pod.phase == PodPhase::Pending && pod.deadline.is_none()) {
             if !self.starting.get(&pod.uid).is_some_and(|due| alarm.reached(*due)) {
                 continue;
             }
@@ -108,7 +113,7 @@ impl Cluster {
                 continue;
             }
             let app = pod.labels.get("app").cloned().unwrap_or_default();
-            pod.phase = Phase::Running;
+            pod.phase = PodPhase::Running;
             pod.failing = self.apps.get(&app).is_some_and(|app| app.crashes);
             pod.reason = pod.failing.then(|| "CrashLoopBackOff".to_owned());
             pod.ready = !pod.failing && (defect != Some(Defect::NoApps) || pod.stays());

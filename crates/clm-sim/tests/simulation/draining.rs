@@ -6,7 +6,7 @@ use clm_core::drain::{Cause, DrainStage, Protections};
 use clm_core::node::Readiness;
 use clm_core::settings::DrainSettings;
 use clm_core::time::between;
-use clm_core::workload::{Phase, Pod};
+use clm_core::workload::{Pod, PodPhase};
 use clm_sim::State;
 use clm_sim::kube::Rule;
 
@@ -158,7 +158,7 @@ async fn pods_of_the_node_stay_critical_ones_go_last_and_losses_are_warned_of() 
         add(cluster, "agent", "DaemonSet", 0, Some(0));
         add(cluster, "dns", "StatefulSet", 1, None).template.critical = true;
         cluster.place(Pod { mirror: true, ..bare("mirror") });
-        cluster.place(Pod { phase: Phase::Finished, ..bare("done") });
+        cluster.place(Pod { phase: PodPhase::Finished, ..bare("done") });
         cluster.place(Pod { has_local_data: true, ..bare("loose") });
     })
     .await;
@@ -260,7 +260,7 @@ async fn what_would_be_lost_is_refused_before_anything_changes() {
         add(cluster, "agent", "DaemonSet", 0, None).template.has_local_data = true;
         add(cluster, "cache", "StatefulSet", 1, None).template.has_local_data = true;
         cluster.place(bare("loose"));
-        cluster.place(Pod { phase: Phase::Finished, has_local_data: true, ..bare("done") });
+        cluster.place(Pod { phase: PodPhase::Finished, has_local_data: true, ..bare("done") });
     })
     .await;
     for (ownerless_pods, empty_dirs, expected) in [

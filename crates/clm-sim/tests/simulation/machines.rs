@@ -2,7 +2,7 @@
 
 use clm_core::cluster::{Cluster, NodePool};
 use clm_core::node::Readiness;
-use clm_core::roll::machines::Machine;
+use clm_core::roll::machines::PluginMachine;
 use clm_core::waiting::Reason;
 use clm_engine::status::Ending;
 use clm_sim::kube::App;
@@ -121,7 +121,7 @@ async fn a_block_waits_for_the_machine_that_is_away_and_leaves_no_mark() {
 #[tokio::test(start_paused = true)]
 async fn a_running_machine_that_the_plugin_never_installed_is_not_wiped() {
     let rig = external(false, vec![pool("a", 2, 3, &[])]).await;
-    let stranger = Machine { id: "database".into(), pool: "a".into(), running: true, ..Machine::default() };
+    let stranger = PluginMachine { id: "database".into(), pool: "a".into(), running: true, ..PluginMachine::default() };
     rig.world.edit(|state| state.metal.machines.insert("database".into(), stranger));
     rig.image("v2");
     assert!(rig.failure("test").await.contains("machine database runs, and is no node of this cluster"));

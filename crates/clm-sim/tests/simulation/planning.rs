@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use clm_engine::update::Request;
-use clm_engine::update::plan::{Depth, Plan, Verb};
+use clm_engine::update::UpdateRequest;
+use clm_engine::update::plan::{Depth, Plan, PlanAction};
 use clm_engine::{Task, lock};
 use clm_sim::sample::{SETTINGS, WORKER_STACK};
 use tokio_util::sync::CancellationToken;
@@ -11,9 +11,9 @@ use tokio_util::sync::CancellationToken;
 use crate::support::{Rig, pool};
 
 /// What a command would work with, for the first cluster.
-pub fn command_for(rig: &Rig, revision: String) -> (Task, Request) {
+pub fn command_for(rig: &Rig, revision: String) -> (Task, UpdateRequest) {
     let cluster = Arc::new(lock(&rig.fleet.clusters)[0].clone());
-    let request = Request {
+    let request = UpdateRequest {
         account: [cluster.clone()].into(),
         cluster,
         revision,
@@ -37,7 +37,7 @@ pub async fn plan(rig: &mut Rig, revision: String, depth: Depth) -> Plan {
     plan
 }
 
-fn pools(plan: &Plan) -> Vec<(&str, Verb, usize, bool)> {
+fn pools(plan: &Plan) -> Vec<(&str, PlanAction, usize, bool)> {
     plan.pools.iter().map(|pool| (pool.name.as_str(), pool.action, pool.nodes, pool.at_most)).collect()
 }
 
@@ -56,10 +56,10 @@ async fn it_counts_the_nodes_that_the_update_then_ends() {
     rig.fleet.edit("test", |cluster| cluster.node_pools = wanted.into());
     let plan = plan(&mut rig, first, Depth::ChangeSets).await;
     let expected = [
-        ("a", Verb::Roll, 3, false),
-        ("c", Verb::Shrink, 3, false),
-        ("e", Verb::Create, 1, false),
-        ("d", Verb::Delete, 2, false),
+        ("a", PlanAction::Roll, 3, false),
+        ("c", PlanAction::Shrink, 3, false),
+        ("e", PlanAction::Create, 1, false),
+        ("d", PlanAction::Delete, 2, false),
     ];
     assert_eq!(
         (pools(&plan), &plan.pools[0].reasons[..]),
@@ -94,7 +94,10 @@ async fn a_large_template_goes_to_no_bucket_unless_that_is_allowed() {
             .commit("main", |files| *files.get_mut(WORKER_STACK).unwrap() += &format!("\n#{}", "x".repeat(60_000)));
         let commit = rig.image("ami-v2");
         let plan = plan(&mut rig, commit, depth).await;
-        assert_eq!((pools(&plan), plan.stacks[0].from_change_set), (vec![("workers", Verb::Roll, 2, false)], is_asked));
+        assert_eq!(
+            (pools(&plan), plan.stacks[0].from_change_set),
+            (vec![("workers", PlanAction::Roll, 2, false)], is_asked)
+        );
         assert_eq!(rig.world.look(|state| state.aws.buckets.len()), usize::from(is_asked));
     }
 }

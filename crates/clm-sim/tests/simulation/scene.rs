@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use clm_core::drain::{Protections, Report};
+use clm_core::drain::{DrainReport, Protections};
 use clm_core::settings::DrainSettings;
 use clm_core::time::between;
 use clm_core::workload::Pod;
@@ -41,7 +41,7 @@ impl Scene {
         }
     }
 
-    pub async fn try_drain(&self, nodes: &[&str]) -> Result<Vec<Report>, TaskError> {
+    pub async fn try_drain(&self, nodes: &[&str]) -> Result<Vec<DrainReport>, TaskError> {
         let api: Arc<dyn ClusterApi> = Arc::new(self.world.clone());
         let names: Vec<String> = nodes.iter().map(|name| name.to_string()).collect();
         let request = ManualDrain { settings: self.settings.clone(), protections: self.protections, hurry_at: None };
@@ -49,12 +49,12 @@ impl Scene {
     }
 
     /// Also gives the seconds that it took.
-    pub async fn drain(&self, nodes: &[&str]) -> (Vec<Report>, u64) {
+    pub async fn drain(&self, nodes: &[&str]) -> (Vec<DrainReport>, u64) {
         let start = self.world.clock.now();
         (self.try_drain(nodes).await.unwrap(), between(start, self.world.clock.now()).as_secs())
     }
 
-    pub async fn drain_while(&self, meanwhile: impl Future<Output = ()>) -> (Report, u64) {
+    pub async fn drain_while(&self, meanwhile: impl Future<Output = ()>) -> (DrainReport, u64) {
         let ((mut reports, seconds), ()) = tokio::join!(self.drain(&["a"]), meanwhile);
         (reports.remove(0), seconds)
     }

@@ -11,7 +11,7 @@ use clm_core::fleet::Command;
 use clm_core::waiting::Reason;
 use clm_engine::ports::Document;
 use clm_engine::status::{Snapshot, Standing};
-use clm_engine::update::{Options, Request};
+use clm_engine::update::{Options, UpdateRequest};
 use clm_engine::{Task, lock};
 use clm_sim::aws::Ended;
 use clm_sim::{Fleet, State, World, node_name};
@@ -468,7 +468,7 @@ impl Trial {
             self.scenario.clusters.iter().filter(|(it, _)| it.lifecycle_status == "ready" && it.id.as_str() != BAD)
         {
             let (world, cluster) = (self.fleet.worlds()[&cluster.id].clone(), Arc::new(cluster.clone()));
-            let request = Request {
+            let request = UpdateRequest {
                 account: [cluster.clone()].into(),
                 cluster,
                 revision: head.clone(),
@@ -485,7 +485,7 @@ impl Trial {
                 world.look(|state| state.changes.len()),
             );
             let again = provisioner.provision(&task, &request).await.map(drop);
-            let dry = provisioner.preview(&task, &Request { revision: self.head.clone(), ..request }).await;
+            let dry = provisioner.preview(&task, &UpdateRequest { revision: self.head.clone(), ..request }).await;
             self.referee
                 .require(10, !format!("{dry:?}").contains(SECRET), || format!("the plan has a secret: {dry:?}"));
             let changes = world.look(|state| state.changes[before..].to_vec());

@@ -44,7 +44,8 @@ struct Fetches {
 /// Removes what a git that failed or was killed has left: its locks, and packs that may fill the disk.
 fn sweep(folder: &Path) -> Result<()> {
     for entry in walkdir::WalkDir::new(folder).into_iter().flatten().filter(|entry| entry.file_type().is_file()) {
-        let (path, name) = (entry.path(), entry.file_name().to_string_lossy());
+        let path = entry.path();
+        let name = entry.file_name().to_string_lossy();
         let is_partial = name.trim_start_matches('.').starts_with("tmp") || name.ends_with(".keep");
         if name.ends_with(".lock") || is_partial && path.starts_with(folder.join("objects")) {
             std::fs::remove_file(path).map_err(|error| Error::transient(format!("{}: {error}", path.display())))?;
@@ -164,7 +165,8 @@ impl Mirror {
 
     /// Makes it again, if it is damaged.
     pub async fn repair(&self) -> Result<()> {
-        let (_writing, folder) = (self.fetches.lock().await, self.folder().await?);
+        let _writing = self.fetches.lock().await;
+        let folder = self.folder().await?;
         if self.is_damaged(folder).await? { self.replace_damaged(folder).await } else { Ok(()) }
     }
 
@@ -204,7 +206,8 @@ impl Mirror {
     }
 
     pub async fn fetch(&self) -> Result<()> {
-        let (mut fetches, folder) = (self.fetches.lock().await, self.folder().await?);
+        let mut fetches = self.fetches.lock().await;
+        let folder = self.folder().await?;
         if !folder.exists() {
             return self.create(folder).await;
         }
@@ -220,7 +223,8 @@ impl Mirror {
 
     /// Asks for a commit that no branch or tag leads to any more, as after a forced push. Hosts keep those for a while.
     pub async fn fetch_commit(&self, id: &str) -> Result<()> {
-        let (mut fetches, folder) = (self.fetches.lock().await, self.folder().await?);
+        let mut fetches = self.fetches.lock().await;
+        let folder = self.folder().await?;
         if fetches.absent.contains(id) || self.fetch_into(folder, &[&format!("{id}:refs/kept/{id}")]).await.is_ok() {
             return Ok(());
         }

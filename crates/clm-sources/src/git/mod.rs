@@ -15,7 +15,7 @@ use clm_core::yaml;
 use clm_engine::Processes;
 use clm_engine::ports::{ConfigSource, Error, Kind, Result};
 use clm_render::addons::{UsedPath, used_paths};
-use clm_render::{Entry, MAX_FILE_BYTES, MAX_TREE_BYTES, Rules, Tree};
+use clm_render::{MAX_FILE_BYTES, MAX_TREE_BYTES, Rules, Tree, TreeEntry};
 use tokio::sync::Mutex;
 
 use mirror::Mirror;
@@ -167,27 +167,29 @@ impl Git {
     /// Reads `cluster/`, the paths that its add-ons use, and what the links in those lead to.
     async fn read_tree(&self, revision: &str) -> Result<Tree> {
         let listing = self.listing(&self.earlier(revision).await?, &[]).await?;
-        let (mut tree, mut links, mut files) = (Tree::default(), Vec::new(), Vec::new());
+        let mut tree = Tree::default();
+        let mut links = Vec::new();
+        let mut files = Vec::new();
         for (facts, path) in listing.split('\0').filter_map(|line| line.split_once('\t')) {
             let [mode, kind, id, size] = facts.split_whitespace().collect::<Vec<_>>()[..] else { continue };
             match size.parse::<u64>() {
                 _ if kind != "blob" => {
-                    drop(tree.0.insert(path.to_owned(), Entry::Refused("it is a git submodule".to_owned())))
+                    drop(tree.0.insert(path.to_owned(), TreeEntry::Refused("it is a git submodule".to_owned())))
                 }
                 Ok(size) if mode == "120000" && size <= 4096 => links.push((path, id)),
                 Ok(size) if size <= MAX_FILE_BYTES => files.push((path, id, size)),
-                _ => drop(tree.0.insert(path.to_owned(), Entry::too_large())),
+                _ => drop(tree.0.insert(path.to_owned(), TreeEntry::too_large())),
             }
         }
         let targets = self.blobs(&links.iter().map(|(_, id)| *id).collect::<Vec<_>>()).await?;
         tree.0.extend(
-            links
-                .iter()
-                .zip(targets)
-                .map(|((path, _), target)| ((*path).to_owned(), Entry::Link(String::from_utf8_lossy(&target).into()))),
+            links.iter().zip(targets).map(|((path, _), target)| {
+                ((*path).to_owned(), TreeEntry::Link(String::from_utf8_lossy(&target).into()))
+            }),
         );
 
-        let (mut roots, mut bytes) = (BTreeSet::from([UsedPath::whole("cluster".to_owned())]), 0);
+        let mut roots = BTreeSet::from([UsedPath::whole("cluster".to_owned())]);
+        let mut bytes = 0;
         let mut known = 0;
         while roots.len() > known {
             known = roots.len();
@@ -198,7 +200,9 @@ impl Git {
                 return Err(Error::permanent(format!("the channel is larger than {} MiB", MAX_TREE_BYTES >> 20)));
             }
             let contents = self.blobs(&new.iter().map(|(_, id, _)| *id).collect::<Vec<_>>()).await?;
-            tree.0.extend(new.iter().zip(contents).map(|((path, ..), bytes)| ((*path).to_owned(), Entry::File(bytes))));
+            tree.0.extend(
+                new.iter().zip(contents).map(|((path, ..), bytes)| ((*path).to_owned(), TreeEntry::File(bytes))),
+            );
 
             let linked = links.iter().map(|(path, _)| *path).filter(|path| is_used(path));
             let mut targets: Vec<_> = linked.filter_map(|path| tree.resolve(path).ok()).map(UsedPath::whole).collect();
@@ -258,7 +262,8 @@ impl ConfigSource for Git {
                 b"",
             )
             .await?;
-        let (mut stops, mut known) = (Vec::<Revision>::new(), self.milestones.lock().await);
+        let mut stops = Vec::<Revision>::new();
+        let mut known = self.milestones.lock().await;
         for (id, tree) in String::from_utf8_lossy(&log).lines().filter_map(|line| line.split_once(' ')) {
             if !known.contains_key(id) {
                 known.insert(id.to_owned(), self.milestone(id).await?);

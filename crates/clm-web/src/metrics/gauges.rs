@@ -67,8 +67,8 @@ impl Gauges {
         let soak = gauge("clm_stage_soak_remaining_seconds", "How much of a running soak is left.")?;
         let failing = gauge("clm_stage_gates_failing", "Whether a check of the stage's target fails.")?;
         for report in reports {
-            let (labels, waits_for) =
-                ([&report.stage, &report.track], |reason| report.proving.as_ref().filter(|wait| wait.reason == reason));
+            let labels = [&report.stage, &report.track];
+            let waits_for = |reason| report.proving.as_ref().filter(|wait| wait.reason == reason);
             let soak_end = waits_for(Reason::Soak).and_then(|wait: &Wait| wait.until).unwrap_or(self.now);
             let is_halted = report.proving.iter().chain(&report.admitting).any(|wait| wait.reason == Reason::Halt);
             halted.with_label_values(&labels).set(is_halted.into());

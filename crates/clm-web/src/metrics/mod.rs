@@ -5,7 +5,7 @@ mod gauges;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use clm_engine::status::{Attempt, Ending, MetricEvent, Observer, Phase, label};
+use clm_engine::status::{Ending, EvictionOutcome, MetricEvent, Observer, Phase, label};
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result, TextEncoder,
@@ -98,7 +98,9 @@ impl Metrics {
                 metrics.phase_seconds.with_label_values(&[label(phase)]);
             }
         }
-        for attempt in [Attempt::Accepted, Attempt::Gone, Attempt::Refused, Attempt::Failed] {
+        for attempt in
+            [EvictionOutcome::Accepted, EvictionOutcome::Gone, EvictionOutcome::Refused, EvictionOutcome::Failed]
+        {
             metrics.evictions.with_label_values(&[label(attempt)]);
         }
         Ok(metrics)
@@ -138,8 +140,8 @@ impl Observer for Metrics {
 impl Web {
     /// What a scrape gives.
     pub fn exposition(&self) -> Result<String> {
-        let (snapshot, gauges) =
-            (self.controller.status.borrow().clone(), Gauges { registry: Registry::new(), now: self.clock.now() });
+        let snapshot = self.controller.status.borrow().clone();
+        let gauges = Gauges { registry: Registry::new(), now: self.clock.now() };
         gauges.fleet(&snapshot)?;
         gauges.stages(&snapshot.stages)?;
         gauges.updates(&snapshot.clusters)?;

@@ -79,7 +79,8 @@ impl Checked {
             lines.push("| | Check | Finding | Remedy |\n|---|---|---|---|".to_owned());
         }
         for finding in &self.report.findings {
-            let (text, remedy) = (code(&finding.to_string()), code(&finding.remedy));
+            let text = code(&finding.to_string());
+            let remedy = code(&finding.remedy);
             lines.push(format!("| {} | {} | {text} | {remedy} |", word(finding), finding.check));
         }
         lines
@@ -93,8 +94,10 @@ fn code(text: &str) -> String {
 
 fn total(all: &[Checked]) -> String {
     let count = |level| all.iter().filter(|checked| checked.worst == Some(level)).count();
-    let (blocked, unknown) = (count(Level::Blocks), count(Level::Unknown));
-    let (clusters, passed) = (output::count(all.len(), "cluster"), all.len() - blocked - unknown);
+    let blocked = count(Level::Blocks);
+    let unknown = count(Level::Unknown);
+    let clusters = output::count(all.len(), "cluster");
+    let passed = all.len() - blocked - unknown;
     format!("{clusters}: {blocked} blocked, {unknown} not fully checked, {passed} with nothing that blocks.")
 }
 
@@ -128,7 +131,8 @@ async fn check(args: &Args, survey: &Survey, entry: &Entry, stop: &CancellationT
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let (stop, format) = (super::on_signal()?, args.plan.output);
+    let stop = super::on_signal()?;
+    let format = args.plan.output;
     let (survey, _) = stop.run_until_cancelled(args.plan.survey()).await.ok_or(anyhow!("interrupted"))??;
     survey.listing.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut entries = survey.select(&args.plan.cluster)?;

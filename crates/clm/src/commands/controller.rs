@@ -61,7 +61,8 @@ fn access(daemon: &Daemon, bound: SocketAddr) -> Result<Access> {
 }
 
 pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
-    let (shutdown, dry_run) = (super::on_signal()?, updates.dry_run);
+    let shutdown = super::on_signal()?;
+    let dry_run = updates.dry_run;
     let state_dir = if dry_run { inputs.state_dir(&daemon)? } else { inputs.settled_state_dir(&daemon)? };
     let wiring =
         inputs.wire(Some(&updates), if dry_run { Archive::Read(&state_dir) } else { Archive::Keep(&state_dir) })?;
@@ -72,8 +73,9 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     if let Some(source) = wiring.policy(daemon.rollout_policy.as_deref())? {
         source.policy().await?;
     }
-    let (metrics, control, listener) =
-        (super::metrics()?, ControlChannel::default(), super::listen(&daemon.listen).await?);
+    let metrics = super::metrics()?;
+    let control = ControlChannel::default();
+    let listener = super::listen(&daemon.listen).await?;
     let bound = listener.local_addr()?;
     let access = access(&daemon, bound)?;
     // No other pod could reach an address on loopback.
@@ -106,7 +108,9 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
 impl Process {
     async fn act(&self, fence: Fence) -> Result<()> {
         let mut parts = self.daemon.parts(&self.wiring, self.store.clone(), Clock::System).await?;
-        (parts.config.dry_run, parts.observer, parts.fence) = (self.dry_run, self.observer.clone(), fence);
+        parts.config.dry_run = self.dry_run;
+        parts.observer = self.observer.clone();
+        parts.fence = fence;
         Controller::new(parts, self.control.clone()).await?.run(self.shutdown.clone()).await;
         Ok(())
     }
@@ -115,7 +119,8 @@ impl Process {
     /// not lead must not pass for ready, or an upgrade would put it in the place of one that can.
     fn try_sources(&self) -> watch::Receiver<Option<Problem>> {
         let (sender, receiver) = watch::channel(Some(("channel", "it has yet to be fetched".to_owned())));
-        let (sources, registry) = (self.wiring.provisioner.sources.clone(), self.wiring.registry.clone());
+        let sources = self.wiring.provisioner.sources.clone();
+        let registry = self.wiring.registry.clone();
         let pause = self.daemon.interval.min(SOURCE_RETRY);
         let attempts = async move {
             loop {
@@ -140,7 +145,8 @@ impl Process {
     /// Each term starts from the stored state, and remembers nothing of the one before.
     async fn take_turns(&self, mut lease: Lease) -> Result<()> {
         let sources = self.try_sources();
-        let (mut last_problem, mut has_reached_it) = (None, false);
+        let mut last_problem = None;
+        let mut has_reached_it = false;
         self.control.await_lease(None);
         while !self.shutdown.is_cancelled() {
             let fence = Fence::default();

@@ -38,8 +38,9 @@ async fn confirm(ids: &[&str]) -> Result<()> {
 
 pub async fn run(args: Args) -> Result<()> {
     let survey = args.fleet.inputs.wire(Some(&args.fleet.updates), Archive::None)?.list().await?;
-    let (provisioner, mut entries, mut leaving) =
-        (&survey.wiring.provisioner, survey.select(&args.cluster)?, Vec::new());
+    let provisioner = &survey.wiring.provisioner;
+    let mut entries = survey.select(&args.cluster)?;
+    let mut leaving = Vec::new();
     entries.retain(|entry| {
         !args.cluster.is_empty()
             || entry.cluster.lifecycle() == Some(Lifecycle::DecommissionRequested) && !entry.cluster.is_blocked()
@@ -69,9 +70,12 @@ pub async fn run(args: Args) -> Result<()> {
         confirm(&leaving.iter().map(|(request, _)| request.cluster.id.as_str()).collect::<Vec<_>>()).await?;
     }
 
-    let (stop, mut results, mut failures) = (super::on_signal()?, Vec::new(), 0);
+    let stop = super::on_signal()?;
+    let mut results = Vec::new();
+    let mut failures = 0;
     for (request, inventory) in &leaving {
-        let (id, task) = (&request.cluster.id, Task::new(Clock::System, stop.clone(), Arc::new(())));
+        let id = &request.cluster.id;
+        let task = Task::new(Clock::System, stop.clone(), Arc::new(()));
         let result = if args.fleet.updates.dry_run {
             Ok("previewed")
         } else {

@@ -24,7 +24,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (stop, clock, metrics) = (super::on_signal()?, Clock::System, super::metrics()?);
+    let stop = super::on_signal()?;
+    let clock = Clock::System;
+    let metrics = super::metrics()?;
     let listener = super::listen(&args.listen).await?;
     let address = listener.local_addr()?;
     let demo = Demo::start(clock, metrics.clone()).await.map_err(|fault| anyhow!(fault))?;
@@ -48,7 +50,9 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// On a terminal, a live table. Otherwise a line whenever a cluster's state, target or lasting obstacle changes.
 async fn show(status: StatusWatch) -> Result<()> {
-    let (style, mut rows, mut told) = (ProgressStyle::with_template("{wide_msg}")?, BTreeMap::new(), BTreeMap::new());
+    let style = ProgressStyle::with_template("{wide_msg}")?;
+    let mut rows = BTreeMap::new();
+    let mut told = BTreeMap::new();
     loop {
         let snapshot = status.borrow().clone();
         for cluster in snapshot.clusters.iter().filter(|_| snapshot.ready) {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clm_core::registry::Entry;
 use clm_engine::ports::Error;
-use clm_engine::update::doctor::{Examination, Finding};
+use clm_engine::update::doctor::{Diagnosis, Examination};
 use console::style;
 use futures::{StreamExt, stream};
 
@@ -53,7 +53,7 @@ async fn examine(survey: &Survey, entry: &Entry, has_sources: bool) -> Examinati
 
 fn show(exam: &Examination) {
     output::print(style(&exam.subject).bold());
-    for Finding { check, ok, detail, advice, .. } in &exam.findings {
+    for Diagnosis { check, ok, detail, advice, .. } in &exam.findings {
         let mark = if *ok { style("ok  ").green() } else { style("FAIL").red() };
         output::print(format_args!("  {mark} {check}: {}", output::plain(detail)));
         advice.iter().for_each(|advice| output::print(format_args!("       fix: {advice}")));
@@ -61,8 +61,9 @@ fn show(exam: &Examination) {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (wiring, mut own, mut findings) =
-        (args.fleet.inputs.wire(None, Archive::None)?, Examination::of("clm"), Vec::new());
+    let wiring = args.fleet.inputs.wire(None, Archive::None)?;
+    let mut own = Examination::of("clm");
+    let mut findings = Vec::new();
     let mut report = |exam: Examination| {
         if args.output.format == Format::Text {
             show(&exam);
@@ -93,7 +94,7 @@ pub async fn run(args: Args) -> Result<()> {
             {
                 return Err(Error::permanent(format!("it may not {}", lacking.join(", "))));
             }
-            clm_engine::StateCell::open(store.clone()).await.map(|_| ((), format!("{} can be read", store.place())))
+            clm_engine::StateCell::open(store.clone()).await.map(|_| ((), format!("{} can be read", store.location())))
         };
         own.check("state", "check --state-dir, or --lease and the chart's Role for its Lease and ConfigMap", read)
             .await;

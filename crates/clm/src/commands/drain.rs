@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use clm_core::drain::{DrainStage, Forecast, Protections, Report};
+use clm_core::drain::{DrainReport, DrainStage, Forecast, Protections};
 use clm_engine::manual_drain::ManualDrain;
 use clm_engine::ports::ClusterApi;
 use clm_engine::{Clock, Task, manual_drain};
@@ -60,7 +60,8 @@ pub async fn run(args: Args) -> Result<()> {
     let task = Task::new(Clock::System, super::on_signal()?, Arc::new(()));
     super::on_hangup(task.cancel.clone())?;
     let api: Arc<dyn ClusterApi> = Arc::new(Session::for_user(args.kubeconfig.as_deref(), args.context.as_deref())?);
-    let (mut names, mut seen) = (args.nodes, BTreeSet::new());
+    let mut names = args.nodes;
+    let mut seen = BTreeSet::new();
     if let Some(selector) = &args.selector {
         ensure!(!selector.trim().is_empty(), "an empty --selector would drain every node");
         names = task
@@ -109,10 +110,10 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 /// With every blocker, each on a line.
-fn describe(report: &Report) -> String {
+fn describe(report: &DrainReport) -> String {
     let blockers: String =
         report.blockers.iter().map(|blocker| format!("\n  {}: {}", blocker.pod, blocker.explanation())).collect();
-    format!("{}{blockers}", Report { blockers: Vec::new(), ..report.clone() })
+    format!("{}{blockers}", DrainReport { blockers: Vec::new(), ..report.clone() })
 }
 
 fn show_forecasts(nodes: &[(String, Vec<Forecast>)], format: Format) -> Result<()> {

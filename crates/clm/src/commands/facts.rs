@@ -23,7 +23,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (survey, mut file) = (args.inputs.wire(None, Archive::None)?.survey().await?, FactsFile::default());
+    let survey = args.inputs.wire(None, Archive::None)?.survey().await?;
+    let mut file = FactsFile::default();
     for entry in survey.select(&args.clusters.names)? {
         let task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
         let facts = async { anyhow::Ok(survey.wiring.provisioner.facts(&task, &survey.request(entry).await?).await?) };

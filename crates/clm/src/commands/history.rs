@@ -54,8 +54,9 @@ fn spread(release: &Value, counts: &Value) -> String {
 
 fn releases(answer: &Value) -> Vec<String> {
     let line = |release: &Value| {
-        let (id, seen, spread) =
-            (short(&release["id"]), moment(&release["seen_at"]), spread(release, &release["clusters"]));
+        let id = short(&release["id"]);
+        let seen = moment(&release["seen_at"]);
+        let spread = spread(release, &release["clusters"]);
         let tracks: Vec<String> = list(&release["tracks"]).iter().map(text).collect();
         format!("{id}  {seen}  {:<8}  {spread:<30}  {}", tracks.join(","), title(release))
     };

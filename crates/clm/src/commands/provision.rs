@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use clm_core::cluster::Lifecycle;
 use clm_core::registry::{Entry, MAY_BE_CUT};
-use clm_engine::update::Report;
+use clm_engine::update::UpdateReport;
 use clm_engine::{Clock, Task};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -74,9 +74,12 @@ async fn provision_all(
     stored: &Stored,
     stop: &CancellationToken,
 ) -> Result<()> {
-    let (mut results, mut failures, mut unproved) = (Vec::new(), 0, BTreeSet::new());
+    let mut results = Vec::new();
+    let mut failures = 0;
+    let mut unproved = BTreeSet::new();
     for entry in entries.into_iter().take_while(|_| !stop.is_cancelled()) {
-        let (cluster, is_named) = (&entry.cluster, !args.cluster.is_empty());
+        let cluster = &entry.cluster;
+        let is_named = !args.cluster.is_empty();
         let is_leaving =
             matches!(cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
         let (outcome, detail) = match () {
@@ -151,14 +154,15 @@ async fn provision(
     stored: &Stored,
     stop: &CancellationToken,
 ) -> Result<String> {
-    let (provisioner, request) = (&survey.wiring.provisioner, survey.request(entry).await?);
+    let provisioner = &survey.wiring.provisioner;
+    let request = survey.request(entry).await?;
     check_halts(survey, entry, stored, &request.revision).await?;
     let task = Task::new(Clock::System, stop.clone(), Arc::new(()));
     if !args.without_state && provisioner.read_stamp(&task, &request).await?.is_some_and(|it| !stored.knows(&it)) {
         bail!(
             "a controller manages it, and may have halted this change, but its state is not in {}; give that \
              controller's --state-dir or --lease, or --without-state to go ahead regardless",
-            stored.state_cell.store().place()
+            stored.state_cell.store().location()
         );
     }
     if args.fleet.updates.dry_run {
@@ -173,7 +177,7 @@ async fn provision(
             tracing::error!("cannot clean up after the unfinished update: {halt}");
         }
     }
-    let Report { items, kept_pools, .. } = result?;
+    let UpdateReport { items, kept_pools, .. } = result?;
     kept_pools.iter().for_each(|pool| tracing::warn!("the registry no longer lists node pool {pool}; {MAY_BE_CUT}"));
     if let Some(writer) = survey.wiring.registry.writer() {
         for (key, value) in &items {

@@ -115,7 +115,9 @@ fn redraw(screen: &Term, lines: &[String]) -> Result<()> {
 
 /// A controller that stops answering is a line like any other, since it may only be starting again.
 async fn watch(server: &Server) -> Result<()> {
-    let (screen, mut before, mut status) = (Term::buffered_stdout(), Vec::new(), Ok(fetch(server).await?));
+    let screen = Term::buffered_stdout();
+    let mut before = Vec::new();
+    let mut status = Ok(fetch(server).await?);
     let is_live = screen.is_term() && server.output.format == Format::Text;
     loop {
         let now = match (status, server.output.format) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use clm_core::remnants::Record;
+use clm_core::remnants::DnsRecord;
 use clm_sim::aws::{Account, Refusal};
 use serde_json::json;
 
@@ -17,10 +17,10 @@ fn elements<'a>(text: &'a str, name: &str) -> Vec<&'a str> {
 }
 
 fn page(account: &Account, zone: &str, query: &Query) -> String {
-    let mut all: Vec<&Record> = account.records.iter().filter(|record| record.zone == zone).collect();
+    let mut all: Vec<&DnsRecord> = account.records.iter().filter(|record| record.zone == zone).collect();
     all.sort();
     all.retain(|record| (record.name.as_str(), record.kind.as_str()) >= (query.get("name"), query.get("type")));
-    let set = |record: &&Record| {
+    let set = |record: &&DnsRecord| {
         let values: Vec<_> = record.values.iter().map(|value| json!({"Value": value})).collect();
         let fields = json!({"Name": record.name, "Type": record.kind, "TTL": 300, "ResourceRecords": values});
         xml(&json!({"ResourceRecordSet": fields}), "ResourceRecord")
@@ -54,12 +54,12 @@ pub fn answer(account: &mut Account, request: &Parts, body: &[u8]) -> Result<Res
             if elements(&body, "Action").iter().any(|action| *action != "DELETE") {
                 return super::not_modelled("making records");
             }
-            let record = |set: &str| Record {
+            let record = |set: &str| DnsRecord {
                 zone: zone.to_owned(),
                 name: elements(set, "Name").concat(),
                 kind: elements(set, "Type").concat(),
                 values: elements(set, "Value").into_iter().map(str::to_owned).collect(),
-                ..Record::default()
+                ..DnsRecord::default()
             };
             account
                 .delete_records(&elements(&body, "ResourceRecordSet").into_iter().map(record).collect::<Vec<_>>())?;

@@ -1,7 +1,7 @@
 //! The requests of EC2 and of load balancing that a decommissioning makes.
 
 use clm_core::Strings;
-use clm_core::remnants::Kind;
+use clm_core::remnants::RemnantKind;
 use clm_sim::aws::{Account, Refusal, Sort};
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ pub fn ec2(account: &mut Account, query: &Query) -> Result<Value, Refusal> {
     let done = |()| json!({"return": true});
     match query.get("Action") {
         "DescribeSecurityGroups" => {
-            let all = account.things_of(Sort::Listed(Kind::SecurityGroup));
+            let all = account.things_of(Sort::Listed(RemnantKind::SecurityGroup));
             paged(
                 "securityGroupInfo",
                 query.page(all.map(|(id, it)| json!({"groupId": id, "tagSet": tag_set(&it.tags)}))),
@@ -74,10 +74,10 @@ pub fn balancing(account: &mut Account, query: &Query) -> Result<Value, Refusal>
     let id = ["LoadBalancerName", "LoadBalancerArn", "TargetGroupArn"].map(|key| query.get(key)).concat();
     match query.get("Action") {
         "DescribeLoadBalancers" if is_classic => {
-            list(Kind::ClassicBalancer, "LoadBalancerDescriptions", "LoadBalancerName")
+            list(RemnantKind::ClassicBalancer, "LoadBalancerDescriptions", "LoadBalancerName")
         }
-        "DescribeLoadBalancers" => list(Kind::Balancer, "LoadBalancers", "LoadBalancerArn"),
-        "DescribeTargetGroups" => list(Kind::TargetGroup, "TargetGroups", "TargetGroupArn"),
+        "DescribeLoadBalancers" => list(RemnantKind::Balancer, "LoadBalancers", "LoadBalancerArn"),
+        "DescribeTargetGroups" => list(RemnantKind::TargetGroup, "TargetGroups", "TargetGroupArn"),
         "DescribeTags" => {
             let key = if is_classic { "LoadBalancerName" } else { "ResourceArn" };
             let describe = |id: &str| {

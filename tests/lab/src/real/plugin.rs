@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use axum::Json;
 use axum::extract::State;
-use clm_core::roll::machines::{Inventory, Machine as Listed, Replacement, VERSION_LABEL};
+use clm_core::roll::machines::{MachineList, PluginMachine as Listed, Replacement, VERSION_LABEL};
 use clm_external::protocol::{Answer, Command, PoolPart, Request, VERSION};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
@@ -86,10 +86,10 @@ impl Plugin {
         Ok(())
     }
 
-    async fn obey(&self, request: Request) -> Result<Option<Inventory>> {
+    async fn obey(&self, request: Request) -> Result<Option<MachineList>> {
         let id = request.machine.unwrap_or_default();
         match request.command {
-            Command::List => return Ok(Some(Inventory { replacement: self.replacement, machines: self.machines() })),
+            Command::List => return Ok(Some(MachineList { replacement: self.replacement, machines: self.machines() })),
             Command::Create if lock(&self.machines).contains_key(&id) => {}
             Command::Create | Command::Install => {
                 self.power_off(&id).await?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::editor::GroupEditor;
-use super::pool_machines::{Machine, PoolMachines, base};
+use super::pool_machines::{GroupMember, PoolMachines, base};
 use super::{Balancing, GroupChange, GroupMemory, Intent, Pool, Process, Progress, Timer};
 use crate::list_briefly;
 use crate::roll::queue::{DrainQueue, Margins, QueueMemory};
@@ -171,7 +171,7 @@ impl<'a> GroupPass<'a> {
 
     fn shortage(&self) -> String {
         let is_awaited =
-            |machine: &&Machine| !machine.is_ready() && (machine.instance.current || machine.node.is_none());
+            |machine: &&GroupMember| !machine.is_ready() && (machine.instance.current || machine.node.is_none());
         let unready = self.machines.all.iter().filter(is_awaited);
         let unfilled =
             self.editors.iter().filter(|editor| editor.unfilled() > 0).map(|GroupEditor { group, .. }| {
@@ -183,7 +183,7 @@ impl<'a> GroupPass<'a> {
                     None => format!("group {} has yet to launch an instance", group.name),
                 }
             });
-        let lacks = list_briefly(unfilled.chain(unready.map(Machine::lack)));
+        let lacks = list_briefly(unfilled.chain(unready.map(GroupMember::lack)));
         if lacks.is_empty() { "the groups are being adjusted".to_owned() } else { lacks }
     }
 
@@ -194,7 +194,7 @@ impl<'a> GroupPass<'a> {
             let returns = machine.is_draining() && !machine.is_bad && !self.queue.cordoned.contains(id.as_str());
             let is_serving = matches!(machine.instance.balancing, Balancing::Unused | Balancing::Healthy);
             let is_spared_by_shrink =
-                self.goal == Goal::Shrink && !machine.to_remove && !self.pool.context.verdict.reorders_shrink();
+                self.goal == Goal::Shrink && !machine.to_remove && !self.pool.context.assessment.reorders_shrink();
             if returns && !is_serving && !is_spared_by_shrink {
                 self.editors[machine.group].steps.push(GroupChange::Register { instance: id.clone() });
             }

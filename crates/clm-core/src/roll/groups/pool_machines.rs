@@ -9,10 +9,10 @@ use super::zones::HeldZones;
 use crate::marks;
 use crate::node::Node;
 use crate::roll::Goal;
-use crate::roll::queue::Entry;
+use crate::roll::queue::QueueEntry;
 
 #[derive(Debug, Clone)]
-pub struct Machine<'a> {
+pub struct GroupMember<'a> {
     /// The position of its group in the pool.
     pub group: usize,
     pub instance: &'a Instance,
@@ -25,7 +25,7 @@ pub struct Machine<'a> {
     has_working_node: bool,
 }
 
-impl Machine<'_> {
+impl GroupMember<'_> {
     pub fn is_draining(&self) -> bool {
         self.node.is_some_and(marks::is_draining)
     }
@@ -56,7 +56,7 @@ impl Machine<'_> {
 }
 
 pub struct PoolMachines<'a> {
-    pub all: Vec<Machine<'a>>,
+    pub all: Vec<GroupMember<'a>>,
     /// The configurations of the machines that have a Node.
     joined: BTreeSet<&'a str>,
 }
@@ -79,7 +79,14 @@ impl<'a> PoolMachines<'a> {
                     Goal::Remove => true,
                     Goal::Shrink | Goal::CleanUp => false,
                 };
-                Machine { group: at, instance, node, to_remove, is_bad, has_working_node: pool.context.runs_pods(node) }
+                GroupMember {
+                    group: at,
+                    instance,
+                    node,
+                    to_remove,
+                    is_bad,
+                    has_working_node: pool.context.runs_pods(node),
+                }
             }));
             if goal == Goal::Revert {
                 machines.give_back_surge(at, group);
@@ -102,8 +109,8 @@ impl<'a> PoolMachines<'a> {
     /// The rest of the surge is of the configuration that has failed, so it goes with the bad nodes.
     fn give_back_surge(&mut self, at: usize, group: &Group) {
         let extra = group.ledger.surge.saturating_sub(self.to_remove_in(at)) as usize;
-        let is_new = |machine: &&mut Machine| machine.group == at && machine.instance.current && !machine.to_remove;
-        let mut new: Vec<&mut Machine> = self.all.iter_mut().filter(is_new).collect();
+        let is_new = |machine: &&mut GroupMember| machine.group == at && machine.instance.current && !machine.to_remove;
+        let mut new: Vec<&mut GroupMember> = self.all.iter_mut().filter(is_new).collect();
         new.sort_by_key(|machine| (!machine.is_draining(), Reverse(machine.instance.launched), &machine.instance.id));
         new.into_iter().take(extra).for_each(|machine| machine.to_remove = true);
     }
@@ -113,7 +120,7 @@ impl<'a> PoolMachines<'a> {
         let context = pool.context;
         let spared = || self.all.iter().enumerate().filter(|(_, machine)| machine.group == group && !machine.to_remove);
         let choice = spared().min_by_key(|(_, machine)| {
-            let Machine { instance, node, .. } = machine;
+            let GroupMember { instance, node, .. } = machine;
             let in_zone = spared().filter(|(_, other)| other.instance.zone == instance.zone).count();
             let was_tried = node.is_some_and(|node| node.annotations.contains_key(marks::DRAIN_START));
             // No node makes room for a machine that may never boot.
@@ -126,9 +133,9 @@ impl<'a> PoolMachines<'a> {
                 !machine.is_bad,
                 !may_never_boot,
                 !(may_never_boot && is_spare),
-                !(instance.current && context.verdict.has_only_unproved_nodes),
+                !(instance.current && context.assessment.has_only_unproved_nodes),
                 !node.is_some_and(|node| {
-                    context.goal == Goal::Shrink && context.verdict.idle_nodes.contains(&node.name)
+                    context.goal == Goal::Shrink && context.assessment.idle_nodes.contains(&node.name)
                 }),
                 !machine.is_draining(),
                 is_base,
@@ -148,7 +155,7 @@ impl<'a> PoolMachines<'a> {
 
     /// For the drain queue. The newest configuration goes first, since that is an abandoned one if any is. Within it,
     /// an on-demand base does, which cannot repay the surge, and then the fullest zone.
-    pub fn entries(&self, groups: &[Group]) -> Vec<Entry<'a>> {
+    pub fn entries(&self, groups: &[Group]) -> Vec<QueueEntry<'a>> {
         let mut first_launches = BTreeMap::new();
         let mut available_by_zone = BTreeMap::new();
         for machine in &self.all {
@@ -157,8 +164,8 @@ impl<'a> PoolMachines<'a> {
             *first = (*launched).min(*first);
             *available_by_zone.entry(zone).or_insert(0) += u32::from(machine.is_available());
         }
-        let mut sorted: Vec<&Machine<'a>> = self.all.iter().collect();
-        sorted.sort_by_key(|Machine { instance, group, .. }| {
+        let mut sorted: Vec<&GroupMember<'a>> = self.all.iter().collect();
+        sorted.sort_by_key(|GroupMember { instance, group, .. }| {
             let is_base = groups[*group].needs_for_base(instance);
             (
                 Reverse(first_launches[&instance.configuration]),
@@ -167,7 +174,7 @@ impl<'a> PoolMachines<'a> {
                 &instance.id,
             )
         });
-        let entry = |machine: &Machine<'a>| Entry {
+        let entry = |machine: &GroupMember<'a>| QueueEntry {
             id: &machine.instance.id,
             zone: &machine.instance.zone,
             node: machine.node,
@@ -178,7 +185,7 @@ impl<'a> PoolMachines<'a> {
         sorted.into_iter().map(entry).collect()
     }
 
-    pub fn count(&self, test: impl Fn(&Machine<'a>) -> bool) -> u32 {
+    pub fn count(&self, test: impl Fn(&GroupMember<'a>) -> bool) -> u32 {
         self.all.iter().filter(|machine| test(machine)).count() as u32
     }
 
@@ -200,20 +207,20 @@ impl<'a> PoolMachines<'a> {
     }
 
     /// No machine of its configuration has a Node. A group launches such ones for the autoscaler too.
-    pub fn never_joined(&self, machine: &Machine) -> bool {
+    pub fn never_joined(&self, machine: &GroupMember) -> bool {
         !self.joined.contains(machine.instance.configuration.as_str())
     }
 
     /// A surge instance of a configuration that has never joined, in a pool whose other instances have.
-    pub fn is_failed_canary(&self, machine: &Machine, group: &Group) -> bool {
-        let alike = |other: &Machine| other.instance.configuration == machine.instance.configuration;
+    pub fn is_failed_canary(&self, machine: &GroupMember, group: &Group) -> bool {
+        let alike = |other: &GroupMember| other.instance.configuration == machine.instance.configuration;
         self.never_joined(machine)
             && self.count(|other| alike(other) && other.group == machine.group) <= group.ledger.surge
             && !self.joined.is_empty()
     }
 
     /// How many machines each of the group's zones has of those that pass `test`.
-    pub fn by_zone(&self, at: usize, group: &'a Group, test: impl Fn(&Machine<'a>) -> bool) -> Vec<(&'a str, u32)> {
+    pub fn by_zone(&self, at: usize, group: &'a Group, test: impl Fn(&GroupMember<'a>) -> bool) -> Vec<(&'a str, u32)> {
         let count =
             |zone: &str| self.count(|machine| machine.group == at && machine.instance.zone == zone && test(machine));
         group.zones.iter().map(|zone| (zone.as_str(), count(zone))).collect()

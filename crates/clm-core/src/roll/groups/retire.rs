@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::pass::GroupPass;
-use super::pool_machines::{Machine, base, short_zones};
+use super::pool_machines::{GroupMember, base, short_zones};
 use super::{Balancing, GroupChange, Process, Timer};
 use crate::roll::Goal;
 use crate::time;
@@ -31,7 +31,7 @@ impl GroupPass<'_> {
         !self.goal.replaces() || self.machines.ready_and_current() > 0 || self.may_risk_one()
     }
 
-    fn end_unjoined(&mut self, machine: &Machine) {
+    fn end_unjoined(&mut self, machine: &GroupMember) {
         let group = &self.pool.groups[machine.group];
         let context = self.pool.context;
         let has_failed = self.queue.memory.failed_machines.contains(&machine.instance.id);
@@ -50,7 +50,7 @@ impl GroupPass<'_> {
         }
     }
 
-    fn end_drained(&mut self, machine: &Machine) {
+    fn end_drained(&mut self, machine: &GroupMember) {
         // With no surge to repay, the group would only launch another bad one, which would attract pods.
         let group = &self.editors[machine.group].group;
         let is_spare = group.ledger.surge > 0 && !group.needs_for_base(machine.instance);
@@ -77,7 +77,7 @@ impl GroupPass<'_> {
         self.queue.waits.push(Wait::new(Reason::LoadBalancer, detail).until(time::after(since, timeout)));
     }
 
-    fn terminate(&mut self, machine: &Machine) {
+    fn terminate(&mut self, machine: &GroupMember) {
         let at = machine.group;
         let edited = &self.editors[at].group;
         let ended = (self.pool.groups[at].instances.len() - edited.instances.len()) as u32;
@@ -110,13 +110,13 @@ impl GroupPass<'_> {
         let width = self.width();
         let may_risk_one = self.may_risk_one();
         let Self { machines, pool, goal, margins, queue, .. } = self;
-        let has_room = |machine: &Machine, cordoned: &BTreeSet<&str>| {
+        let has_room = |machine: &GroupMember, cordoned: &BTreeSet<&str>| {
             if !goal.replaces() {
                 return true;
             }
             if machines.ready_and_current() == 0 {
                 // A machine that an earlier commit broke has used up the risk.
-                let all_work = machines.all.iter().all(Machine::runs_pods);
+                let all_work = machines.all.iter().all(GroupMember::runs_pods);
                 return may_risk_one && cordoned.is_empty() && (all_work || !machine.runs_pods());
             }
             let serving = |at: usize| machines.serving(at, cordoned);
@@ -131,8 +131,9 @@ impl GroupPass<'_> {
 
     /// Ends surge instances that never joined, since they hold no pods. One that takes requests is about to join.
     pub fn discard_unjoined(&mut self) {
-        let is_unused = |machine: &&Machine| machine.node.is_none() && machine.instance.balancing != Balancing::Healthy;
-        let mut unjoined: Vec<&Machine> = self.machines.all.iter().filter(is_unused).collect();
+        let is_unused =
+            |machine: &&GroupMember| machine.node.is_none() && machine.instance.balancing != Balancing::Healthy;
+        let mut unjoined: Vec<&GroupMember> = self.machines.all.iter().filter(is_unused).collect();
         unjoined.sort_by_key(|machine| Reverse(machine.instance.launched));
         for machine in unjoined {
             let is_surge =

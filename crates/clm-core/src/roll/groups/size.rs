@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::editor::GroupEditor;
 use super::pass::GroupPass;
-use super::pool_machines::{Machine, short_zones};
+use super::pool_machines::{GroupMember, short_zones};
 use super::{EveningOut, Process, Timer};
 use crate::roll::{Goal, HeldBack};
 use crate::time;
@@ -173,7 +173,7 @@ impl GroupPass<'_> {
     /// one: it has joined, or no machine has and this may be the wrong cluster.
     fn lacks_canary(&self) -> bool {
         let is_at_rest = self.editors.iter().all(|editor| editor.unfilled() == 0 && editor.steps.is_empty());
-        let is_empty = |machine: &Machine| machine.node.is_none() && self.pool.context.cluster.nodes_match;
+        let is_empty = |machine: &GroupMember| machine.node.is_none() && self.pool.context.cluster.nodes_match;
         is_at_rest
             && self.margins.surge > 0
             && self.machines.count(|machine| machine.instance.current || is_empty(machine)) == 0
@@ -182,8 +182,9 @@ impl GroupPass<'_> {
     /// Surge in groups whose remaining nodes are all blocked. It cannot move to another zone, so it is not counted.
     fn stranded(&self) -> u32 {
         let can_go = |at: usize| {
-            let blocked =
-                |machine: &Machine| machine.node.is_some_and(|node| self.queue.is_blocked(&machine.instance.id, node));
+            let blocked = |machine: &GroupMember| {
+                machine.node.is_some_and(|node| self.queue.is_blocked(&machine.instance.id, node))
+            };
             self.machines.count(|machine| machine.group == at && machine.to_remove && !blocked(machine))
         };
         let groups = self.editors.iter().enumerate();

@@ -8,7 +8,7 @@ use super::{Group, Pool};
 
 /// Why a zone should keep a machine. The greater counts for more.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Need {
+pub enum ZoneNeed {
     /// It had one before the roll, so a workload that is not running now may have a volume there.
     HadMachine,
     HasVolumes,
@@ -17,7 +17,7 @@ pub enum Need {
 #[derive(Debug, Default)]
 pub struct HeldZones {
     /// By the group's name, and then by zone.
-    needs: BTreeMap<String, BTreeMap<String, Need>>,
+    needs: BTreeMap<String, BTreeMap<String, ZoneNeed>>,
     /// How often each group has grown only to get back into a zone.
     attempts: BTreeMap<String, usize>,
 }
@@ -29,8 +29,8 @@ impl HeldZones {
             for instance in &group.instances {
                 let need = match pool.context.node(&instance.id) {
                     Some(node) if pool.context.is_bad(Some(node)) => continue,
-                    Some(node) if node.has_volumes => Need::HasVolumes,
-                    Some(_) if !instance.current => Need::HadMachine,
+                    Some(node) if node.has_volumes => ZoneNeed::HasVolumes,
+                    Some(_) if !instance.current => ZoneNeed::HadMachine,
                     _ => continue,
                 };
                 let known = needs.entry(instance.zone.clone()).or_insert(need);
@@ -40,7 +40,7 @@ impl HeldZones {
         }
     }
 
-    pub fn need(&self, group: &Group, zone: &str) -> Option<Need> {
+    pub fn need(&self, group: &Group, zone: &str) -> Option<ZoneNeed> {
         self.needs.get(&group.name)?.get(zone).copied()
     }
 
@@ -48,7 +48,7 @@ impl HeldZones {
     /// machines kept meanwhile, it comes to every zone in turn.
     pub fn is_returning(&self, group: &Group) -> bool {
         let with_volumes: Vec<&String> =
-            group.zones.iter().filter(|zone| self.need(group, zone) == Some(Need::HasVolumes)).collect();
+            group.zones.iter().filter(|zone| self.need(group, zone) == Some(ZoneNeed::HasVolumes)).collect();
         let is_empty = |zone: &&String| group.instances.iter().all(|instance| instance.zone != **zone);
         let is_launching = group.desired as usize > group.instances.len();
         let may_try = self.attempts.get(&group.name).copied().unwrap_or_default() + 1 < group.zones.len();

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::run::{Progress, Run};
+use super::run::{Run, RunProgress};
 use super::{HostAction, HostMemory, HostPool, HostReading, UNPROVED_VERSION, Upgrade, VERSION_LABEL, version_of};
 use crate::node::{Node, NodePatch};
-use crate::roll::queue::{DrainQueue, Entry, Margins, QueueMemory};
+use crate::roll::queue::{DrainQueue, Margins, QueueEntry, QueueMemory};
 use crate::roll::{Goal, NodeState, Outcome, PoolContext, PoolDecision};
 use crate::time::{self, Alarm};
 use crate::waiting::{Reason, Wait};
@@ -25,7 +25,7 @@ pub struct HostPass<'a> {
     running: usize,
 }
 
-fn is_new_and_ready(entry: &Entry) -> bool {
+fn is_new_and_ready(entry: &QueueEntry) -> bool {
     entry.is_ready && !entry.to_remove
 }
 
@@ -47,13 +47,13 @@ impl<'a> HostPass<'a> {
                 _ => false,
             };
             let is_ready = context.runs_pods(Some(node));
-            Entry { id, zone: node.zone(), node: Some(node), is_current, to_remove, is_ready }
+            QueueEntry { id, zone: node.zone(), node: Some(node), is_current, to_remove, is_ready }
         };
         let queue = DrainQueue::new(context, queue, Alarm::at(context.cluster.now), hosts.map(entry).collect());
         Self { context, pool, reading, memory, queue, actions: Vec::new(), running: 0 }
     }
 
-    fn hosts(&self) -> Vec<(Entry<'a>, &'a Node)> {
+    fn hosts(&self) -> Vec<(QueueEntry<'a>, &'a Node)> {
         self.queue.entries.iter().filter_map(|entry| Some((*entry, entry.node?))).collect()
     }
 
@@ -107,25 +107,25 @@ impl<'a> HostPass<'a> {
         // Of another version, or in a clean-up, a Pod that runs is seen to its end, and none is started.
         let is_wanted = self.context.goal.replaces() && upgrade.version == self.pool.version;
         match progress {
-            Progress::Waiting(wait) => self.queue.waits.push(wait),
-            Progress::NeedsPod | Progress::HasEarlierPod | Progress::Rebooted if !is_wanted => {
+            RunProgress::Waiting(wait) => self.queue.waits.push(wait),
+            RunProgress::NeedsPod | RunProgress::HasEarlierPod | RunProgress::Rebooted if !is_wanted => {
                 self.abandon(node, upgrade, None);
             }
-            Progress::NeedsPod => {
+            RunProgress::NeedsPod => {
                 self.actions.push(HostAction::CreatePod { node: node.name.clone(), upgrade: upgrade.clone() });
             }
-            Progress::HasEarlierPod => self.actions.extend(pod.cloned().map(HostAction::DeletePod)),
-            Progress::Rebooted if upgrade.run < MOST_RUNS => self.begin_run(node, upgrade.run + 1),
-            Progress::Rebooted => {
+            RunProgress::HasEarlierPod => self.actions.extend(pod.cloned().map(HostAction::DeletePod)),
+            RunProgress::Rebooted if upgrade.run < MOST_RUNS => self.begin_run(node, upgrade.run + 1),
+            RunProgress::Rebooted => {
                 let why =
                     format!("has rebooted in each of {MOST_RUNS} runs of its Pod, which must exit with 0 at last");
                 self.abandon(node, upgrade, Some(why));
             }
-            Progress::Failed(why) => self.abandon(node, upgrade, is_wanted.then_some(why)),
-            Progress::Succeeded if let Some(why) = self.wrong_kubelet(node).filter(|_| is_wanted) => {
+            RunProgress::Failed(why) => self.abandon(node, upgrade, is_wanted.then_some(why)),
+            RunProgress::Succeeded if let Some(why) = self.wrong_kubelet(node).filter(|_| is_wanted) => {
                 self.abandon(node, upgrade, Some(why));
             }
-            Progress::Succeeded => self.patch(node, |node| {
+            RunProgress::Succeeded => self.patch(node, |node| {
                 node.annotations.remove(marks::UPGRADE);
                 node.annotations.insert(UNPROVED_VERSION.to_owned(), upgrade.version.clone());
             }),
@@ -133,7 +133,7 @@ impl<'a> HostPass<'a> {
     }
 
     /// For a host that has no run under way.
-    fn advance(&mut self, entry: &Entry<'a>, node: &Node) {
+    fn advance(&mut self, entry: &QueueEntry<'a>, node: &Node) {
         let has_failed = !self.memory.failures.is_empty();
         if entry.to_remove && !has_failed {
             let is_another_at_risk = self.queue.risks_node() && self.running > 0;
@@ -153,7 +153,7 @@ impl<'a> HostPass<'a> {
     }
 
     /// A host that has failed its proof is emptied, and stays cordoned.
-    fn revert(&mut self, entry: &Entry<'a>, node: &Node) {
+    fn revert(&mut self, entry: &QueueEntry<'a>, node: &Node) {
         self.queue.follow_drain(entry.id, node);
         if marks::is_quarantined(node) {
             self.patch(node, |node| {
@@ -173,7 +173,7 @@ impl<'a> HostPass<'a> {
         let width = if has_broken_host { 0 } else { margins.widened(self.queue.count(is_new_and_ready)) };
         let down: BTreeSet<&str> = self.queue.entries.iter().filter(|it| !it.is_ready).map(|it| it.id).collect();
         // No Pod could run on a host that is down.
-        let has_room = |entry: &Entry, cordoned: &BTreeSet<&'a str>| {
+        let has_room = |entry: &QueueEntry, cordoned: &BTreeSet<&'a str>| {
             entry.is_ready && (down.union(cordoned).count() as u32) < margins.unavailable
         };
         self.queue.begin_drains(width, has_room);
@@ -258,7 +258,8 @@ impl<'a> HostPass<'a> {
             self.begin_drains();
         }
         self.delete_ended_pods();
-        let (outcome, hosts) = (self.outcome(), self.hosts());
+        let outcome = self.outcome();
+        let hosts = self.hosts();
         let mut decision = self.queue.finish(outcome, !self.actions.is_empty());
         for (view, (entry, node)) in decision.nodes.iter_mut().zip(hosts) {
             let is_returning = entry.is_draining() && !entry.to_remove && version_of(node).is_some();

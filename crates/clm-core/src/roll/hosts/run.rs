@@ -18,7 +18,7 @@ const HEARTBEATS: usize = 3;
 /// For a kubelet that has no Lease. Kubernetes notices a silent one in less.
 const SILENCE: Duration = Duration::from_secs(60);
 
-pub enum Progress {
+pub enum RunProgress {
     Waiting(Wait),
     /// The run has no Pod yet.
     NeedsPod,
@@ -53,12 +53,12 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     /// `lack` is the rest of a sentence that begins with the host.
-    fn wait(&self, since: Timestamp, limit: Duration, lack: &str, alarm: &mut Alarm) -> Progress {
+    fn wait(&self, since: Timestamp, limit: Duration, lack: &str, alarm: &mut Alarm) -> RunProgress {
         let deadline = time::after(since, limit);
         if alarm.reached(deadline) {
-            return Progress::Failed(format!("{lack}, after {}", time::show(limit)));
+            return RunProgress::Failed(format!("{lack}, after {}", time::show(limit)));
         }
-        Progress::Waiting(Wait::new(Reason::Replacement, format!("host {} {lack}", self.node.name)).until(deadline))
+        RunProgress::Waiting(Wait::new(Reason::Replacement, format!("host {} {lack}", self.node.name)).until(deadline))
     }
 
     fn has_stayed_up(&self, memory: &mut RunMemory, alarm: &mut Alarm) -> bool {
@@ -68,7 +68,7 @@ impl Run<'_> {
         memory.heartbeats.len() >= HEARTBEATS || signs.heartbeat.is_none() && alarm.elapsed(up_since, SILENCE)
     }
 
-    fn after_end(&self, pod: &UpgradePod, memory: &mut RunMemory, alarm: &mut Alarm) -> Progress {
+    fn after_end(&self, pod: &UpgradePod, memory: &mut RunMemory, alarm: &mut Alarm) -> RunProgress {
         let since = *memory.awaited_since.get_or_insert(alarm.now);
         if !self.node.is_ready() || memory.boot_id != self.node.boot_id {
             memory.boot_id.clone_from(&self.node.boot_id);
@@ -82,9 +82,9 @@ impl Run<'_> {
         }
         let unready = self.signs.map(|signs| list_briefly(&signs.unready_static_pods)).unwrap_or_default();
         match &pod.state {
-            PodState::Failed(_) if self.node.boot_id != self.upgrade.boot_id => Progress::Rebooted,
-            PodState::Failed(why) => Progress::Failed(format!("is not upgraded, since its Pod {why}")),
-            _ if unready.is_empty() => Progress::Succeeded,
+            PodState::Failed(_) if self.node.boot_id != self.upgrade.boot_id => RunProgress::Rebooted,
+            PodState::Failed(why) => RunProgress::Failed(format!("is not upgraded, since its Pod {why}")),
+            _ if unready.is_empty() => RunProgress::Succeeded,
             _ => {
                 let lack = format!("has static pods that are not Ready: {unready}");
                 self.wait(since, self.settings.join_timeout, &lack, alarm)
@@ -92,14 +92,14 @@ impl Run<'_> {
         }
     }
 
-    pub fn progress(&self, memory: &mut RunMemory, alarm: &mut Alarm) -> Progress {
+    pub fn progress(&self, memory: &mut RunMemory, alarm: &mut Alarm) -> RunProgress {
         let Self { upgrade, node, settings, .. } = self;
         if memory.run_id != upgrade.run_id() {
             *memory = RunMemory { run_id: upgrade.run_id(), ..RunMemory::default() };
         }
-        let Some(pod) = self.pod else { return Progress::NeedsPod };
+        let Some(pod) = self.pod else { return RunProgress::NeedsPod };
         if pod.run_id != memory.run_id && !pod.is_terminating {
-            return Progress::HasEarlierPod;
+            return RunProgress::HasEarlierPod;
         }
         if pod.run_id == memory.run_id && pod.has_ended() {
             return self.after_end(pod, memory, alarm);

@@ -1,7 +1,7 @@
 //! Whether the hardware that a plugin would wipe in place is the machine that `clm` takes it for. An address that is
 //! mistyped or swapped leads to another node, or to someone else's server.
 
-use super::{Machine, MachinePlanner, Replacement};
+use super::{MachinePlanner, PluginMachine, Replacement};
 use crate::node::Node;
 use crate::roll::{Goal, NodeIndex};
 
@@ -14,16 +14,18 @@ fn bytes(uuid: &str) -> Option<[u8; 16]> {
 }
 
 /// A BMC gives the bytes as they are printed, in SMBIOS's order, or in IPMI's, whichever its maker has chosen.
-fn is_same(machine: &Machine, node: &Node) -> Option<bool> {
-    let (given, printed) = (bytes(machine.uuid.as_deref()?)?, bytes(&node.system_uuid)?);
-    let (mut smbios, mut ipmi) = (printed, printed);
+fn is_same(machine: &PluginMachine, node: &Node) -> Option<bool> {
+    let given = bytes(machine.uuid.as_deref()?)?;
+    let printed = bytes(&node.system_uuid)?;
+    let mut smbios = printed;
+    let mut ipmi = printed;
     [0..4, 4..6, 6..8].into_iter().for_each(|field| smbios[field].reverse());
     ipmi.reverse();
     Some([printed, smbios, ipmi].contains(&given))
 }
 
 /// With its hardware, so that the consent does not pass to whatever the id leads to later.
-fn consent_word(machine: &Machine) -> String {
+fn consent_word(machine: &PluginMachine) -> String {
     match machine.uuid.as_deref().filter(|uuid| bytes(uuid).is_some()) {
         Some(uuid) => format!("{}={uuid}", machine.id),
         None => machine.id.clone(),
@@ -31,8 +33,9 @@ fn consent_word(machine: &Machine) -> String {
 }
 
 impl MachinePlanner {
-    fn objection(&self, machine: &Machine, nodes: &NodeIndex) -> Option<String> {
-        let (id, own) = (&machine.id, nodes.of(&machine.id));
+    fn objection(&self, machine: &PluginMachine, nodes: &NodeIndex) -> Option<String> {
+        let id = &machine.id;
+        let own = nodes.of(&machine.id);
         let fits = own.and_then(|node| is_same(machine, node));
         let matches: Vec<&Node> = nodes.all.iter().filter(|node| is_same(machine, node) == Some(true)).collect();
         if let ([other], false) = (&matches[..], fits == Some(true)) {
@@ -41,7 +44,7 @@ impl MachinePlanner {
                 other.name
             ));
         }
-        let is_alike = |other: &&Machine| other.uuid == machine.uuid;
+        let is_alike = |other: &&PluginMachine| other.uuid == machine.uuid;
         let is_distinct = machine.uuid.as_deref().and_then(bytes).is_some()
             && self.inventory.machines.iter().filter(is_alike).count() == 1;
         let doubt = match (own, fits) {
@@ -64,7 +67,7 @@ impl MachinePlanner {
 
     /// Why some of the machines that the roll would wipe or power off must not be. Then it touches none.
     pub fn objections(&self, nodes: &NodeIndex, goal: Goal) -> Vec<String> {
-        let is_due = |machine: &&Machine| match goal {
+        let is_due = |machine: &&PluginMachine| match goal {
             Goal::Remove => machine.running,
             _ => {
                 let node = nodes.of(&machine.id);
@@ -81,7 +84,7 @@ impl MachinePlanner {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Inventory, WantedPool};
+    use super::super::{MachineList, WantedPool};
     use super::*;
 
     const A: &str = "00112233-4455-6677-8899-aabbccddeeff";
@@ -89,13 +92,14 @@ mod tests {
 
     /// Of the machine `a`, beside the nodes `a` and `b`.
     fn objection(uuid: Option<&str>, version: Option<&str>, node_uuid: Option<&str>, consent: &str) -> String {
-        let (uuid, version) = (uuid.map(str::to_owned), version.map(str::to_owned));
-        let machine = Machine { id: "a".into(), pool: "p".into(), uuid, version, ..Machine::default() };
+        let uuid = uuid.map(str::to_owned);
+        let version = version.map(str::to_owned);
+        let machine = PluginMachine { id: "a".into(), pool: "p".into(), uuid, version, ..PluginMachine::default() };
         let node = |name: &str, uuid: &str| Node { name: name.into(), system_uuid: uuid.into(), ..Node::default() };
         let nodes: Vec<Node> = node_uuid.map(|uuid| node("a", uuid)).into_iter().chain([node("b", B)]).collect();
         let wanted =
             WantedPool { name: "p".into(), version: "2".into(), consent: consent.into(), ..Default::default() };
-        let inventory = Inventory { replacement: Replacement::InPlace, machines: vec![machine] };
+        let inventory = MachineList { replacement: Replacement::InPlace, machines: vec![machine] };
         MachinePlanner::new(wanted, inventory).objections(&NodeIndex::new(&nodes), Goal::Replace).concat()
     }
 

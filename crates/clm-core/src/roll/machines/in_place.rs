@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::pass::{MachinePass, has_booted, is_new_and_ready};
-use super::{Machine, PluginCall, VERSION_LABEL};
+use super::{PluginCall, PluginMachine, VERSION_LABEL};
 use crate::node::{Node, NodePatch};
 use crate::roll::HeldBack;
 use crate::roll::queue::Margins;
@@ -47,7 +47,7 @@ impl<'a> MachinePass<'a> {
     }
 
     /// A running machine that has no Node may be anything. It is wiped only if the plugin has installed it before.
-    fn install_spare(&mut self, machine: &Machine) {
+    fn install_spare(&mut self, machine: &PluginMachine) {
         let id = &machine.id;
         if machine.running {
             let is_ours = machine.version.is_some() && self.nodes_match;

@@ -31,7 +31,7 @@ pub enum Replacement {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Machine {
+pub struct PluginMachine {
     /// The last part of its Node's provider id, or the name of a Node that has none.
     pub id: String,
     pub pool: String,
@@ -47,9 +47,9 @@ pub struct Machine {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Inventory {
+pub struct MachineList {
     pub replacement: Replacement,
-    pub machines: Vec<Machine>,
+    pub machines: Vec<PluginMachine>,
 }
 
 /// One call of the plugin, with the id of its machine. Each can be repeated.
@@ -78,7 +78,7 @@ pub struct WantedPool {
 pub struct MachinePlanner {
     pub wanted: WantedPool,
     /// Of the whole cluster.
-    pub inventory: Inventory,
+    pub inventory: MachineList,
     /// Those of the last decision. They are made after all its patches.
     pub calls: Vec<PluginCall>,
     memory: MachineMemory,
@@ -97,7 +97,7 @@ struct MachineMemory {
 }
 
 impl MachinePlanner {
-    pub fn new(wanted: WantedPool, inventory: Inventory) -> Self {
+    pub fn new(wanted: WantedPool, inventory: MachineList) -> Self {
         Self { wanted, inventory, calls: Vec::new(), memory: MachineMemory::default(), queue: QueueMemory::default() }
     }
 
@@ -111,7 +111,7 @@ impl MachinePlanner {
 
 impl PoolPlanner for MachinePlanner {
     fn members(&self, nodes: &NodeIndex) -> Vec<PoolMember> {
-        let member = |machine: &Machine| PoolMember {
+        let member = |machine: &PluginMachine| PoolMember {
             id: machine.id.clone(),
             zone: machine.zone.clone(),
             is_old: self.inventory.version_of(machine, nodes.of(&machine.id)) != Some(&self.wanted.version),
@@ -168,8 +168,8 @@ fn plugin_pools(cluster: &Cluster) -> impl Iterator<Item = &NodePool> {
     cluster.node_pools.iter().filter(|pool| cluster.backend_of(pool) == PLUGIN)
 }
 
-impl Inventory {
-    pub fn machines_of<'a>(&'a self, pool: &'a str) -> impl Iterator<Item = &'a Machine> {
+impl MachineList {
+    pub fn machines_of<'a>(&'a self, pool: &'a str) -> impl Iterator<Item = &'a PluginMachine> {
         self.machines.iter().filter(move |machine| machine.pool == pool)
     }
 
@@ -188,7 +188,7 @@ impl Inventory {
     }
 
     /// In place, only the Node can tell that an installation has come to its end.
-    pub fn version_of<'a>(&self, machine: &'a Machine, node: Option<&'a Node>) -> Option<&'a str> {
+    pub fn version_of<'a>(&self, machine: &'a PluginMachine, node: Option<&'a Node>) -> Option<&'a str> {
         match self.replacement {
             Replacement::InPlace => node?.labels.get(VERSION_LABEL).map(String::as_str),
             Replacement::Surge => machine.version.as_deref(),
@@ -196,7 +196,7 @@ impl Inventory {
     }
 
     /// Whether it still has anything to lose. A machine of a rack stays listed once it is off.
-    pub fn is_alive(&self, machine: &Machine) -> bool {
+    pub fn is_alive(&self, machine: &PluginMachine) -> bool {
         machine.running || self.replacement == Replacement::Surge
     }
 
@@ -210,7 +210,7 @@ impl Inventory {
     /// The Nodes whose machines are in no pool. Those of the cluster's own cloud are left to its cloud controller.
     pub fn strays(&self, cluster: &Cluster, nodes: &[Node]) -> Vec<Node> {
         let index = NodeIndex::new(nodes);
-        let is_in_pool = |machine: &Machine| plugin_pools(cluster).any(|pool| pool.name == machine.pool);
+        let is_in_pool = |machine: &PluginMachine| plugin_pools(cluster).any(|pool| pool.name == machine.pool);
         let kept = self.machines.iter().filter(|machine| self.is_alive(machine) || is_in_pool(machine));
         let kept: BTreeSet<&String> = kept.filter_map(|machine| Some(&index.of(&machine.id)?.name)).collect();
         let is_in_cloud = |node: &Node| cluster.is_on_aws() && node.provider_id.starts_with("aws:");
@@ -226,7 +226,7 @@ impl Inventory {
     /// What a plugin must not get wrong, since a machine could be lost by it.
     pub fn check(&self) -> Result<(), String> {
         let mut seen = BTreeSet::new();
-        for Machine { id, pool, version, .. } in &self.machines {
+        for PluginMachine { id, pool, version, .. } in &self.machines {
             if id.is_empty() || pool.is_empty() {
                 return Err("a machine has no id, or no pool".to_owned());
             }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::{Inventory, Machine, MachineMemory, PluginCall, Replacement, WantedPool};
+use super::{MachineList, MachineMemory, PluginCall, PluginMachine, Replacement, WantedPool};
 use crate::node::Node;
-use crate::roll::queue::{DrainQueue, Entry, QueueMemory};
+use crate::roll::queue::{DrainQueue, QueueEntry, QueueMemory};
 use crate::roll::{Goal, NodeState, Outcome, PoolContext, PoolDecision};
 use crate::time::{self, Alarm};
 use crate::waiting::{Reason, Wait};
@@ -15,23 +15,23 @@ use crate::{list_briefly, marks};
 pub struct MachinePass<'a> {
     pub context: &'a PoolContext<'a>,
     pub wanted: &'a WantedPool,
-    pub inventory: &'a Inventory,
+    pub inventory: &'a MachineList,
     pub memory: &'a mut MachineMemory,
     /// A machine that has no Node here has none anywhere: these are the cluster's Nodes, or it is being created.
     pub nodes_match: bool,
     /// In the order of the queue's entries.
-    machines: Vec<&'a Machine>,
+    machines: Vec<&'a PluginMachine>,
     pub queue: DrainQueue<'a>,
     pub calls: Vec<PluginCall>,
 }
 
 /// Its node is Ready. Whether that runs pods is for the monitor to say, in its own time.
-pub fn has_booted(entry: &Entry) -> bool {
+pub fn has_booted(entry: &QueueEntry) -> bool {
     entry.node.is_some_and(Node::is_ready)
 }
 
 /// It shows that the version boots.
-pub fn is_new_and_ready(entry: &Entry) -> bool {
+pub fn is_new_and_ready(entry: &QueueEntry) -> bool {
     entry.is_ready && !entry.to_remove
 }
 
@@ -39,12 +39,12 @@ impl<'a> MachinePass<'a> {
     pub fn new(
         context: &'a PoolContext<'a>,
         wanted: &'a WantedPool,
-        inventory: &'a Inventory,
+        inventory: &'a MachineList,
         memory: &'a mut MachineMemory,
         queue: &'a mut QueueMemory,
     ) -> Self {
-        let version_of = |machine: &'a Machine| inventory.version_of(machine, context.node(&machine.id));
-        let mut machines: Vec<&Machine> = inventory.machines_of(&wanted.name).collect();
+        let version_of = |machine: &'a PluginMachine| inventory.version_of(machine, context.node(&machine.id));
+        let mut machines: Vec<&PluginMachine> = inventory.machines_of(&wanted.name).collect();
         if context.goal == Goal::Remove {
             machines.retain(|machine| inventory.is_alive(machine));
         }
@@ -53,7 +53,7 @@ impl<'a> MachinePass<'a> {
         machines.iter().for_each(|machine| *by_version.entry(version_of(machine)).or_insert(0) += 1);
         machines.sort_by_key(|machine| (by_version[&version_of(machine)], &machine.id));
 
-        let entry = |machine: &&'a Machine| {
+        let entry = |machine: &&'a PluginMachine| {
             let node = context.node(&machine.id);
             let is_current = version_of(machine) == Some(&wanted.version);
             let to_remove = match context.goal {
@@ -63,7 +63,7 @@ impl<'a> MachinePass<'a> {
                 Goal::Revert => context.is_bad(node),
                 goal => goal == Goal::Remove,
             };
-            Entry {
+            QueueEntry {
                 id: &machine.id,
                 zone: &machine.zone,
                 node,
@@ -72,7 +72,7 @@ impl<'a> MachinePass<'a> {
                 is_ready: context.runs_pods(node),
             }
         };
-        let mut entries: Vec<Entry> = machines.iter().map(entry).collect();
+        let mut entries: Vec<QueueEntry> = machines.iter().map(entry).collect();
         let mut alarm = Alarm::at(context.cluster.now);
         if context.goal.replaces() && inventory.replacement == Replacement::Surge {
             super::surge::pick_unwanted(&mut entries, wanted.size, context, queue, &mut alarm);
@@ -94,7 +94,7 @@ impl<'a> MachinePass<'a> {
         }
     }
 
-    pub fn members(&self) -> Vec<(&'a Machine, Entry<'a>)> {
+    pub fn members(&self) -> Vec<(&'a PluginMachine, QueueEntry<'a>)> {
         self.machines.iter().copied().zip(self.queue.entries.iter().copied()).collect()
     }
 
@@ -131,7 +131,7 @@ impl<'a> MachinePass<'a> {
     /// Cordons machines while fewer than `width` are, as long as `least` others stay available.
     pub fn offer_spare_nodes(&mut self, width: u32, least: u32) {
         let ready: BTreeSet<&str> = self.queue.entries.iter().filter(|it| it.is_ready).map(|it| it.id).collect();
-        let has_room = |entry: &Entry, cordoned: &BTreeSet<&'a str>| {
+        let has_room = |entry: &QueueEntry, cordoned: &BTreeSet<&'a str>| {
             !entry.is_ready || ready.difference(cordoned).count() as u32 > least
         };
         self.queue.begin_drains(width, has_room);

@@ -2,7 +2,7 @@
 
 use super::PluginCall;
 use super::pass::{MachinePass, has_booted, is_new_and_ready};
-use crate::roll::queue::{self, Entry, Margins, QueueMemory};
+use crate::roll::queue::{self, Margins, QueueEntry, QueueMemory};
 use crate::roll::{HeldBack, PoolContext};
 use crate::time::Alarm;
 
@@ -10,14 +10,14 @@ const NOT_JOINED: &str = "has not joined as a Ready node";
 
 /// Besides the old machines, those beyond the pool's size have to go, and so does one that fails where others boot.
 pub fn pick_unwanted(
-    entries: &mut [Entry],
+    entries: &mut [QueueEntry],
     size: u32,
     context: &PoolContext,
     memory: &mut QueueMemory,
     alarm: &mut Alarm,
 ) {
     let boots = entries.iter().any(is_new_and_ready);
-    let mut current: Vec<&mut Entry> = entries.iter_mut().filter(|entry| !entry.to_remove).collect();
+    let mut current: Vec<&mut QueueEntry> = entries.iter_mut().filter(|entry| !entry.to_remove).collect();
     current.sort_by_key(|entry| (entry.is_draining(), !entry.is_ready, entry.id));
     for (position, entry) in current.into_iter().enumerate() {
         let has_failed = boots && memory.note_readiness(entry.id, has_booted(entry), context.settings, alarm);
@@ -26,16 +26,17 @@ pub fn pick_unwanted(
 }
 
 /// The rest of the surge is of the version that has failed, so it goes with the bad nodes.
-pub fn give_back_surge(entries: &mut [Entry], size: u32) {
+pub fn give_back_surge(entries: &mut [QueueEntry], size: u32) {
     let extra = entries.iter().filter(|entry| !entry.to_remove).count().saturating_sub(size as usize);
-    let mut new: Vec<&mut Entry> = entries.iter_mut().filter(|entry| entry.is_current && !entry.to_remove).collect();
+    let mut new: Vec<&mut QueueEntry> =
+        entries.iter_mut().filter(|entry| entry.is_current && !entry.to_remove).collect();
     new.sort_by_key(|entry| (!entry.is_draining(), entry.is_ready));
     new.into_iter().take(extra).for_each(|entry| entry.to_remove = true);
 }
 
 impl MachinePass<'_> {
     /// Takes the machines that are being drained, or that have no Node, to their end.
-    fn retire(&mut self, may_go: impl Fn(&Entry) -> bool) {
+    fn retire(&mut self, may_go: impl Fn(&QueueEntry) -> bool) {
         for (machine, entry) in self.members().into_iter().filter(|(_, entry)| entry.to_remove && may_go(entry)) {
             let is_empty = match entry.node {
                 Some(node) => self.queue.follow_drain(entry.id, node),
@@ -63,7 +64,7 @@ impl MachinePass<'_> {
     }
 
     /// Deletes up to `count` of the machines that pass `test`, if they are known to have no Node.
-    fn delete_unjoined(&mut self, count: u32, test: impl Fn(&Entry) -> bool) {
+    fn delete_unjoined(&mut self, count: u32, test: impl Fn(&QueueEntry) -> bool) {
         if self.nodes_match {
             let unjoined = self.queue.entries.iter().filter(|entry| entry.node.is_none() && test(entry));
             self.calls.extend(unjoined.take(count as usize).map(|entry| PluginCall::Delete(entry.id.to_owned())));

@@ -15,7 +15,7 @@ use crate::pools::{Backend, PoolKind, listed, needs_existing_eks};
 use crate::roll::{Batch, OpenPool};
 use crate::update::UpdateContext;
 use crate::update::infrastructure::Infrastructure;
-use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
+use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
 use crate::update::upgrade_check::VersionChange;
 use crate::{TaskError, roll};
 
@@ -73,7 +73,7 @@ impl<'a> Backend<'a> for Adopted<'a> {
             let groups = self.account.read_groups(&self.group_names(&spec.pool.name).await?).await?;
             let instances = groups.iter().flat_map(|group| &group.instances);
             let old: Vec<String> = instances.clone().filter(|it| !it.current).map(|it| it.id.clone()).collect();
-            let roll = PoolPlan::new(&spec.pool.name, Verb::Roll, old.len(), instances.count());
+            let roll = PoolPlan::new(&spec.pool.name, PlanAction::Roll, old.len(), instances.count());
             plan.roll(roll.because(["their group would no longer launch them this way".to_owned()]), old);
         }
         Ok(())

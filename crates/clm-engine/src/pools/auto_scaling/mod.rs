@@ -20,7 +20,7 @@ use crate::task::gather;
 use crate::update::UpdateContext;
 use crate::update::context::Replacer;
 use crate::update::infrastructure::{Infrastructure, POOL_TAG, Prepared};
-use crate::update::plan::{PlanBuilder, PoolPlan, StackPreview, Verb};
+use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan, StackPreview};
 use crate::{TaskError, lock, roll};
 use groups::GroupMachines;
 
@@ -86,7 +86,7 @@ impl<'a> Backend<'a> for AutoScaling<'a> {
                 Some(preview) => {
                     preview_roll(name, &self.infrastructure.groups_of(&preview.stack).await?, preview, plan)
                 }
-                None => plan.pool(PoolPlan::new(name, Verb::Create, *min_size as usize, 0), Vec::new()),
+                None => plan.pool(PoolPlan::new(name, PlanAction::Create, *min_size as usize, 0), Vec::new()),
             }
         }
         Ok(())
@@ -255,7 +255,7 @@ fn preview_roll(name: &str, groups: &[Group], preview: StackPreview, plan: &mut 
     let excess: usize = groups.iter().filter_map(excess_of).sum();
     if excess > 0 {
         plan.pool(
-            PoolPlan::new(name, Verb::Shrink, excess, size).because(["max_size is lowered".to_owned()]),
+            PoolPlan::new(name, PlanAction::Shrink, excess, size).because(["max_size is lowered".to_owned()]),
             ids(false),
         );
     }
@@ -265,7 +265,7 @@ fn preview_roll(name: &str, groups: &[Group], preview: StackPreview, plan: &mut 
     let is_whole = !relaunches.is_empty() || !displaces.is_empty();
     let nodes = if is_whole { size } else { old }.min(size - excess);
     let earlier = (old > 0).then(|| format!("an earlier configuration launched {old} of them"));
-    let roll =
-        PoolPlan::new(name, Verb::Roll, nodes, size).because(relaunches.into_iter().chain(displaces).chain(earlier));
+    let roll = PoolPlan::new(name, PlanAction::Roll, nodes, size)
+        .because(relaunches.into_iter().chain(displaces).chain(earlier));
     plan.roll(PoolPlan { at_most, ..roll }, ids(!is_whole));
 }

@@ -24,7 +24,7 @@ use crate::roll::{Batch, Machines, OpenPool};
 use crate::status::MetricEvent;
 use crate::update::context::Replacer;
 use crate::update::infrastructure::Infrastructure;
-use crate::update::plan::{PlanBuilder, PoolPlan, Verb};
+use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
 use crate::update::{UpdateContext, manifests};
 
 /// On the objects that `clm` has applied for a pool. It deletes no others.
@@ -99,7 +99,7 @@ impl<'a> Backend<'a> for Karpenter<'a> {
             let machines = self.account.task.read(format!("read node pool {name}"), || instances.read()).await?;
             let old: Vec<String> = machines.iter().filter(|it| at_most || it.is_old).map(|it| it.id.clone()).collect();
             let reasons = if at_most { reasons } else { vec!["they have drifted".to_owned()] };
-            let roll = PoolPlan::new(&name, Verb::Roll, old.len(), machines.len()).because(reasons);
+            let roll = PoolPlan::new(&name, PlanAction::Roll, old.len(), machines.len()).because(reasons);
             plan.roll(PoolPlan { at_most, ..roll }, old);
         }
         Ok(())
@@ -179,7 +179,8 @@ impl<'a> Karpenter<'a> {
 
     /// From a class that is not Ready, nothing launches and nothing drifts, so the pool would pass for up to date.
     async fn await_ready(&self, instances: &Instances<'_>) -> Result<(), TaskError> {
-        let (task, what) = (self.account.task, format!("read node pool {}", instances.pool));
+        let task = self.account.task;
+        let what = format!("read node pool {}", instances.pool);
         let look = || async { Ok(task.read(&what, || instances.lack()).await?.map_or(Ok(()), Err)) };
         task.until(Reason::Replacement, READY_TIMEOUT, look).await
     }

@@ -99,7 +99,8 @@ impl AddonRenderer<'_> {
             let objects = read_output(&output.first, file, input.namespace, definitions)?;
             Ok::<_, TaskError>((output, objects))
         };
-        let (real, values) = (render(input).await, taint::with_stand_ins(task, input.values));
+        let real = render(input).await;
+        let values = taint::with_stand_ins(task, input.values);
         if values == *input.values {
             return real.map(|(output, objects)| (output, objects, Vec::new()));
         }
@@ -164,9 +165,12 @@ impl AddonRenderer<'_> {
         kubernetes_version: &str,
         definitions: Vec<Manifest>,
     ) -> Result<Addon, TaskError> {
-        let (task, name, file) = (self.secrets.task, opened.spec.name.as_str(), &opened.spec.file);
+        let task = self.secrets.task;
+        let name = opened.spec.name.as_str();
+        let file = &opened.spec.file;
         let HelmRelease { chart, namespace, skip_hooks, .. } = release;
-        let (values, api_versions) = (values_of(release)?, api_versions(&definitions));
+        let values = values_of(release)?;
+        let api_versions = api_versions(&definitions);
         let source = digest([chart.digest(), values.to_string(), namespace.clone(), skip_hooks.join(",")]);
         let minor_version = kubernetes_version.split('.').take(2);
         let mut addon =

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use clm_core::inventory::{self, Step};
+use clm_core::inventory::{self, AddonStep};
 use clm_core::manifest::Manifest;
 use clm_render::addons::hooks;
 use futures::stream::{FuturesUnordered, StreamExt};
@@ -62,21 +62,23 @@ impl Installer<'_> {
     }
 
     async fn install(&self, addon: &Addon, is_after_change: bool) -> Result<bool, TaskError> {
-        let (update, api, task) = (self.update, self.api, self.update.task);
+        let update = self.update;
+        let api = self.api;
+        let task = self.update.task;
         let timeout = addon.timeout.unwrap_or(update.input.settings(None)?.roll.health_timeout);
         let waiter = Waiter { task, api, addon: &addon.name, timeout };
         let step = update.step_of(addon).await;
         // It has run if the add-on is done, and would run again each time that it is made.
-        let is_due = |object: &&Manifest| step != Step::Done || !object.deletes_itself();
+        let is_due = |object: &&Manifest| step != AddonStep::Done || !object.deletes_itself();
         let objects: Vec<&Manifest> = addon.objects.iter().filter(is_due).collect();
 
         let mut has_changed =
             manifests::ensure_namespace(task, api, addon.bundle.namespace.as_deref(), &objects).await?;
-        if step == Step::Begun && !addon.hooks("pre").is_empty() {
+        if step == AddonStep::Begun && !addon.hooks("pre").is_empty() {
             let first: Vec<_> = objects.iter().copied().filter(|it| it.is_namespace() || it.is_definition()).collect();
             manifests::apply(task, api, &first, self.definitions).await?;
             self.run_hooks(waiter, &addon.hooks("pre")).await?;
-            update.note_step(addon, Step::Prepared).await?;
+            update.note_step(addon, AddonStep::Prepared).await?;
             has_changed = true;
         }
         let known = if has_changed || is_after_change { &[] } else { self.compared };
@@ -84,7 +86,7 @@ impl Installer<'_> {
         let has_new_custom = compared.iter().any(|it| it.is_change() && !it.object.is_built_in());
         has_changed |= manifests::apply_compared(task, api, compared, self.definitions).await?;
 
-        let is_left_to_later = self.is_before_nodes && (step == Step::Done || update.request.is_rollback);
+        let is_left_to_later = self.is_before_nodes && (step == AddonStep::Done || update.request.is_rollback);
         if is_left_to_later {
             return Ok(has_changed);
         }
@@ -94,9 +96,9 @@ impl Installer<'_> {
             }
             waiter.await_health(&objects).await?;
         }
-        if step != Step::Done {
+        if step != AddonStep::Done {
             self.run_hooks(waiter, &addon.hooks("post")).await?;
-            update.note_step(addon, Step::Done).await?;
+            update.note_step(addon, AddonStep::Done).await?;
             task.stepped();
         }
         Ok(has_changed)
@@ -109,7 +111,9 @@ impl Installer<'_> {
     /// One that fails holds back only those that come after it. True if any has changed the cluster.
     pub async fn install_all(&self, addons: &[&Addon]) -> Result<bool, TaskError> {
         let mut unfinished: BTreeSet<&str> = addons.iter().map(|addon| addon.name.as_str()).collect();
-        let (mut waiting, mut running, mut results) = (addons.to_vec(), FuturesUnordered::new(), Vec::new());
+        let mut waiting = addons.to_vec();
+        let mut running = FuturesUnordered::new();
+        let mut results = Vec::new();
         loop {
             let is_after_change = results.contains(&Ok(true));
             let is_free = |addon: &mut &Addon| addon.after.iter().all(|name| !unfinished.contains(name.as_str()));

@@ -60,7 +60,8 @@ impl Addon {
 
 /// The names of an add-on and of all that it comes after, at any remove.
 pub(super) fn with_predecessors<'a>(all: &'a [Addon], name: &'a str) -> Vec<&'a str> {
-    let (mut found, mut at) = (vec![name], 0);
+    let mut found = vec![name];
+    let mut at = 0;
     while let Some(name) = found.get(at).copied() {
         for earlier in all.iter().filter(|addon| addon.name == name).flat_map(|addon| &addon.after) {
             if !found.contains(&earlier.as_str()) {

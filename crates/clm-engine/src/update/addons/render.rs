@@ -14,7 +14,7 @@ use super::{Addon, Bundle};
 use crate::TaskError;
 use crate::ports::ClusterApi;
 use crate::task::gather;
-use crate::update::records::{self, Records};
+use crate::update::records::{self, InClusterRecords};
 use crate::update::secrets::Secrets;
 
 pub struct AddonRenderer<'a> {
@@ -57,7 +57,8 @@ impl Opened {
 impl AddonRenderer<'_> {
     /// Also for an add-on that has not changed, since a plan or an error could show its secrets.
     async fn open(&self, spec: &AddonSpec) -> Result<Opened, TaskError> {
-        let (mut spec, mut has_secrets) = (spec.clone(), false);
+        let mut spec = spec.clone();
+        let mut has_secrets = false;
         let file_sets: Vec<&mut FileSet> = match &mut spec.source {
             Source::Helm(release) => release.values_files.iter_mut().chain([&mut release.chart.files]).collect(),
             Source::Kustomize(Overlay { files, .. }) | Source::Files(files) => vec![files],
@@ -67,7 +68,7 @@ impl AddonRenderer<'_> {
         }
         let stored = match self.api.zip(self.inventory.addon(&spec.name)) {
             Some((api, record)) => {
-                let records = Records { task: self.secrets.task, api, cluster: &self.cluster.id };
+                let records = InClusterRecords { task: self.secrets.task, api, cluster: &self.cluster.id };
                 let bundle = records.read_copy(&records::of_addon(&spec.name), &record.digest).await?;
                 bundle.map(|bundle| (bundle, record.digest.clone()))
             }
@@ -79,7 +80,9 @@ impl AddonRenderer<'_> {
     }
 
     fn read_files(&self, spec: &AddonSpec, files: &FileSet) -> Result<Vec<Manifest>, Fault> {
-        let (mut reader, mut objects, mut unused) = (yaml::Reader::default(), Vec::new(), Vec::new());
+        let mut reader = yaml::Reader::default();
+        let mut objects = Vec::new();
+        let mut unused = Vec::new();
         for (path, bytes) in files {
             let name = path.rsplit('/').next().unwrap_or_default().to_lowercase();
             if name.starts_with('.') || name.starts_with("readme") || name.starts_with("license") {

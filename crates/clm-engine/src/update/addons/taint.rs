@@ -38,7 +38,8 @@ fn collect_lines(value: &Value, is_wanted: bool, lines: &mut BTreeSet<String>) {
 /// The lines that only the real rendering has. If there is none with stand-ins, all its data may be secret. A plan
 /// never shows a Secret's own.
 pub fn secret_lines(real: &[Manifest], with_stand_ins: Option<&[Manifest]>) -> Vec<String> {
-    let (mut lines, mut harmless) = (BTreeSet::new(), BTreeSet::new());
+    let mut lines = BTreeSet::new();
+    let mut harmless = BTreeSet::new();
     for object in real.iter().filter(|object| !object.is_secret() && !object.is_definition()) {
         collect_lines(object.object(), with_stand_ins.is_some(), &mut lines);
     }

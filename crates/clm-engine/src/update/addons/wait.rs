@@ -76,7 +76,8 @@ impl Waiter<'_> {
 
     /// A Job's pods are gone before the Job is, so that a hook never runs twice at once.
     pub async fn delete_hook(&self, hook: &Manifest) -> Result<(), TaskError> {
-        let (key, task) = (hook.key(), self.task);
+        let key = hook.key();
+        let task = self.task;
         let read = || task.read(format!("read {hook}"), || self.api.live_object(hook.api_version(), &key));
         let Some(live) = read().await? else { return Ok(()) };
         let is_running = hook.kind() == "Job" && live.manifest.object()["status"]["active"].as_u64() > Some(0);

@@ -174,7 +174,8 @@ impl Infrastructure<'_> {
             let mut note = |hazard: String| hazards.push((change.logical_id.clone(), hazard));
             change.hazard(&spec.outline, purpose, populated).into_iter().for_each(&mut note);
             let Some((group, outline)) = group.zip(spec.outline.groups.get(&change.logical_id)) else { continue };
-            let (had, gets) = (group.market, outline.market.unwrap_or(group.market));
+            let had = group.market;
+            let gets = outline.market.unwrap_or(group.market);
             if had.on_demand_among(group.desired) != gets.on_demand_among(group.desired) {
                 note(format!(
                     "AWS would replace instances of {} without draining them, to change how many are on demand; \

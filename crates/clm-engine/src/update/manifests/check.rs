@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use clm_core::inventory::Step;
+use clm_core::inventory::AddonStep;
 use clm_core::list_briefly;
 use clm_core::manifest::{Deletion, Manifest};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -103,7 +103,8 @@ impl UpdateContext<'_> {
         contents: &Contents,
         objects: &[&'c Manifest],
     ) -> Result<Vec<Compared<'c>>, TaskError> {
-        let (task, api) = (self.task, self.ready_api().await?.as_ref());
+        let task = self.task;
+        let api = self.ready_api().await?.as_ref();
         let compared = compare(task, api, objects).await?;
         // A chart's namespace is yet to be made, and its hooks may make or delete what an object needs.
         let mut excused = Vec::new();
@@ -111,7 +112,7 @@ impl UpdateContext<'_> {
         let rejected: Vec<&Manifest> = compared.iter().filter(is_valid).map(|it| it.object).collect();
         for addon in contents.addons.iter().filter(|_| !rejected.is_empty()) {
             let namespace = missing_namespace(task, api, addon.bundle.namespace.as_deref(), &[]).await?;
-            let has_hooks = self.step_of(addon).await == Step::Begun && !addon.hooks("pre").is_empty();
+            let has_hooks = self.step_of(addon).await == AddonStep::Begun && !addon.hooks("pre").is_empty();
             let is_in_it =
                 |object: &Manifest| namespace.as_ref().is_some_and(|it| object.namespace() == Some(it.name()));
             excused.extend(
@@ -142,7 +143,8 @@ impl UpdateContext<'_> {
         for deletion in deletions.filter(|deletion| deletion.name.is_empty() || deletion.namespace.is_empty()) {
             task.read(format!("find what {} deletes", deletion.origin), || api.find(deletion)).await?;
         }
-        let (objects, mut seen) = (&contents.objects, BTreeSet::new());
+        let objects = &contents.objects;
+        let mut seen = BTreeSet::new();
         let kinds = objects.iter().filter(|object| seen.insert((object.api_version(), object.kind())));
         let kinds: Vec<_> =
             kinds.filter(|object| !contents.definitions.iter().any(|other| other.defines(object))).collect();

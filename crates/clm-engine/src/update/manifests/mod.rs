@@ -21,7 +21,8 @@ const DEFINITION_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
 /// By [`Manifest::rank`], and then as the channel has them. Of an object that stands twice, the last counts.
 pub fn in_order<'a>(task: &Task, all: impl IntoIterator<Item = &'a Manifest>) -> Vec<&'a Manifest> {
-    let (mut seen, mut objects) = (BTreeMap::new(), Vec::<&Manifest>::new());
+    let mut seen = BTreeMap::new();
+    let mut objects = Vec::<&Manifest>::new();
     for object in all {
         let at = *seen.entry(object.key()).or_insert(objects.len());
         match objects.get_mut(at) {

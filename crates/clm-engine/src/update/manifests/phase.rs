@@ -51,7 +51,8 @@ impl UpdateContext<'_> {
         if addons.is_empty() {
             return Ok(());
         }
-        let (task, api) = (self.task, self.ready_api().await?.as_ref());
+        let task = self.task;
+        let api = self.ready_api().await?.as_ref();
         task.checkpoint().await?;
         task.enter(Phase::Manifests);
         let mut objects: Vec<&Manifest> = contents.objects.iter().collect();
@@ -74,7 +75,8 @@ impl UpdateContext<'_> {
         contents: &'c Contents,
         checked: Option<Vec<Compared<'c>>>,
     ) -> Result<Vec<Compared<'c>>, TaskError> {
-        let (task, api) = (self.task, self.ready_api().await?.as_ref());
+        let task = self.task;
+        let api = self.ready_api().await?.as_ref();
         task.checkpoint().await?;
         task.enter(Phase::Manifests);
         let mut compared = match checked {
@@ -106,7 +108,9 @@ impl UpdateContext<'_> {
         contents: &Contents,
         compared: &[Compared<'_>],
     ) -> Result<Vec<DriftedObject>, TaskError> {
-        let (task, api, definitions) = (self.task, self.api().await?.as_ref(), &contents.definitions);
+        let task = self.task;
+        let api = self.api().await?.as_ref();
+        let definitions = &contents.definitions;
         let installer = Installer { update: self, api, definitions, compared, is_before_nodes: false };
         installer.install_all(&Vec::from_iter(&contents.addons)).await?;
         let last: Vec<&Manifest> = contents.components.iter().filter(|it| contents.needs_addon(it)).collect();
@@ -119,7 +123,8 @@ impl UpdateContext<'_> {
     /// For a roll that is blocked. It is done once, and true then. If it fails, their own turn will tell.
     pub(crate) async fn apply_manifests_ahead(&self) -> Result<bool, TaskError> {
         let Some(contents) = crate::lock(&self.manifests_ahead).take() else { return Ok(false) };
-        let (task, phase) = (self.task, self.task.progress.with(|progress| progress.phase));
+        let task = self.task;
+        let phase = self.task.progress.with(|progress| progress.phase);
         if task.wind_down.is_cancelled() {
             return Ok(false);
         }

@@ -6,11 +6,11 @@ mod report;
 mod stacks;
 
 use clm_core::Strings;
-use clm_core::eks::Change;
+use clm_core::eks::EksChange;
 use clm_core::manifest::Manifest;
 use clm_render::Rendering;
 
-pub use report::{Blockage, Loss, ObjectPlan, Plan, PoolPlan, Preview, StackPlan, Verb};
+pub use report::{Blockage, DataLoss, ObjectPlan, Plan, PlanAction, PoolPlan, Preview, StackPlan};
 pub(crate) use stacks::StackPreview;
 
 use super::UpdateContext;
@@ -65,7 +65,7 @@ impl<'a> PlanBuilder<'a> {
         if let Some(infrastructure) = update.infrastructure() {
             builder.main_stacks(infrastructure).await?;
             // With a registry file, a cluster can be `requested` there long after it was created.
-            let is_created = |it: &StackPlan| it.name == update.cluster().local_id && it.action == Verb::Create;
+            let is_created = |it: &StackPlan| it.name == update.cluster().local_id && it.action == PlanAction::Create;
             if update.is_new() || builder.plan.stacks.iter().any(is_created) {
                 builder.plan.has_no_api = match update.api().await {
                     Ok(api) => task.abortable(api.ping()).await?.is_err(),
@@ -103,8 +103,8 @@ impl<'a> PlanBuilder<'a> {
         self.plan.refusals.push(why);
     }
 
-    pub fn upgrades(&mut self, changes: &[Change]) {
-        self.plan.upgrades.extend(changes.iter().map(Change::to_string));
+    pub fn upgrades(&mut self, changes: &[EksChange]) {
+        self.plan.upgrades.extend(changes.iter().map(EksChange::to_string));
     }
 
     /// Those of the objects that would change.

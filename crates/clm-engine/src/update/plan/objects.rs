@@ -3,20 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use clm_core::difference;
-use clm_core::inventory::{Fate, Step};
+use clm_core::inventory::{AddonStep, Fate};
 use clm_core::manifest::{Deletion, Manifest};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Depth, ObjectPlan, PlanBuilder, Verb};
+use super::{Depth, ObjectPlan, PlanAction, PlanBuilder};
 use crate::TaskError;
 use crate::ports::{self, Difference, DryRun, Object};
 use crate::update::{manifests, prune};
 
 const READS_AT_ONCE: usize = 8;
 
-fn entry(object: &Manifest, action: Verb) -> ObjectPlan {
-    let (kind, namespace, name) =
-        (object.kind().to_owned(), object.namespace().map(str::to_owned), object.name().to_owned());
+fn entry(object: &Manifest, action: PlanAction) -> ObjectPlan {
+    let kind = object.kind().to_owned();
+    let namespace = object.namespace().map(str::to_owned);
+    let name = object.name().to_owned();
     ObjectPlan { kind, namespace, name, action, fields: Vec::new() }
 }
 
@@ -35,25 +36,27 @@ impl PlanBuilder<'_> {
 
     pub fn objects_of_new_cluster(&mut self) {
         let objects = self.all_objects();
-        let create = |object: &Manifest| ObjectPlan { fields: self.content_of(object), ..entry(object, Verb::Create) };
+        let create =
+            |object: &Manifest| ObjectPlan { fields: self.content_of(object), ..entry(object, PlanAction::Create) };
         self.plan.objects = manifests::in_order(self.update.task, &objects).into_iter().map(create).collect();
     }
 
     /// Adds the charts' missing namespaces, and takes out the Jobs that have had their turn. Notes the hooks that are due.
     async fn adjust_for_addons(&mut self, objects: &mut Vec<Manifest>) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.update.api().await?.as_ref());
+        let task = self.update.task;
+        let api = self.update.api().await?.as_ref();
         for addon in &self.contents.addons {
             let name = addon.bundle.namespace.as_deref();
             let missing = manifests::missing_namespace(task, api, name, &Vec::from_iter(objects.iter())).await?;
             objects.extend(missing);
             let step = self.update.step_of(addon).await;
-            if step == Step::Done {
+            if step == AddonStep::Done {
                 objects.retain(|object| !object.deletes_itself() || !addon.objects.contains(object));
                 continue;
             }
-            let before = if step == Step::Begun { addon.hooks("pre") } else { Vec::new() };
+            let before = if step == AddonStep::Begun { addon.hooks("pre") } else { Vec::new() };
             let hooks = [before, addon.hooks("post")].concat();
-            self.plan.objects.extend(hooks.into_iter().map(|hook| entry(hook, Verb::Run)));
+            self.plan.objects.extend(hooks.into_iter().map(|hook| entry(hook, PlanAction::Run)));
         }
         Ok(())
     }
@@ -61,7 +64,7 @@ impl PlanBuilder<'_> {
     pub async fn pruning(&mut self) -> Result<(), TaskError> {
         let departures = self.update.departures(self.contents).await?;
         for departure in departures.iter().filter(|departure| departure.fate == Fate::Delete) {
-            let deletion = departure.live.iter().map(|live| entry(live, Verb::Delete));
+            let deletion = departure.live.iter().map(|live| entry(live, PlanAction::Delete));
             let unlisted: Vec<_> = deletion.filter(|it| !self.plan.objects.contains(it)).collect();
             self.plan.objects.extend(unlisted);
         }
@@ -72,14 +75,15 @@ impl PlanBuilder<'_> {
     }
 
     async fn deletions(&mut self, deletions: &[Deletion]) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.update.api().await?);
+        let task = self.update.task;
+        let api = self.update.api().await?;
         for deletion in deletions {
             let found = task.read(format!("find what {} deletes", deletion.origin), || api.find(deletion)).await?;
             let plan = |Object { kind, namespace, name, .. }| ObjectPlan {
                 kind,
                 namespace,
                 name,
-                action: Verb::Delete,
+                action: PlanAction::Delete,
                 fields: Vec::new(),
             };
             self.plan.objects.extend(found.into_iter().flatten().map(plan));
@@ -116,7 +120,8 @@ impl PlanBuilder<'_> {
 
     /// The manifests come last, so a refusal would otherwise show only once the nodes are replaced.
     async fn check_rights(&mut self, object: &Manifest, resource: &str) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.update.api().await?);
+        let task = self.update.task;
+        let api = self.update.api().await?;
         for verb in ["get", "create", "patch"] {
             if !task.read("ask for clm's rights", || api.allows(verb, resource)).await? {
                 let advice = "grant that before this change";
@@ -130,7 +135,9 @@ impl PlanBuilder<'_> {
     }
 
     pub async fn objects(&mut self) -> Result<(), TaskError> {
-        let (task, api, mut objects) = (self.update.task, self.update.api().await?.as_ref(), self.all_objects());
+        let task = self.update.task;
+        let api = self.update.api().await?.as_ref();
+        let mut objects = self.all_objects();
         self.adjust_for_addons(&mut objects).await?;
         self.deletions(&self.rendering.deletions.pre_apply).await?;
         let all = manifests::in_order(task, &objects);
@@ -138,18 +145,18 @@ impl PlanBuilder<'_> {
             let is_there = |it: &ObjectPlan| {
                 it.namespace.as_deref().is_none_or(|ours| ours == object.namespace().unwrap_or("default"))
             };
-            let mut deleted = self.plan.objects.iter().filter(|it| it.action == Verb::Delete);
+            let mut deleted = self.plan.objects.iter().filter(|it| it.action == PlanAction::Delete);
             deleted.any(|it| it.kind == object.kind() && it.name == object.name() && is_there(it))
         };
         let action = |compared: &manifests::Compared| match compared.difference() {
-            _ if is_deleted(compared.object) => Some((Verb::Create, false)),
-            Some(Difference::Terminating) => Some((Verb::Create, false)),
+            _ if is_deleted(compared.object) => Some((PlanAction::Create, false)),
+            Some(Difference::Terminating) => Some((PlanAction::Create, false)),
             Some(Difference::None) => None,
-            Some(Difference::Absent) => Some((Verb::Create, true)),
+            Some(Difference::Absent) => Some((PlanAction::Create, true)),
             // Until its fields are ours, a dry run can fail for them.
-            Some(Difference::Foreign) => Some((Verb::TakeOver, false)),
-            Some(Difference::Obstructed) => Some((Verb::Update, false)),
-            Some(Difference::Changed) | None => Some((Verb::Update, true)),
+            Some(Difference::Foreign) => Some((PlanAction::TakeOver, false)),
+            Some(Difference::Obstructed) => Some((PlanAction::Update, false)),
+            Some(Difference::Changed) | None => Some((PlanAction::Update, true)),
         };
         let actions: Vec<_> = manifests::compare(task, api, &all).await?.iter().map(action).collect();
         let changing: Vec<_> =
@@ -163,7 +170,7 @@ impl PlanBuilder<'_> {
         for ((object, (action, must_pass)), dry_run) in changing.into_iter().zip(dry_runs) {
             let mut plan = entry(object, action);
             match dry_run {
-                Ok(Some(DryRun { before, after, rivals })) if action != Verb::Create => {
+                Ok(Some(DryRun { before, after, rivals })) if action != PlanAction::Create => {
                     plan.fields = difference::between(&before, &after, |text| task.mask(text));
                     if secretive.contains(&object.key()) {
                         plan.fields.iter_mut().for_each(difference::Field::hide_earlier_value);
@@ -176,10 +183,10 @@ impl PlanBuilder<'_> {
                 Err(_) => {
                     let definition = all.iter().find(|it| it.defines(object));
                     let is_new = |it: &Manifest| {
-                        self.plan.objects.iter().any(|new| new.action == Verb::Create && new.name == it.name())
+                        self.plan.objects.iter().any(|new| new.action == PlanAction::Create && new.name == it.name())
                     };
                     if definition.is_some_and(|it| is_new(it)) {
-                        plan.action = Verb::Create;
+                        plan.action = PlanAction::Create;
                     }
                     if let Some(definition) = definition {
                         self.check_rights(object, definition.name()).await?;
@@ -188,7 +195,7 @@ impl PlanBuilder<'_> {
                 }
                 _ => {}
             }
-            if plan.action == Verb::Create {
+            if plan.action == PlanAction::Create {
                 plan.fields = self.content_of(object);
             }
             self.plan.objects.push(plan);

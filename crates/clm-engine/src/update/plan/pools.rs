@@ -5,14 +5,14 @@ use clm_core::roll::NodeIndex;
 use clm_core::workload::Pod;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Blockage, Depth, Loss, Plan, PlanBuilder, PoolPlan, Verb};
+use super::{Blockage, DataLoss, Depth, Plan, PlanAction, PlanBuilder, PoolPlan};
 use crate::TaskError;
 use crate::ports::Pods;
 
 const READS_AT_ONCE: usize = 8;
 
 impl PoolPlan {
-    pub(crate) fn new(name: &str, action: Verb, nodes: usize, size: usize) -> Self {
+    pub(crate) fn new(name: &str, action: PlanAction, nodes: usize, size: usize) -> Self {
         Self { name: name.to_owned(), action, nodes, at_most: false, size, reasons: Vec::new() }
     }
 
@@ -84,7 +84,7 @@ impl Plan {
         for what in losses {
             match self.losses.iter_mut().find(|loss| loss.what == what) {
                 Some(loss) => loss.pods.push(pod.clone()),
-                None => self.losses.push(Loss { what, pods: vec![pod.clone()] }),
+                None => self.losses.push(DataLoss { what, pods: vec![pod.clone()] }),
             }
         }
         let Some(cause) = cause else { return };

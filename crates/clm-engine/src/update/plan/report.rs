@@ -9,7 +9,7 @@ use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verb {
+pub enum PlanAction {
     Create,
     Update,
     /// The fields of `kubectl apply` or Helm become `clm`'s.
@@ -29,7 +29,7 @@ pub struct Plan {
     pub objects: Vec<ObjectPlan>,
     pub pools: Vec<PoolPlan>,
     pub blockers: Vec<Blockage>,
-    pub losses: Vec<Loss>,
+    pub losses: Vec<DataLoss>,
     /// What a decommissioning would delete.
     pub deletions: Vec<String>,
     /// The objects that have left the channel, and would stay in the cluster.
@@ -45,7 +45,7 @@ pub struct Plan {
 #[derive(Debug, PartialEq, Serialize)]
 pub struct StackPlan {
     pub name: String,
-    pub action: Verb,
+    pub action: PlanAction,
     pub changes: Vec<Change>,
     /// Otherwise the changes come from the templates' text, and one that modifies a resource may replace it.
     pub from_change_set: bool,
@@ -56,14 +56,14 @@ pub struct ObjectPlan {
     pub kind: String,
     pub namespace: Option<String>,
     pub name: String,
-    pub action: Verb,
+    pub action: PlanAction,
     pub fields: Vec<Field>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct PoolPlan {
     pub name: String,
-    pub action: Verb,
+    pub action: PlanAction,
     /// How many would be made, replaced or removed.
     pub nodes: usize,
     /// It may be fewer.
@@ -85,7 +85,7 @@ pub struct Blockage {
 
 /// What the drains would lose for good.
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Loss {
+pub struct DataLoss {
     pub what: String,
     pub pods: Vec<String>,
 }
@@ -117,16 +117,18 @@ impl From<Plan> for Preview {
     fn from(plan: Plan) -> Self {
         let stacks = plan.stacks.iter().map(|it| format!("{} stack {}", crate::status::label(it.action), it.name));
         let pools = plan.pools.iter().filter_map(|PoolPlan { name, action, nodes, at_most, .. }| match action {
-            Verb::Roll => Some(format!("replace {}{nodes} nodes of pool {name}", if *at_most { "up to " } else { "" })),
-            Verb::Shrink => Some(format!("remove {nodes} nodes of pool {name}")),
-            Verb::Delete => Some(format!("remove node pool {name}")),
+            PlanAction::Roll => {
+                Some(format!("replace {}{nodes} nodes of pool {name}", if *at_most { "up to " } else { "" }))
+            }
+            PlanAction::Shrink => Some(format!("remove {nodes} nodes of pool {name}")),
+            PlanAction::Delete => Some(format!("remove node pool {name}")),
             _ => (*nodes > 0 && plan.stacks.is_empty()).then(|| format!("add {nodes} nodes to pool {name}")),
         });
         let objects = plan.objects.iter().filter(|_| !plan.has_no_api).map(|object| match object.action {
-            Verb::Create => format!("create {object}"),
-            Verb::Delete => format!("delete {} {}", object.kind, object.name),
-            Verb::Run => format!("run {object}"),
-            Verb::TakeOver => format!("take over {object}"),
+            PlanAction::Create => format!("create {object}"),
+            PlanAction::Delete => format!("delete {} {}", object.kind, object.name),
+            PlanAction::Run => format!("run {object}"),
+            PlanAction::TakeOver => format!("take over {object}"),
             _ => format!("apply {object}"),
         });
         let unborn = plan.has_no_api.then(|| format!("apply {} objects", plan.objects.len()));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use clm_core::stack::{Change, Condition, Contrast, INLINE_LIMIT, Purpose, Stack, StackSpec};
 use clm_render::PoolSpec;
 
-use super::{Depth, PlanBuilder, StackPlan, Verb};
+use super::{Depth, PlanAction, PlanBuilder, StackPlan};
 use crate::TaskError;
 use crate::ports::Code;
 use crate::update::infrastructure::{Infrastructure, check_owner};
@@ -34,7 +34,12 @@ impl PlanBuilder<'_> {
         for spec in rendering.cluster_stack.iter().chain(&rendering.extra_stacks) {
             self.stack(infrastructure, spec, Purpose::General, None).await?;
         }
-        if self.plan.stacks.iter().any(|it| it.name == self.update.cluster().local_id && it.action == Verb::Update) {
+        if self
+            .plan
+            .stacks
+            .iter()
+            .any(|it| it.name == self.update.cluster().local_id && it.action == PlanAction::Update)
+        {
             let note =
                 "the pools and objects are planned with the cluster stack's outputs as they are before its update";
             self.plan.notes.push(note.to_owned());
@@ -46,13 +51,13 @@ impl PlanBuilder<'_> {
         let deletions = &self.rendering.stack_deletions;
         for deletion in deletions.pre_apply.iter().chain(&deletions.post_apply) {
             if let Some(stack) = infrastructure.find_stack(&deletion.stack_name).await? {
-                self.add(&stack.name, Verb::Delete, Vec::new(), false);
+                self.add(&stack.name, PlanAction::Delete, Vec::new(), false);
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, name: &str, action: Verb, changes: Vec<Change>, from_change_set: bool) {
+    fn add(&mut self, name: &str, action: PlanAction, changes: Vec<Change>, from_change_set: bool) {
         self.plan.stacks.push(StackPlan { name: name.to_owned(), action, changes, from_change_set });
     }
 
@@ -100,7 +105,7 @@ impl PlanBuilder<'_> {
         let found = infrastructure.find_stack(&spec.name).await?;
         self.plan.refusals.extend(found.as_ref().and_then(|stack| check_owner(stack, &spec.tags).err()));
         let Some(stack) = found.filter(|stack| stack.condition() != Condition::NeverCreated) else {
-            self.add(&spec.name, Verb::Create, contrast("", &spec.body).changes, false);
+            self.add(&spec.name, PlanAction::Create, contrast("", &spec.body).changes, false);
             return Ok(None);
         };
         if stack.condition() == Condition::Broken {
@@ -124,7 +129,7 @@ impl PlanBuilder<'_> {
         if preview.contrast.relaunches.is_empty() && changes.iter().any(Change::relaunches) {
             preview.contrast.displaces.push("a value that the launch template refers to may have changed".to_owned());
         }
-        self.add(&spec.name, Verb::Update, changes, from_change_set);
+        self.add(&spec.name, PlanAction::Update, changes, from_change_set);
         Ok(Some(StackPreview { limits: risks.limits, ..preview }))
     }
 }

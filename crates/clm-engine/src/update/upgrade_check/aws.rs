@@ -41,7 +41,8 @@ impl Checker<'_> {
     }
 
     async fn lagging_groups(&self, eks: EksAccess<'_>, server: KubeVersion) -> Result<Vec<Finding>, TaskError> {
-        let (cluster, mut findings) = (self.update.cluster(), Vec::new());
+        let cluster = self.update.cluster();
+        let mut findings = Vec::new();
         for name in eks.node_group_names().await? {
             let mut pools = cluster.node_pools.iter().filter(|pool| cluster.backend_of(pool) == MANAGED);
             let is_pool = pools.any(|pool| node_groups::name_of(pool) == name);
@@ -67,7 +68,8 @@ impl Checker<'_> {
         let on_instances = nodes.iter().map(Node::machine_id).filter(|id| id.starts_with("i-"));
         let instances: Vec<String> = on_instances.map(str::to_owned).collect();
         let subnets = update.task.read("read the subnets", || account.cloud.subnets_of(&instances)).await;
-        let (surge, is_eks) = (update.input.settings(None)?.roll.max_surge, update.cluster().is_on_eks());
+        let surge = update.input.settings(None)?.roll.max_surge;
+        let is_eks = update.cluster().is_on_eks();
         let judge = |subnet| aws::addresses(&subnet, nodes, pods, surge, is_eks);
         self.note(
             Check::ADDRESSES,

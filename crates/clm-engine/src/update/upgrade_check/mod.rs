@@ -67,7 +67,9 @@ impl<'a> Checker<'a> {
     }
 
     async fn kube_proxy(&mut self, target: KubeVersion) -> Result<(), TaskError> {
-        let (task, api, key) = (self.update.task, self.api, key("apps", "DaemonSet", "kube-system", "kube-proxy"));
+        let task = self.update.task;
+        let api = self.api;
+        let key = key("apps", "DaemonSet", "kube-system", "kube-proxy");
         let read = task.read("read kube-proxy", || api.live_object("apps/v1", &key)).await;
         if let Some(Some(live)) = self.seen(&[Check::KUBE_PROXY_SKEW], "kube-proxy", read)? {
             let image = live.manifest.object()["spec"]["template"]["spec"]["containers"][0]["image"].as_str();
@@ -85,7 +87,8 @@ impl<'a> Checker<'a> {
 
     /// The server says of each deprecated API which version removes it.
     async fn removed_apis(&self, contents: &Contents, target: KubeVersion) -> Result<Vec<Finding>, TaskError> {
-        let (task, api) = (self.update.task, self.api);
+        let task = self.update.task;
+        let api = self.api;
         let hooks = contents.addons.iter().flat_map(|addon| &addon.bundle.hooks);
         let mut by_type = BTreeMap::<_, Vec<&Manifest>>::new();
         for object in contents.objects.iter().chain(hooks).filter(|object| object.is_built_in()) {
@@ -102,7 +105,8 @@ impl<'a> Checker<'a> {
             };
             for object in objects {
                 let name = object.namespace().map_or(String::new(), |it| format!("{it}/")) + object.name();
-                let (detail, remedy) = (format!("uses {api_version}, which {lack}"), &object.origin);
+                let detail = format!("uses {api_version}, which {lack}");
+                let remedy = &object.origin;
                 findings.push(Check::REMOVED_API.finds(kind, name, detail, format!("use a later version in {remedy}")));
             }
         }
@@ -120,7 +124,8 @@ impl<'a> Checker<'a> {
         target: KubeVersion,
         nodes: &[Node],
     ) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.api);
+        let task = self.update.task;
+        let api = self.api;
         self.findings.extend(versions::step(server, target));
         if self.keeps_versions(target.minor < server.minor) {
             return Ok(());
@@ -148,7 +153,8 @@ impl<'a> Checker<'a> {
     }
 
     async fn unmet_needs(&self, pods: &[PodSpec]) -> Result<Vec<Finding>, TaskError> {
-        let (task, api) = (self.update.task, self.api);
+        let task = self.update.task;
+        let api = self.api;
         let mut users = BTreeMap::<ObjectKey, Vec<_>>::new();
         for spec in pods.iter().filter(|spec| spec.would_move() && spec.pod.owner.is_some()) {
             for need in &spec.needs {
@@ -184,7 +190,8 @@ impl<'a> Checker<'a> {
     }
 
     async fn refusals(&self, pods: &[&PodSpec]) -> Result<Vec<Finding>, TaskError> {
-        let (task, api) = (self.update.task, self.api);
+        let task = self.update.task;
+        let api = self.api;
         if !pods.is_empty() && !task.read("ask for the rights", || api.allows("create", "pods")).await? {
             let error = ports::Error::permanent("a dry run needs the right to create pods");
             return Err(ports::Error { code: Code::Forbidden, ..error }.into());
@@ -194,7 +201,8 @@ impl<'a> Checker<'a> {
     }
 
     async fn restarts(&mut self, nodes: &[Node], pods: &[PodSpec]) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.api);
+        let task = self.update.task;
+        let api = self.api;
         let admission = task.read("read the webhooks and quotas", || api.admission()).await;
         let admission = self.seen(&[Check::RESTART], "webhooks and quotas", admission)?.unwrap_or_default();
         self.findings.extend(admission.findings(pods));
@@ -203,7 +211,8 @@ impl<'a> Checker<'a> {
         let unmet = self.seen(&[Check::RESTART], "the objects that pods need", unmet)?;
         self.findings.extend(unmet.into_iter().flatten());
 
-        let (dead, mut controllers) = (admission.dead_webhooks(pods), BTreeSet::new());
+        let dead = admission.dead_webhooks(pods);
+        let mut controllers = BTreeSet::new();
         let mut samples: Vec<&PodSpec> = pods.iter().filter(|spec| spec.would_move()).collect();
         samples.retain(|PodSpec { pod, .. }| {
             (pod.is_owned_by("ReplicaSet") || pod.is_owned_by("StatefulSet"))
@@ -223,7 +232,8 @@ impl<'a> Checker<'a> {
     }
 
     pub async fn workloads(&mut self, nodes: &[Node]) -> Result<(), TaskError> {
-        let (task, api) = (self.update.task, self.api);
+        let task = self.update.task;
+        let api = self.api;
         let pods = task.read("list the pods", || api.pod_specs()).await;
         let Some(pods) = self.seen(&[Check::BUDGET, Check::RESTART], "the workloads", pods)? else { return Ok(()) };
         let budgets = task.read("list the disruption budgets", || api.budgets(None)).await;

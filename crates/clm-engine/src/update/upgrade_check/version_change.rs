@@ -53,7 +53,8 @@ impl UpdateContext<'_> {
         cluster_stack: Option<&StackSpec>,
         contents: &Contents,
     ) -> Result<(), TaskError> {
-        let (server, nodes) = (self.server_version().await?, self.nodes().await?);
+        let server = self.server_version().await?;
+        let nodes = self.nodes().await?;
         let mut checker = Checker::new(self, self.api().await?.as_ref());
         if checker.keeps_versions(change.is_downgrade) {
             checker.findings.extend(versions::step(server, change.target));

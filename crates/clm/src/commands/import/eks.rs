@@ -22,7 +22,8 @@ fn pool_name(name: &str) -> String {
 
 /// A line for each pool, and a comment for each group that is left out.
 async fn pools(cloud: &dyn Cloud, cluster: &str) -> Result<Vec<String>> {
-    let (mut lines, mut taken) = (Vec::new(), BTreeSet::new());
+    let mut lines = Vec::new();
+    let mut taken = BTreeSet::new();
     for (pool, names) in self_managed_groups(cloud, cluster).await? {
         let line = format!("- {{name: {}, profile: {SELF_MANAGED}}}", quoted(&pool));
         if pool.is_empty() || pool != pool_name(&pool) {
@@ -55,7 +56,8 @@ fn environment_of(name: &str, cluster: &EksCluster) -> &'static str {
 }
 
 async fn entries_in(args: &Args, cloud: &dyn Cloud, place: &Cluster) -> Result<Vec<String>> {
-    let (Cluster { infrastructure_account: account, region, .. }, mut entries) = (place, Vec::new());
+    let Cluster { infrastructure_account: account, region, .. } = place;
+    let mut entries = Vec::new();
     for name in cloud.cluster_names().await? {
         let Some(cluster) = cloud.eks_cluster(&name).await? else { continue };
         if cluster.tags.contains_key(MAIN_STACK_TAG) {

@@ -42,7 +42,8 @@ pub fn entries(args: &Args) -> Result<Vec<String>> {
         ensure!(contexts.iter().any(|it| it.name == *name), "the kubeconfig has no context {name:?}{hint}");
     }
     contexts.retain(|context| args.context.is_empty() || args.context.contains(&context.name));
-    let (mut by_server, mut entries) = (BTreeMap::new(), Vec::new());
+    let mut by_server = BTreeMap::new();
+    let mut entries = Vec::new();
     for context in &contexts {
         let name = &context.name;
         let Some(server) = &context.server else {

@@ -35,8 +35,8 @@ fn part(planned: &Planned, room: usize) -> String {
 pub(super) fn comment(plans: &[Planned], policy: &str) -> String {
     let mut shown: Vec<&Planned> = plans.iter().filter(|planned| planned.outcome != Outcome::NoChanges).collect();
     shown.sort_by_key(|planned| planned.outcome != Outcome::Error);
-    let (mut text, room) =
-        (format!("### clm plan\n\n{}\n", total(plans)), (LONGEST_COMMENT / shown.len().max(1)).max(SHORTEST_PART));
+    let mut text = format!("### clm plan\n\n{}\n", total(plans));
+    let room = (LONGEST_COMMENT / shown.len().max(1)).max(SHORTEST_PART);
     if !policy.is_empty() {
         text += &format!("\nThe rollout policy changes:\n\n{}\n", fenced(policy.to_owned(), 2 * SHORTEST_PART));
     }

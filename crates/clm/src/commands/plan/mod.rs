@@ -77,7 +77,8 @@ struct Planned {
 impl Planned {
     fn unlisted(id: &ClusterId) -> Self {
         let notes = vec!["the registry no longer lists it, so it is left as it is and gets no more updates".to_owned()];
-        let (plan, registry_edits) = (Plan { notes, ..Plan::default() }, vec!["the whole record".to_owned()]);
+        let plan = Plan { notes, ..Plan::default() };
+        let registry_edits = vec!["the whole record".to_owned()];
         Self { id: id.clone(), revision: String::new(), outcome: Outcome::Changes, registry_edits, plan }
     }
 }
@@ -105,7 +106,8 @@ impl Args {
     /// A registry and a policy in the repository are read from the branch too.
     pub(super) async fn survey(&self) -> Result<(Survey, Edits)> {
         let FleetFlags { inputs, updates, daemon } = &self.fleet;
-        let (mut wiring, mut edits) = (inputs.wire(Some(updates), Archive::None)?, Edits::default());
+        let mut wiring = inputs.wire(Some(updates), Archive::None)?;
+        let mut edits = Edits::default();
         let is_repository = |source: &String| wiring.repository.as_ref().is_some_and(|(name, _)| name == source);
         let Some((_, branch)) = self.branches()?.into_iter().rfind(|(source, _)| is_repository(source)) else {
             return Ok((wiring.survey().await?, edits));
@@ -133,7 +135,9 @@ impl Args {
         registry_edits: Vec<String>,
         stop: &CancellationToken,
     ) -> Planned {
-        let (provisioner, cluster, mut revision) = (&survey.wiring.provisioner, &entry.cluster, String::new());
+        let provisioner = &survey.wiring.provisioner;
+        let cluster = &entry.cluster;
+        let mut revision = String::new();
         let mut task = Task::new(Clock::System, stop.clone(), Arc::new(()));
         task.is_quiet = true;
         let is_leaving =

@@ -4,7 +4,7 @@ use clm_core::difference::Field;
 use clm_core::list_briefly;
 use clm_core::stack::{Change, Effect};
 use clm_engine::status::label;
-use clm_engine::update::plan::{PoolPlan, Verb};
+use clm_engine::update::plan::{PlanAction, PoolPlan};
 use console::style;
 use similar::{ChangeTag, TextDiff};
 
@@ -16,12 +16,12 @@ const CONTEXT_LINES: usize = 2;
 #[derive(Default)]
 pub struct Outline(pub Vec<(char, String)>);
 
-fn sign(action: Verb) -> char {
+fn sign(action: PlanAction) -> char {
     match action {
-        Verb::Create => '+',
-        Verb::Delete | Verb::Shrink => '-',
-        Verb::Roll | Verb::Run => '!',
-        Verb::Update | Verb::TakeOver => '~',
+        PlanAction::Create => '+',
+        PlanAction::Delete | PlanAction::Shrink => '-',
+        PlanAction::Roll | PlanAction::Run => '!',
+        PlanAction::Update | PlanAction::TakeOver => '~',
     }
 }
 
@@ -32,9 +32,11 @@ impl Outline {
 
     fn pool(&mut self, PoolPlan { name, action, nodes, at_most, size, reasons }: &PoolPlan) {
         let what = match action {
-            Verb::Create => format!("gets {}", count(*nodes, "new node")),
-            Verb::Roll => format!("rolls {}{nodes} of {}", if *at_most { "up to " } else { "" }, count(*size, "node")),
-            Verb::Shrink => format!("loses {nodes} of {}", count(*size, "node")),
+            PlanAction::Create => format!("gets {}", count(*nodes, "new node")),
+            PlanAction::Roll => {
+                format!("rolls {}{nodes} of {}", if *at_most { "up to " } else { "" }, count(*size, "node"))
+            }
+            PlanAction::Shrink => format!("loses {nodes} of {}", count(*size, "node")),
             _ => format!("is removed, with {}", count(*nodes, "node")),
         };
         self.add(sign(*action), 0, format!("pool {name} {what}"));
@@ -104,7 +106,7 @@ impl Outline {
 
 /// One cluster's plan in a few words.
 pub fn gist(Planned { outcome, plan, registry_edits, .. }: &Planned) -> String {
-    let drained = plan.pools.iter().filter(|pool| pool.action != Verb::Create).map(|pool| pool.nodes).sum();
+    let drained = plan.pools.iter().filter(|pool| pool.action != PlanAction::Create).map(|pool| pool.nodes).sum();
     let replaced =
         plan.stacks.iter().flat_map(|stack| &stack.changes).filter(|it| it.effect == Effect::Replace).count();
     let parts = [
@@ -139,7 +141,8 @@ pub fn coloured(planned: &Planned) -> String {
         }
         .to_string()
     };
-    let (lines, id) = (Outline::of(planned).0.iter().map(line).collect::<String>(), plain(planned.id.as_str()));
+    let lines = Outline::of(planned).0.iter().map(line).collect::<String>();
+    let id = plain(planned.id.as_str());
     let at = if planned.revision.is_empty() { String::new() } else { format!(" at {:.12}", planned.revision) };
     format!("{}{at}: {}{lines}\n", style(id).bold(), gist(planned))
 }

@@ -6,7 +6,7 @@ mod sweep;
 use std::time::Duration;
 
 use clm_core::cluster::Lifecycle;
-use clm_core::remnants::{Claim, Owner};
+use clm_core::remnants::{Claim, OwnerNames};
 use clm_core::stack::{MAIN_STACK_TAG, Stack};
 use clm_core::{Strings, time};
 use futures::future::join_all;
@@ -30,7 +30,7 @@ impl Infrastructure<'_> {
     /// Whoever made them.
     async fn side_stacks(&self) -> Result<Vec<Stack>, TaskError> {
         let tag = self.owner_tag();
-        let owner = Owner::of(self.cluster());
+        let owner = OwnerNames::of(self.cluster());
         let mut all = self.all_stacks().await?;
         all.retain(|stack| {
             !stack.tags.contains_key(MAIN_STACK_TAG)
@@ -56,7 +56,7 @@ impl Infrastructure<'_> {
             .account
             .iter()
             .filter(|other| other.id != cluster.id && other.is_on_aws() && stays(other.lifecycle()));
-        match others.filter_map(|other| Some((other, Owner::clash(cluster, other)?))).next() {
+        match others.filter_map(|other| Some((other, OwnerNames::clash(cluster, other)?))).next() {
             Some((other, shared)) => {
                 Err(format!("nothing is deleted, since cluster {} has {shared} too", other.id).into())
             }

@@ -33,7 +33,9 @@ const STEPS: [(Step, &str, &str, IsMeant); 4] = [
 
 impl Infrastructure<'_> {
     async fn take_steps(&self, api: &dyn ClusterApi) -> Result<(), TaskError> {
-        let (task, stopped, mut results) = (self.task, &json!({"spec": {"replicas": 0}}), Vec::new());
+        let task = self.task;
+        let stopped = &json!({"spec": {"replicas": 0}});
+        let mut results = Vec::new();
         for (step, kind, selector, is_meant) in &STEPS {
             let how = &Deletion { kind: (*kind).to_owned(), selector: (*selector).to_owned(), ..Deletion::default() };
             let live = task.read(format!("list the {kind}"), || api.list(kind, selector)).await?.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clm_core::cluster::Platform;
 use clm_core::marks::KARPENTER_LABEL;
-use clm_core::remnants::{Claim, Kind, NAME_TAGS, Owner, Remnant};
+use clm_core::remnants::{Claim, NAME_TAGS, OwnerNames, Remnant, RemnantKind};
 use clm_core::waiting::Reason;
 use clm_core::{Strings, list_briefly};
 
@@ -46,14 +46,14 @@ impl fmt::Display for Leftover {
 }
 
 impl Infrastructure<'_> {
-    pub async fn owner(&self) -> Result<Owner, TaskError> {
-        let mut owner = Owner::of(self.cluster());
+    pub async fn owner(&self) -> Result<OwnerNames, TaskError> {
+        let mut owner = OwnerNames::of(self.cluster());
         owner.has_control_plane =
             self.cluster().platform() != Some(Platform::Eks) || self.find_control_plane().await?.is_some();
         Ok(owner)
     }
 
-    async fn resources(&self, kinds: &[Kind]) -> Result<Vec<Remnant>, TaskError> {
+    async fn resources(&self, kinds: &[RemnantKind]) -> Result<Vec<Remnant>, TaskError> {
         let owner = self.owner().await?;
         let mut found = Vec::new();
         for &kind in kinds {
@@ -65,7 +65,7 @@ impl Infrastructure<'_> {
     }
 
     async fn loose(&self, kind: Loose, selections: &[Strings]) -> Result<Vec<Leftover>, TaskError> {
-        let owner = Owner::of(self.cluster());
+        let owner = OwnerNames::of(self.cluster());
         let mut found = std::collections::BTreeMap::new();
         for tags in selections {
             let all = self.task.read("list volumes and network interfaces", || self.cloud.loose_things(kind, tags));
@@ -79,7 +79,7 @@ impl Infrastructure<'_> {
         let task = self.task;
         let found = match category {
             Category::Instances => {
-                let owner = Owner::of(self.cluster());
+                let owner = OwnerNames::of(self.cluster());
                 let machines = self
                     .own_machines()
                     .await?
@@ -95,16 +95,17 @@ impl Infrastructure<'_> {
                 return self.loose(Loose::Volume, &[self.owner_tag()]).await;
             }
             Category::Volumes => Vec::new(),
-            Category::Balancers => self.resources(&[Kind::ClassicBalancer, Kind::Balancer]).await?,
-            Category::TargetGroups => self.resources(&[Kind::TargetGroup]).await?,
-            Category::SecurityGroups => self.resources(&[Kind::SecurityGroup]).await?,
+            Category::Balancers => self.resources(&[RemnantKind::ClassicBalancer, RemnantKind::Balancer]).await?,
+            Category::TargetGroups => self.resources(&[RemnantKind::TargetGroup]).await?,
+            Category::SecurityGroups => self.resources(&[RemnantKind::SecurityGroup]).await?,
             Category::Rules => {
                 let rules = task.read("list the security groups' rules", || self.cloud.rules()).await?;
                 // After the rules, so that the group of each is known.
-                let groups = task.read("list the security groups", || self.cloud.tagged(Kind::SecurityGroup)).await?;
+                let groups =
+                    task.read("list the security groups", || self.cloud.tagged(RemnantKind::SecurityGroup)).await?;
                 self.owner().await?.rules(&groups, rules).into_iter().map(Remnant::Rule).collect()
             }
-            Category::Records => match Owner::of(self.cluster())
+            Category::Records => match OwnerNames::of(self.cluster())
                 .records(&task.read("list the DNS records", || self.cloud.records()).await?)
             {
                 (claimed, errors) if errors.is_empty() => claimed.into_iter().map(Remnant::Records).collect(),
