@@ -167,10 +167,11 @@ pub struct Freeze {
 /// One end of a freeze: a whole day, a local time, or an instant.
 pub fn boundary(text: &str, zone: &TimeZone, is_end: bool) -> Result<Timestamp, String> {
     let day = || {
-        text.parse::<Date>()
-            .ok()
-            .filter(|_| text.len() == 10)
-            .and_then(|day| if is_end { day.tomorrow().ok() } else { Some(day) })
+        if text.len() != 10 {
+            return None;
+        }
+        let day = text.parse::<Date>().ok()?;
+        if is_end { day.tomorrow().ok() } else { Some(day) }
     };
     let local = match day() {
         Some(day) => instant(zone, day.to_datetime(Time::midnight()), false),

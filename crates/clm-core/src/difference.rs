@@ -70,8 +70,12 @@ pub fn between(before: &Value, after: &Value, mask: impl Fn(&str) -> String) -> 
 pub fn of_new(manifest: &Manifest, mask: impl Fn(&str) -> String) -> Vec<Field> {
     let mut object = manifest.object().clone();
     let versions = object.pointer_mut("/spec/versions").and_then(Value::as_array_mut);
-    for version in versions.filter(|_| manifest.is_definition()).into_iter().flatten() {
-        version.as_object_mut().map(|version| version.remove("schema"));
+    if let Some(versions) = versions
+        && manifest.is_definition()
+    {
+        for version in versions {
+            version.as_object_mut().map(|version| version.remove("schema"));
+        }
     }
     let mut fields = between(&Value::Null, &object, mask);
     fields.retain(|it| !["apiVersion", "kind", "metadata.name", "metadata.namespace"].contains(&it.path.as_str()));

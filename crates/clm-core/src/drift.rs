@@ -83,7 +83,10 @@ impl DriftReport {
             0 => object.to_string(),
             more => format!("{object}; and {more} more"),
         });
-        let held = self.held.as_ref().filter(|_| self.drifted() > 0).map(|why| format!("no repair while {why}"));
+        let held = match &self.held {
+            Some(why) if self.drifted() > 0 => Some(format!("no repair while {why}")),
+            _ => None,
+        };
         let parts: Vec<String> = first.into_iter().chain(held).chain(self.error.clone()).collect();
         (!parts.is_empty()).then(|| parts.join("; "))
     }

@@ -141,7 +141,9 @@ impl Releases {
             if commits.contains(&later.commit) || later.parents.iter().any(|parent| commits.contains(parent)) {
                 commits.insert(&later.commit);
                 let has_edits = release.edits.is_empty() && !release.is_edit() || later.edited >= release.edited;
-                ids.extend(has_edits.then_some(later.id.as_str()));
+                if has_edits {
+                    ids.insert(later.id.as_str());
+                }
             }
         }
         ids

@@ -205,7 +205,9 @@ impl<'a> Marker<'a> {
             && self.node.labels.get(STATUS_LABEL).is_some_and(|status| status == "draining");
         for (mark, original) in [("status", None), ("status-ready", Some("ready"))] {
             let taken = self.node.labels.get(STATUS_LABEL).map(String::as_str) != original;
-            if let Some(set) = self.claim(mark, wanted.is_some(), taken).filter(|_| !is_theirs) {
+            if let Some(set) = self.claim(mark, wanted.is_some(), taken)
+                && !is_theirs
+            {
                 put(&mut self.node.labels, STATUS_LABEL, if set { wanted } else { original });
             }
         }

@@ -254,7 +254,9 @@ pub fn is_setting(key: &str) -> bool {
     ];
     let mut drain = DrainSettings::default();
     let (durations, switches) = drain.fields();
-    OF_ROLLS.contains(&key) || durations.iter().any(|it| it.0 == key) || switches.iter().any(|it| it.0 == key)
+    OF_ROLLS.contains(&key)
+        || durations.iter().any(|(name, _)| *name == key)
+        || switches.iter().any(|(name, _)| *name == key)
 }
 
 pub fn parse_switch(text: &str) -> Result<bool, String> {

@@ -44,7 +44,8 @@ impl Revision {
 
     /// The same revision, with the registry edits of another release.
     pub fn with_edits(&self, edited: Option<Timestamp>) -> Self {
-        Self { edited, name: self.name.clone().filter(|_| edited == self.edited), ..self.clone() }
+        let name = if edited == self.edited { self.name.clone() } else { None };
+        Self { edited, name, ..self.clone() }
     }
 
     /// As a shell takes it.

@@ -77,8 +77,21 @@ struct State {
 #[derive(Debug, Default)]
 pub struct Workloads {
     states: BTreeMap<String, State>,
-    /// The pods that may be detached, by UID. Each with the last failure to give it back.
-    detached: BTreeMap<String, (Pod, Option<Timestamp>)>,
+    /// The pods that may be detached, by UID.
+    detached: BTreeMap<String, DetachedPod>,
+}
+
+#[derive(Debug)]
+struct DetachedPod {
+    pod: Pod,
+    /// The last failure to give it back.
+    failed_at: Option<Timestamp>,
+}
+
+impl DetachedPod {
+    fn new(pod: &Pod) -> Self {
+        Self { pod: pod.clone(), failed_at: None }
+    }
 }
 
 /// The workloads during one run of the planner.
@@ -98,7 +111,7 @@ impl Workloads {
     pub fn observe<'a>(&'a mut self, input: &DrainInput<'a>) -> WorkloadPass<'a> {
         for pod in input.pods.values().copied().flatten().filter(|pod| pod.detached_from.is_some()) {
             if pod.is_alive() {
-                self.detached.entry(pod.uid.clone()).or_insert_with(|| (pod.clone(), None));
+                self.detached.entry(pod.uid.clone()).or_insert_with(|| DetachedPod::new(pod));
             } else {
                 self.detached.remove(&pod.uid);
             }
@@ -114,10 +127,9 @@ impl Workloads {
 
     /// The detached pods whose nodes are no longer being drained, and that are due to be given back.
     pub fn left_behind(&self, orders: &[DrainOrder], alarm: &mut Alarm) -> Vec<Pod> {
-        let abandoned =
-            self.detached.values().filter(|(pod, _)| orders.iter().all(|order| order.node.name != pod.node));
-        let due = abandoned.filter(|(_, failed)| failed.is_none_or(|at| alarm.elapsed(at, REATTACH_PAUSE)));
-        due.map(|(pod, _)| pod.clone()).collect()
+        let abandoned = self.detached.values().filter(|it| orders.iter().all(|order| order.node.name != it.pod.node));
+        let due = abandoned.filter(|it| it.failed_at.is_none_or(|at| alarm.elapsed(at, REATTACH_PAUSE)));
+        due.map(|it| it.pod.clone()).collect()
     }
 
     pub fn record(&mut self, action: &DrainAction, pod: &Pod, answer: &Answer, now: Timestamp) {
@@ -127,10 +139,10 @@ impl Workloads {
                 drop(self.detached.remove(&pod.uid))
             }
             DrainAction::Reattach(_) => {
-                self.detached.entry(pod.uid.clone()).or_insert((pod.clone(), None)).1 = Some(now)
+                self.detached.entry(pod.uid.clone()).or_insert_with(|| DetachedPod::new(pod)).failed_at = Some(now)
             }
             DrainAction::Detach(_) if matches!(answer, Answer::Accepted | Answer::Failed(_)) => {
-                self.detached.insert(pod.uid.clone(), (pod.clone(), None));
+                self.detached.insert(pod.uid.clone(), DetachedPod::new(pod));
             }
             _ => {}
         }
@@ -195,7 +207,10 @@ impl WorkloadPass<'_> {
         let order = pass.order;
         let is_hurried = order.hurry_at.is_some_and(|moment| pass.alarm.reached(moment));
         let is_lost_anyway = !pod.ready || order.node.readiness == Readiness::Unreachable || is_hurried;
-        let Some(name) = pod.workload().filter(|_| !is_lost_anyway) else { return Permission::Granted };
+        if is_lost_anyway {
+            return Permission::Granted;
+        }
+        let Some(name) = pod.workload() else { return Permission::Granted };
         let is_detached = pod.detached_from.is_some();
         let wants_surge = order.settings.surge || pod.wants_surge || is_detached;
         let is_deployment = name.kind == "Deployment";

@@ -101,15 +101,19 @@ impl EditLog {
                 before.insert(field.clone(), self.fields.get(field).cloned());
                 continue;
             }
+            if !field.ends_with("_size") {
+                continue;
+            }
             // No earlier release may undo a larger size.
             let size = |text: &String| text.parse::<i64>().ok();
-            let earlier = self.edits.iter_mut().filter_map(|edit| edit.before.get_mut(field)?.as_mut());
-            for earlier in earlier.filter(|_| field.ends_with("_size")) {
+            for earlier in self.edits.iter_mut().filter_map(|edit| edit.before.get_mut(field)?.as_mut()) {
                 *earlier = size(earlier).max(fields.get(field).and_then(size)).unwrap_or_default().to_string();
             }
         }
         self.fields = fields;
-        self.edits.extend((!before.is_empty()).then_some(Edit { at, before }));
+        if !before.is_empty() {
+            self.edits.push(Edit { at, before });
+        }
     }
 
     pub fn last_edit(&self) -> Option<Timestamp> {

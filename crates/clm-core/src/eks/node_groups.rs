@@ -99,7 +99,8 @@ impl NodeGroup {
             }
             next.version = Some(KubeVersion::of_minor(minor));
             let pinned = item(items, RELEASE_ITEM);
-            if let Some(release) = pinned.filter(|_| self.image == Image::Amazon)
+            if let Some(release) = pinned
+                && self.image == Image::Amazon
                 && !is_release_of(release, minor)
             {
                 return Err(format!(
@@ -108,7 +109,11 @@ impl NodeGroup {
                     kube_version::ITEM
                 ));
             }
-            next.release = pinned.map(str::to_owned).or(next.release.filter(|_| minor == self.version.minor));
+            if let Some(release) = pinned {
+                next.release = Some(release.to_owned());
+            } else if minor != self.version.minor {
+                next.release = None;
+            }
         }
         Ok((next != self.configuration()).then_some(next))
     }

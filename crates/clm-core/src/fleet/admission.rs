@@ -255,13 +255,18 @@ impl<'a> StagePass<'a> {
 
     /// An edit of other clusters is no reason to try a halted target again.
     fn halt_of_alike(&self, target: &Revision, offered: &Revision) -> Option<Wait> {
-        let halt = self.input.orders.halt(target).filter(|_| !self.state.is_proved())?;
+        let halt = self.input.orders.halt(target)?;
+        if self.state.is_proved() {
+            return None;
+        }
         let stands = match halt.origin {
             Origin::Automatic => !self.state.verification.failed.is_empty(),
             Origin::Operator => self.input.lineage.clearance(offered) != Clearance::Clear,
         };
         let is_same = target.tree == offered.tree && self.has_same_records(target.edited, offered.edited);
-        self.halt_of(target).filter(|_| is_same && stands)
+        // Asked in either case. Asking records any open question about the target.
+        let wait = self.halt_of(target);
+        if is_same && stands { wait } else { None }
     }
 
     /// Says how to go on, as soon as the head has a halted change.

@@ -53,9 +53,12 @@ impl StagePass<'_> {
         }
         let edited = self.counted.iter().filter(|member| self.is_edited(member, target));
         let (done, rest): (Vec<&Member>, Vec<&Member>) = edited.partition(|member| member.has(target));
+        if rest.is_empty() {
+            return Canary::Over;
+        }
         let mut well = done.iter().filter(|member| !self.state.verification.failed.contains(&member.cluster.id));
-        let Some(canary) = well.next().map(|member| member.cluster).filter(|_| !rest.is_empty()) else {
-            return if rest.is_empty() { Canary::Over } else { self.await_canary(&rest, target) };
+        let Some(canary) = well.next().map(|member| member.cluster) else {
+            return self.await_canary(&rest, target);
         };
         let run = GateRun { is_canary: true, last: true, ..self.gate_run(target, vec![canary.id.clone()]) };
         let result = self.input.gate_results.iter().find(|result| result.run == run);
@@ -67,7 +70,9 @@ impl StagePass<'_> {
             Some(GateResult { fault: Some(fault), started, finished, .. }) => {
                 self.state.verification.ill_since.get_or_insert(*started);
                 let next = time::after(*finished, self.stage.gate_interval);
-                plan.gate_runs.extend(alarm.reached(next).then_some(run));
+                if alarm.reached(next) {
+                    plan.gate_runs.push(run);
+                }
                 Wait::new(Reason::Gate, format!("a check fails: {fault}")).until(next)
             }
             _ => {

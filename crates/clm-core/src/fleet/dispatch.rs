@@ -144,12 +144,9 @@ impl<'a> Dispatcher<'a> {
         };
         let is_overridden =
             admissions.any(|order| order.verb != Verb::Approve && pass.is_alike(&order.revision, target));
-        if let Some(reached) = member
-            .next
-            .into_iter()
-            .chain(member.current)
-            .find(|it| head.route(it, target) == Route::Back)
-            .filter(|_| !is_overridden)
+        if let Some(reached) =
+            member.next.into_iter().chain(member.current).find(|it| head.route(it, target) == Route::Back)
+            && !is_overridden
         {
             return Err(Wait::new(
                 Reason::Milestone,
@@ -217,7 +214,7 @@ impl<'a> Dispatcher<'a> {
         let newer = head.filter(|head| target.is_none_or(|target| !is_same_here(head, target)));
         let desired = pending.or(newer).or(target).cloned();
         let calendar = self.calendar(member, pass, stage, pending, alarm);
-        let haltable = pending.filter(|_| action != Action::Decommission);
+        let haltable = if action == Action::Decommission { None } else { pending };
 
         let unadmitted = || {
             let nothing = Wait::new(Reason::Stage, "its stage has admitted nothing");
@@ -288,9 +285,10 @@ impl<'a> Dispatcher<'a> {
             let is_stop = |head: &super::Head| {
                 head.milestones.iter().any(|stop| stop.id == target.id) && head.route(target, to) != Route::Back
             };
-            match to.id == target.id {
-                true => member.hashes.at(to.edited) == member.hashes.at(target.edited),
-                false => member.head.is_ok_and(is_stop),
+            if to.id == target.id {
+                member.hashes.at(to.edited) == member.hashes.at(target.edited)
+            } else {
+                member.head.is_ok_and(is_stop)
             }
         };
         let (change, wait) = match (self.input.orders.overridden(leads_to, &pass.stage.name, now), gate) {

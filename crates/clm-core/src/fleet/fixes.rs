@@ -45,7 +45,10 @@ fn revert<'a>(input: &FleetInput<'a>, halt: &Order) -> Option<&'a Revision> {
 
 /// A halt in a state of format 1 covered no later revision. If one has gone all the way, the halt is history.
 fn successor<'a>(input: &FleetInput<'a>, halt: &Order) -> Option<&'a Revision> {
-    let stage = &input.policy.stages.last().filter(|_| halt.before.is_none())?.name;
+    if halt.before.is_some() {
+        return None;
+    }
+    let stage = &input.policy.stages.last()?.name;
     let mut proofs = input.stage_states.values().filter_map(|stage_states| stage_states.get(stage)?.proven());
     proofs.find(|proof| is_news(input, halt, proof) && input.lineage.follows(&halt.revision, proof) == Some(true))
 }

@@ -284,12 +284,19 @@ fn counts(cluster: &Cluster) -> bool {
     takes_updates(cluster) && cluster.lifecycle() != Some(Lifecycle::Requested)
 }
 
+/// The clusters of one stage and track.
+#[derive(Default)]
+struct Occupants {
+    /// Our members, by their position in the input.
+    positions: Vec<usize>,
+    /// The controllers of the others.
+    owners: BTreeSet<Option<usize>>,
+}
+
 pub fn plan(input: &FleetInput, now: Timestamp) -> FleetDecision {
     let mut plan = FleetDecision::default();
     let mut alarm = Alarm::at(now);
     let stages = &input.policy.stages;
-    // For each stage and track: our members, and the controllers of the others.
-    type Occupants = (Vec<usize>, BTreeSet<Option<usize>>);
     let mut places: BTreeMap<(usize, &str), Occupants> = BTreeMap::new();
     for (track, name) in
         input.stage_states.iter().flat_map(|(track, stage_states)| stage_states.keys().map(move |name| (track, name)))
@@ -301,14 +308,14 @@ pub fn plan(input: &FleetInput, now: Timestamp) -> FleetDecision {
     let mut dispatcher = dispatch::Dispatcher::new(input);
     for (at, member) in input.members.iter().enumerate() {
         match input.policy.stage_of(member.cluster) {
-            Some(stage) => places.entry((stage, member.track)).or_default().0.push(at),
+            Some(stage) => places.entry((stage, member.track)).or_default().positions.push(at),
             None => dispatcher.add_stray(at),
         }
     }
     for PeerCluster { cluster, track, peer } in
         input.peer_clusters.iter().filter(|peer_cluster| counts(peer_cluster.cluster))
     {
-        input.policy.stage_of(cluster).map(|stage| places.entry((stage, track)).or_default().1.insert(*peer));
+        input.policy.stage_of(cluster).map(|stage| places.entry((stage, track)).or_default().owners.insert(*peer));
     }
 
     // A registry that is cut off for a moment must not make their clusters cease to count.
@@ -319,14 +326,14 @@ pub fn plan(input: &FleetInput, now: Timestamp) -> FleetDecision {
             stages
                 .iter()
                 .position(|stage| stage.name == *name)
-                .map(|stage| places.entry((stage, track)).or_default().1.insert(Some(at)));
+                .map(|stage| places.entry((stage, track)).or_default().owners.insert(Some(at)));
         }
     }
 
     let mut upstream: Vec<StagePass> = Vec::new();
     for (at, stage) in stages.iter().enumerate() {
         let mut passes = Vec::new();
-        for ((_, track), (positions, owners)) in places.extract_if(.., |(stage, _), _| *stage == at) {
+        for ((_, track), Occupants { positions, owners }) in places.extract_if(.., |(stage, _), _| *stage == at) {
             let mut pass = StagePass::new(input, stage, track, positions, &owners);
             if !pass.advance(&upstream, &mut plan, &mut alarm) {
                 continue;

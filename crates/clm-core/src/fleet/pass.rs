@@ -114,7 +114,8 @@ impl<'a> StagePass<'a> {
 
     /// The same, once it is known.
     pub fn certain_halt_of(&self, revision: &Revision) -> Option<Wait> {
-        self.halt_of(revision).filter(|_| self.clearance(revision) != Clearance::Unknown)
+        let halt = self.halt_of(revision)?;
+        if self.clearance(revision) == Clearance::Unknown { None } else { Some(halt) }
     }
 
     /// The next stage has to wait for this stage.

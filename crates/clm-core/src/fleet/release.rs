@@ -15,6 +15,6 @@ pub fn release<'a>(
     // Two controllers may have named it differently, and must come to agree.
     let same = siblings.iter().filter(|other| other.edited == edited).map(|other| other.name.clone()).max();
     let is_first = siblings.iter().all(|other| other.edited > edited);
-    let own_id = || edited.filter(|_| !is_first).map(|edited| digest(&format!("{}@{edited}", revision.id)));
+    let own_id = || if is_first { None } else { edited.map(|edited| digest(&format!("{}@{edited}", revision.id))) };
     Revision { edited, name: same.unwrap_or_else(own_id), ..revision.clone() }
 }

@@ -159,9 +159,11 @@ impl Request {
             let stops = member.head.iter().flat_map(|head| &head.milestones);
             seen.extend(stops.chain(member.current).map(|it| ((&it.id, member.track), it)));
         }
-        for revision in resolved.iter().filter(|_| input.stage_states.len() == 1 || command == Command::Halt) {
-            if seen.keys().all(|(id, _)| **id != revision.id) {
-                seen.extend(input.stage_states.keys().map(|track| ((&revision.id, track.as_str()), revision)));
+        if input.stage_states.len() == 1 || command == Command::Halt {
+            for revision in resolved {
+                if seen.keys().all(|(id, _)| **id != revision.id) {
+                    seen.extend(input.stage_states.keys().map(|track| ((&revision.id, track.as_str()), revision)));
+                }
             }
         }
         let known = Self::known(input);
@@ -205,7 +207,8 @@ impl Request {
                 if ids.len() > 1 {
                     return Err(format!("that could be {}; give the revision in full", list_briefly(ids)));
                 }
-                among.first().ok_or("that stage has no target to roll back from")?.0
+                let (target, _) = *among.first().ok_or("that stage has no target to roll back from")?;
+                target
             }
             None => return Err("an order needs a revision".to_owned()),
         };
@@ -339,7 +342,7 @@ impl Request {
         if let Some(stage) = self.stage.as_deref().filter(|stage| names().all(|name| name != *stage)) {
             return Err(format!("there is no stage {stage:?}{}", suggestion(stage, names())));
         }
-        let repeated = self.repeated_rollback(input).filter(|_| command == Command::Rollback);
+        let repeated = if command == Command::Rollback { self.repeated_rollback(input) } else { None };
         let (revision, tracks) = match repeated {
             Some((pin, to)) => (to.clone(), pin.tracks.clone()),
             None => self.subject(command, input, resolved)?,
@@ -396,7 +399,8 @@ impl Request {
                     .filter(|stage| stage.needs_approval)
                     .map(|stage| stage.name.as_str())
                     .collect();
-                let only = names().find(waiting).or(manual.first().copied().filter(|_| manual.len() == 1));
+                let only_manual = if manual.len() == 1 { Some(manual[0]) } else { None };
+                let only = names().find(waiting).or(only_manual);
                 order.stage =
                     Some(self.stage.as_deref().or(only).ok_or("say which stage it is approved for")?.to_owned());
                 Verb::Approve
@@ -409,7 +413,10 @@ impl Request {
                 Verb::Override { until: time::after(now, OVERRIDE), unproven: false }
             }
             // If its destination has been halted since, the stage goes further back.
-            Command::Rollback if let Some((pin, _)) = repeated.filter(|_| halt.is_none()) => {
+            Command::Rollback
+                if let Some((pin, _)) = repeated
+                    && halt.is_none() =>
+            {
                 return Err(format!(
                     "the stage is rolled back already, from {} to {revision}; add --now to go past its windows, or name \
                      {revision} to halt that too and go further back",

@@ -67,7 +67,9 @@ pub struct Verification {
 pub fn remember<T: PartialEq>(history: &mut Vec<T>, item: T, is_dear: impl Fn(&[T], usize) -> bool) {
     history.retain(|earlier| *earlier != item);
     history.push(item);
-    if let Some(oldest) = (0..history.len()).find(|&at| !is_dear(history, at)).filter(|_| history.len() > HISTORY) {
+    if let Some(oldest) = (0..history.len()).find(|&at| !is_dear(history, at))
+        && history.len() > HISTORY
+    {
         history.remove(oldest);
     }
 }

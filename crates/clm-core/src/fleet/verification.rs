@@ -24,7 +24,9 @@ impl StagePass<'_> {
         {
             remember(&mut self.state.history, target.id.clone(), |_, _| false);
         }
-        let halt = self.halt_of(&target).filter(|_| !self.pinned);
+        // Asked even of a pinned stage. Asking records any open question about the target.
+        let halt = self.halt_of(&target);
+        let halt = if self.pinned { None } else { halt };
         let is_spent = !implicit && self.count_failures(&target);
         if halt.is_none() && !is_spent && !self.state.is_proved() {
             self.canary = self.follow_canary(&target, plan, alarm);
@@ -171,16 +173,19 @@ impl StagePass<'_> {
         if last && (has_passed || !stage.has_checks()) {
             return None;
         }
-        let next = result.filter(|_| !last).map(|result| time::after(result.finished, stage.gate_interval));
+        let next = if last { None } else { result.map(|result| time::after(result.finished, stage.gate_interval)) };
         if stage.has_checks() && next.is_none_or(|next| alarm.reached(next)) {
             plan.gate_runs.push(GateRun { last, ..run });
         }
         Some(match (result.and_then(|result| result.fault.as_ref()), end) {
             (Some(fault), _) => Wait { until: next, ..Wait::new(Reason::Gate, format!("a check fails: {fault}")) },
             (None, Some(end)) if !last => {
-                let setbacks = Some(format!(", and failed checks have restarted that {} times", verification.setbacks))
-                    .filter(|_| verification.setbacks > 0);
-                Wait::new(Reason::Soak, format!("it soaks until {end:.0}{}", setbacks.unwrap_or_default())).until(end)
+                let setbacks = if verification.setbacks > 0 {
+                    format!(", and failed checks have restarted that {} times", verification.setbacks)
+                } else {
+                    String::new()
+                };
+                Wait::new(Reason::Soak, format!("it soaks until {end:.0}{setbacks}")).until(end)
             }
             _ => Wait::new(Reason::Gate, "its checks are running"),
         })

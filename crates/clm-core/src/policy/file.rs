@@ -14,7 +14,9 @@ const STAGE_KEYS: &str = "name match max_concurrent failure_budget soak approval
     window_overrun health gates gate_interval";
 
 /// A map whose keys have been checked.
-struct Record<'a>(&'a Node);
+struct Record<'a> {
+    node: &'a Node,
+}
 
 impl<'a> Record<'a> {
     /// With no `known` keys, any will do.
@@ -40,20 +42,20 @@ impl<'a> Record<'a> {
                 ));
             }
         }
-        Ok(Self(node))
+        Ok(Self { node })
     }
 
     fn optional<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Error> {
-        self.0.get(key).map(|node| scalar(node, key, parse)).transpose()
+        self.node.get(key).map(|node| scalar(node, key, parse)).transpose()
     }
 
     fn required<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, Error> {
-        self.optional(key, parse)?.ok_or_else(|| Error::at(self.0.line, format!("{key} is missing")))
+        self.optional(key, parse)?.ok_or_else(|| Error::at(self.node.line, format!("{key} is missing")))
     }
 
     /// A single entry needs no brackets.
     fn list(&self, key: &str) -> Vec<&'a Node> {
-        match self.0.get(key) {
+        match self.node.get(key) {
             Some(node) if matches!(node.kind, yaml::Kind::List(..)) => node.items().iter().map(AsRef::as_ref).collect(),
             node => Vec::from_iter(node),
         }
@@ -61,16 +63,21 @@ impl<'a> Record<'a> {
 
     /// A key that is there needs at least one value.
     fn values<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Error> {
-        match self.0.get(key).filter(|_| self.list(key).is_empty()) {
-            Some(empty) => Err(Error::at(empty.line, format!("{key} is empty; give it a value, or leave it out"))),
-            None => self.list(key).into_iter().map(|node| scalar(node, key, &parse)).collect(),
+        if let Some(node) = self.node.get(key)
+            && self.list(key).is_empty()
+        {
+            return Err(Error::at(node.line, format!("{key} is empty; give it a value, or leave it out")));
         }
+        self.list(key).into_iter().map(|node| scalar(node, key, &parse)).collect()
     }
 }
 
 fn scalar<T>(node: &Node, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, Error> {
-    let text = node.text().filter(|_| !node.to_json().is_null()).ok_or("a single value is needed here".to_owned());
-    text.and_then(parse).map_err(|fault| Error::at(node.line, format!("{key}: {fault}")))
+    let value = match node.text() {
+        Some(text) if !node.to_json().is_null() => parse(text),
+        _ => Err("a single value is needed here".to_owned()),
+    };
+    value.map_err(|fault| Error::at(node.line, format!("{key}: {fault}")))
 }
 
 fn text(text: &str) -> Result<String, String> {
@@ -100,7 +107,7 @@ fn selector(node: &Node) -> Result<Match, Error> {
         selector.fields.insert(field.to_owned(), record.values(field, text)?);
     }
     if let Some(items) = node.get("config_items").map(|items| Record::new(items, "config_items", "")).transpose()? {
-        for key in items.0.entries().iter().filter_map(|(key, _)| key.text()) {
+        for key in items.node.entries().iter().filter_map(|(key, _)| key.text()) {
             selector.fields.insert(format!("config_items.{key}"), items.values(key, text)?);
         }
     }
@@ -228,7 +235,7 @@ fn read(text: &str) -> Result<Policy, Error> {
         stages.push(next);
     }
     if stages.is_empty() {
-        return Err(Error::at(root.0.line, "it needs a list of stages"));
+        return Err(Error::at(root.node.line, "it needs a list of stages"));
     }
     let freezes =
         root.list("freezes").into_iter().filter(|node| !node.to_json().is_null()).map(|node| freeze(node, &stages));

@@ -6,7 +6,9 @@ use crate::yaml::{self, Node};
 
 /// Lines, by a cluster's id and the name of a pool.
 #[derive(Debug, Default)]
-pub struct Places(BTreeMap<(String, Option<String>), usize>);
+pub struct Places {
+    lines: BTreeMap<(String, Option<String>), usize>,
+}
 
 impl Places {
     pub fn read(bytes: &[u8]) -> Result<Self, yaml::Error> {
@@ -20,11 +22,11 @@ impl Places {
             }
             Ok(())
         })?;
-        Ok(Self(lines))
+        Ok(Self { lines })
     }
 
     /// The line of the pool's profile, or without a pool that of the cluster's channel.
     pub fn line(&self, cluster: &str, pool: Option<&str>) -> Option<usize> {
-        self.0.get(&(cluster.to_owned(), pool.map(str::to_owned))).copied()
+        self.lines.get(&(cluster.to_owned(), pool.map(str::to_owned))).copied()
     }
 }

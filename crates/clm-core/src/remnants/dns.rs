@@ -40,7 +40,10 @@ impl fmt::Display for Claimed {
 
 impl DnsRecord {
     fn owners(&self) -> Vec<&str> {
-        let texts = self.values.iter().filter(|_| self.kind == "TXT").map(|value| value.trim_matches('"'));
+        if self.kind != "TXT" {
+            return Vec::new();
+        }
+        let texts = self.values.iter().map(|value| value.trim_matches('"'));
         let claims = texts.filter(|text| text.split(',').any(|pair| pair == "heritage=external-dns"));
         claims.filter_map(|text| text.split(',').find_map(|pair| pair.strip_prefix("external-dns/owner="))).collect()
     }
@@ -70,7 +73,7 @@ impl DnsRecord {
 
     /// What a claim has before the name of a record that it could be about.
     fn before(&self, record: &DnsRecord) -> Option<&str> {
-        self.name.strip_suffix(&record.name).filter(|_| self.is_beside(record))
+        if self.is_beside(record) { self.name.strip_suffix(&record.name) } else { None }
     }
 
     fn is_beside(&self, record: &DnsRecord) -> bool {
@@ -95,9 +98,9 @@ impl OwnerNames {
     fn may_mean(&self, claim: &DnsRecord, record: &DnsRecord) -> bool {
         let parent = ["*.", "\\052."].iter().find_map(|star| record.name.strip_prefix(star));
         let unprefixed = claim.name.strip_prefix(&self.dns_prefix);
+        let claim_parent = unprefixed.and_then(|name| name.split_once('.')).map(|(_, rest)| rest);
         // external-dns can be told to write a word of one's choice for the star.
-        let has_word_for_star = claim.is_beside(record)
-            && parent.is_some_and(|parent| unprefixed.and_then(|name| name.split_once('.')).unzip().1 == Some(parent));
+        let has_word_for_star = claim.is_beside(record) && parent.is_some() && claim_parent == parent;
         let is_glued = claim.before(record).is_some_and(|rest| !rest.is_empty() && !rest.ends_with('.'));
         let has_our_prefix = unprefixed.is_some() && !self.dns_prefix.is_empty();
         has_word_for_star || !has_our_prefix && (is_glued || claim.seems_to_claim(record))

@@ -98,8 +98,12 @@ impl OwnerNames {
         let ours = Self::of(cluster);
         let theirs = Self::of(other);
         let shared = [&ours.name, &ours.id].into_iter().find(|name| [&theirs.name, &theirs.id].contains(name));
-        let name = shared.filter(|_| cluster.region == other.region).map(|name| format!("the name {name:?}"));
-        name.or((ours.dns_owner == theirs.dns_owner).then(|| format!("the DNS owner id {:?}", ours.dns_owner)))
+        if let Some(name) = shared
+            && cluster.region == other.region
+        {
+            return Some(format!("the name {name:?}"));
+        }
+        (ours.dns_owner == theirs.dns_owner).then(|| format!("the DNS owner id {:?}", ours.dns_owner))
     }
 
     pub fn claim(&self, tags: &Strings) -> Claim {

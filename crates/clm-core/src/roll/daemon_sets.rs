@@ -80,7 +80,9 @@ impl DaemonSets {
             if problem.is_some() && !pods.iter().any(|pod| comes_back(pod) && pod.ready) {
                 idle.insert(node.name.clone());
             }
-            if let Some(problem) = problem.as_ref().filter(|_| seen.alarm.reached(deadline)) {
+            if let Some(problem) = &problem
+                && seen.alarm.reached(deadline)
+            {
                 late.get_or_insert((node, problem.clone()));
             }
             let detail =
@@ -121,7 +123,10 @@ impl DaemonSets {
         } else {
             Duration::ZERO
         };
-        let Some(check) = self.checks.get_mut(&node.uid).filter(|_| seen.is_complete()) else { return false };
+        if !seen.is_complete() {
+            return false;
+        }
+        let Some(check) = self.checks.get_mut(&node.uid) else { return false };
         let has_settled = seen.alarm.elapsed(*check.ready_since.get_or_insert(seen.alarm.now), patience);
         if has_settled {
             self.elsewhere.extend(absent);

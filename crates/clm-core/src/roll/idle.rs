@@ -77,19 +77,21 @@ fn suspects(looks: &[Look], test: impl Fn(&Look) -> bool) -> BTreeSet<String> {
 
 /// The nodes that keep their place for as long as they drain, whatever their pods do meanwhile.
 #[derive(Debug, Default)]
-pub struct IdleNodes(BTreeSet<String>);
+pub struct IdleNodes {
+    names: BTreeSet<String>,
+}
 
 impl IdleNodes {
     fn keep_draining(&mut self, pool: &PoolNodes) {
-        self.0.retain(|name| pool.draining.iter().any(|node| node.name == *name));
+        self.names.retain(|name| pool.draining.iter().any(|node| node.name == *name));
     }
 
     /// Names the nodes that a shrink takes first. `None` until the pods are listed.
     pub fn for_shrink(&mut self, pool: &PoolNodes, assessment: &mut Assessment, seen: &mut Observation) -> Option<()> {
         let looks = look_at(&pool.all(), pool, &assessment.rescues, seen)?;
         self.keep_draining(pool);
-        self.0.extend(suspects(&looks, |_| true));
-        assessment.idle_nodes.clone_from(&self.0);
+        self.names.extend(suspects(&looks, |_| true));
+        assessment.idle_nodes.clone_from(&self.names);
         Some(())
     }
 
@@ -100,13 +102,14 @@ impl IdleNodes {
         let last = looks.iter().filter(|look| !look.works).map(|look| look.came_up).max();
         assessment.idle_nodes = suspects(&looks, |look| Some(look.came_up) == last);
         self.keep_draining(pool);
-        if self.0.is_empty() {
-            self.0.extend(assessment.idle_nodes.iter().find(|name| assessment.rescues.contains_key(*name)).cloned());
+        if self.names.is_empty() {
+            self.names
+                .extend(assessment.idle_nodes.iter().find(|name| assessment.rescues.contains_key(*name)).cloned());
         }
         // Its stuck pod leaves with the drain, and needs no rescue.
-        if let Some(name) = self.0.first() {
+        if let Some(name) = self.names.first() {
             assessment.rescues.remove(name);
-            assessment.idle_nodes.clone_from(&self.0);
+            assessment.idle_nodes.clone_from(&self.names);
             assessment.idle_node_has_stuck_pod = true;
         }
         Some(())

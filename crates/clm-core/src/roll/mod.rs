@@ -3,6 +3,7 @@
 //! What every kind of pool shares is in `queue`, `schedule`, `monitor` and `health`. Each kind has a [`PoolPlanner`] for what
 //! differs: how it gets a new machine, and how it ends an old one.
 
+mod assessment;
 mod daemon_sets;
 mod go_clm;
 pub mod groups;
@@ -27,7 +28,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use monitor::{Assessment, Monitor, RollFindings};
+pub use assessment::Assessment;
+pub use monitor::{Monitor, RollFindings};
 pub use observation::{Observation, Scale, Wanted};
 pub use pool_nodes::PoolNodes;
 pub use proof::Proof;

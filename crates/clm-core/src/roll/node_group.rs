@@ -115,10 +115,12 @@ impl NodeGroupPlanner {
     }
 
     fn view(&self, node: &Node, context: &PoolContext) -> NodeView {
-        let state = match self.is_old(node) {
-            true => NodeState::Old,
-            false if context.runs_pods(Some(node)) => NodeState::New,
-            false => NodeState::Booting,
+        let state = if self.is_old(node) {
+            NodeState::Old
+        } else if context.runs_pods(Some(node)) {
+            NodeState::New
+        } else {
+            NodeState::Booting
         };
         NodeView { name: node.name.clone(), zone: node.zone().to_owned(), state }
     }
@@ -137,7 +139,10 @@ impl PoolPlanner for NodeGroupPlanner {
     }
 
     fn baseline(&self) -> Option<NodeBaseline> {
-        self.before.as_ref().filter(|_| self.step == NodeGroupStep::Finished).map(|before| before.baseline.clone())
+        if self.step != NodeGroupStep::Finished {
+            return None;
+        }
+        self.before.as_ref().map(|before| before.baseline.clone())
     }
 
     fn plan(&mut self, context: &PoolContext) -> PoolDecision {

@@ -139,7 +139,8 @@ impl Prover {
         }
         // With no probe under way, these are from a drain before this one. Their pods may yet give the proof.
         let unrecovered = input.recovery.moved_by(&pool.name).find_map(|workload| workload.wait(pool));
-        let wait = settling.or(unrecovered).or(input.starting.clone().filter(|_| started.is_empty()));
+        let starting = if started.is_empty() { input.starting.clone() } else { None };
+        let wait = settling.or(unrecovered).or(starting);
         let wait = wait.map(|wait| Wait { reason: Reason::Proof, ..wait });
         self.follow_probe(input, wait.is_some(), seen)?;
         if self.probe.is_none() {
@@ -171,7 +172,10 @@ impl Prover {
         let running = input.recovery.moved_by(&input.pool.name).flat_map(|workload| &workload.running);
         let found: Vec<_> = running.filter(|(_, node)| input.started.iter().any(|new| new.name == **node)).collect();
         self.witness.take_if(|(witness, _)| found.iter().all(|(uid, _)| *uid != witness));
-        let (uid, node) = found.first().filter(|_| !self.has_run_pod)?;
+        if self.has_run_pod {
+            return None;
+        }
+        let (uid, node) = found.first()?;
         let (_, since) = self.witness.get_or_insert(((*uid).clone(), seen.alarm.now));
         let until = time::after(*since, SETTLING);
         self.has_run_pod = seen.alarm.reached(until);
@@ -216,8 +220,12 @@ impl Prover {
     ) -> Option<Result<Proof, ProofFailure>> {
         let all_cordoned =
             input.nodes.spares != Spares::OnDemand && input.started.iter().all(|node| node.unschedulable);
-        self.cordoned_since = self.cordoned_since.or(Some(seen.alarm.now)).filter(|_| all_cordoned);
-        let deadline = time::after(self.cordoned_since?, input.pool.settings.health_timeout);
+        if !all_cordoned {
+            self.cordoned_since = None;
+            return None;
+        }
+        let since = *self.cordoned_since.get_or_insert(seen.alarm.now);
+        let deadline = time::after(since, input.pool.settings.health_timeout);
         let why = format!("the new node {} is cordoned, so no pod can prove it", input.started.first()?.name);
         Some(if seen.alarm.reached(deadline) {
             Err(ProofFailure { why, bad_nodes: BTreeSet::new() })

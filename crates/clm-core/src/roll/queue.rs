@@ -277,7 +277,9 @@ impl<'a> DrainQueue<'a> {
         };
         self.risked = self.risks_node().then(|| node.name.clone());
         let Some(report) = context.report(node) else {
-            self.waits.extend(reason_to_keep.filter(|_| !context.is_proved()));
+            if !context.is_proved() {
+                self.waits.extend(reason_to_keep);
+            }
             self.waits.push(Wait::new(Reason::Drain, format!("node {} is about to be drained", node.name)));
             self.keep_draining(id, node);
             return false;

@@ -228,7 +228,10 @@ impl Recovery {
     pub fn count_before(node: &Node, seen: &mut Observation) -> Option<Vec<ReadyBefore>> {
         let mut found = BTreeMap::new();
         for pod in seen.pods_on(&node.name)?.iter().filter(|pod| comes_back(pod)) {
-            let Some(owner) = pod.owner.as_ref().filter(|_| seen.is_steady(pod)) else { continue };
+            let Some(owner) = &pod.owner else { continue };
+            if !seen.is_steady(pod) {
+                continue;
+            }
             found.entry(&owner.uid).or_insert_with(|| {
                 let all = seen.pods_in(&pod.namespace)?;
                 let ready = all.iter().filter(|other| is_of(other, owner) && seen.is_steady(other)).count() as u32;

@@ -78,11 +78,10 @@ impl GroupOutline {
         let mixed = group.at(&["Properties", "MixedInstancesPolicy"]);
         let is_computed =
             mixed.into_iter().chain(mixed.and_then(|it| it.get("InstancesDistribution"))).any(is_function);
+        let market = shares.map(|(on_demand_base, on_demand_percent)| Market { on_demand_base, on_demand_percent });
         Self {
             max_size: size("MaxSize"),
-            market: shares
-                .filter(|_| !is_computed)
-                .map(|(on_demand_base, on_demand_percent)| Market { on_demand_base, on_demand_percent }),
+            market: if is_computed { None } else { market },
             fixes_capacity: group.at(&["Properties", "DesiredCapacity"]).is_some() && !is_fixed,
             rolls_itself: replaces
                 || ["AutoScalingRollingUpdate", "AutoScalingInstanceRefresh"]

@@ -330,7 +330,8 @@ fn is_merge(key: &Node) -> bool {
 fn merged(children: &[Rc<Node>]) -> Result<(Entries, usize), String> {
     let mut inherited = Vec::new();
     let mut own = Vec::new();
-    for [key, value] in children.as_chunks().0 {
+    let (pairs, _) = children.as_chunks();
+    for [key, value] in pairs {
         match &key.kind {
             _ if is_merge(key) => {
                 let maps =

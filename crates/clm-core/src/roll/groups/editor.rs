@@ -135,7 +135,11 @@ impl GroupEditor {
     /// A process that someone else suspended is theirs, and is not recorded.
     pub fn suspend(&mut self, process: Process) {
         if !self.group.suspended.contains(&process) {
-            self.record(|ledger| ledger.suspended.extend((!ledger.suspended.contains(&process)).then_some(process)));
+            self.record(|ledger| {
+                if !ledger.suspended.contains(&process) {
+                    ledger.suspended.push(process);
+                }
+            });
             self.steps.push(GroupChange::Suspend(process));
             self.group.suspended.push(process);
         }

@@ -135,8 +135,11 @@ impl Group {
 
     /// Its maximum once a growth that was begun has happened, be it by a request that lands late.
     pub fn coming_max(&self) -> u32 {
-        let pending = self.ledger.min.filter(|_| matches!(self.ledger.intent, Some(Intent::Grow { .. })));
-        pending.map_or(self.max, |moved| moved.to.max(self.max))
+        let is_growing = matches!(self.ledger.intent, Some(Intent::Grow { .. }));
+        match self.ledger.min {
+            Some(moved) if is_growing => moved.to.max(self.max),
+            _ => self.max,
+        }
     }
 }
 

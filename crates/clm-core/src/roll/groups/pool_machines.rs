@@ -129,6 +129,7 @@ impl<'a> PoolMachines<'a> {
             let is_spare = !context.cluster.nodes_match && instance.current && pool.groups[group].ledger.surge > 0;
             let on_demand = spared().filter(|(_, other)| !other.instance.is_spot).count() as u32;
             let is_base = !instance.is_spot && on_demand <= pool.groups[group].market.on_demand_base;
+            let zone_need = if in_zone == 1 { zones.need(&pool.groups[group], &instance.zone) } else { None };
             (
                 !machine.is_bad,
                 !may_never_boot,
@@ -140,7 +141,7 @@ impl<'a> PoolMachines<'a> {
                 !machine.is_draining(),
                 is_base,
                 // The fullest zone, or AZRebalance would terminate an undrained node there.
-                (Reverse(in_zone), zones.need(&pool.groups[group], &instance.zone).filter(|_| in_zone == 1)),
+                (Reverse(in_zone), zone_need),
                 (node.is_some(), machine.is_available()),
                 context.is_own(*node),
                 // Of the cordoned ones, only the chosen one has a drain clock. Of the others, one that has it was stuck.

@@ -198,11 +198,10 @@ impl GroupPass<'_> {
     fn cap(&mut self) {
         for at in 0..self.editors.len() {
             let GroupEditor { group, steps } = &self.editors[at];
-            let Some(limit) =
-                self.pool.limit(group).filter(|_| self.machines.to_remove_in(at) == 0 && steps.is_empty())
-            else {
+            let Some(limit) = self.pool.limit(group) else { continue };
+            if self.machines.to_remove_in(at) != 0 || !steps.is_empty() {
                 continue;
-            };
+            }
             let excess = group.desired.saturating_sub(limit).min(group.ledger.surge);
             if excess > 0 {
                 self.withdraw(at, excess);

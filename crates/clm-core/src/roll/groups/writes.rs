@@ -32,7 +32,9 @@ impl OwnWrites {
             }
             GroupChange::Terminate { instance, decrement } => {
                 self.terminated.insert(instance.clone());
-                self.replaced.extend((!decrement).then(|| instance.clone()));
+                if !decrement {
+                    self.replaced.insert(instance.clone());
+                }
             }
             _ => {}
         }

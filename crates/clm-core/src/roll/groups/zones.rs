@@ -24,7 +24,10 @@ pub struct HeldZones {
 
 impl HeldZones {
     pub fn observe(&mut self, pool: Pool) {
-        for group in pool.groups.iter().filter(|_| pool.context.goal.replaces()) {
+        if !pool.context.goal.replaces() {
+            return;
+        }
+        for group in pool.groups {
             let needs = self.needs.entry(group.name.clone()).or_default();
             for instance in &group.instances {
                 let need = match pool.context.node(&instance.id) {

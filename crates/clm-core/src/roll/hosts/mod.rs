@@ -192,8 +192,13 @@ struct HostMemory {
 
 impl HostPlanner {
     pub fn new(pool: HostPool) -> Self {
-        let (reading, actions, memory, queue) = Default::default();
-        Self { pool, reading, actions, memory, queue }
+        Self {
+            pool,
+            reading: HostReading::default(),
+            actions: Vec::new(),
+            memory: HostMemory::default(),
+            queue: QueueMemory::default(),
+        }
     }
 
     /// The Pods of the hosts that have failed in this roll.

@@ -88,7 +88,9 @@ impl<'a> HostPass<'a> {
     /// The host stays cordoned. With `why`, the roll fails.
     fn abandon(&mut self, node: &Node, upgrade: &Upgrade, why: Option<String>) {
         self.store(node, &Upgrade { has_failed: true, ..upgrade.clone() });
-        if let Some(why) = why.filter(|_| self.context.goal.replaces()) {
+        if let Some(why) = why
+            && self.context.goal.replaces()
+        {
             self.memory.failures.insert(node.name.clone(), format!("host {} {why}", node.name));
         }
     }
@@ -122,7 +124,7 @@ impl<'a> HostPass<'a> {
                 self.abandon(node, upgrade, Some(why));
             }
             RunProgress::Failed(why) => self.abandon(node, upgrade, is_wanted.then_some(why)),
-            RunProgress::Succeeded if let Some(why) = self.wrong_kubelet(node).filter(|_| is_wanted) => {
+            RunProgress::Succeeded if is_wanted && let Some(why) = self.wrong_kubelet(node) => {
                 self.abandon(node, upgrade, Some(why));
             }
             RunProgress::Succeeded => self.patch(node, |node| {

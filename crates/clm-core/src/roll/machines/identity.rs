@@ -67,6 +67,9 @@ impl MachinePlanner {
 
     /// Why some of the machines that the roll would wipe or power off must not be. Then it touches none.
     pub fn objections(&self, nodes: &NodeIndex, goal: Goal) -> Vec<String> {
+        if self.inventory.replacement != Replacement::InPlace {
+            return Vec::new();
+        }
         let is_due = |machine: &&PluginMachine| match goal {
             Goal::Remove => machine.running,
             _ => {
@@ -77,8 +80,7 @@ impl MachinePlanner {
             }
         };
         let due = self.inventory.machines_of(&self.wanted.name).filter(is_due);
-        let in_place = due.filter(|_| self.inventory.replacement == Replacement::InPlace);
-        in_place.filter_map(|machine| self.objection(machine, nodes)).collect()
+        due.filter_map(|machine| self.objection(machine, nodes)).collect()
     }
 }
 
