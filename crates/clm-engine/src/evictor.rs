@@ -46,8 +46,17 @@ pub async fn run(
     mut orders: watch::Receiver<Vec<DrainOrder>>,
     reports: watch::Sender<Vec<DrainReport>>,
 ) {
-    let (planner, pods, budgets, namespaces, reminders, blocker_warnings, postponed) = Default::default();
-    let mut evictor = Evictor { api, task, planner, pods, budgets, namespaces, reminders, blocker_warnings, postponed };
+    let mut evictor = Evictor {
+        api,
+        task,
+        planner: DrainPlanner::default(),
+        pods: BTreeMap::new(),
+        budgets: BTreeMap::new(),
+        namespaces: BTreeMap::new(),
+        reminders: BTreeMap::new(),
+        blocker_warnings: Vec::new(),
+        postponed: Vec::new(),
+    };
     let mut requests = FuturesUnordered::new();
     while task.check().is_ok() && orders.has_changed().is_ok() {
         let current = orders.borrow_and_update().clone();
@@ -189,7 +198,9 @@ impl Evictor<'_> {
             let started = task.progress.with(|progress| {
                 progress.drains.iter().find(|drain| drain.node == pod.node).map(|drain| drain.started)
             });
-            if let Some(started) = started.filter(|_| answer == Answer::Accepted) {
+            if let Some(started) = started
+                && answer == Answer::Accepted
+            {
                 task.observer.note(MetricEvent::Evicted { took: time::between(started, now) });
                 task.progress.with(|progress| progress.last_step = now);
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clm_core::edits::EditLog;
 use clm_core::fleet::{Answers, Clearance, Kinship, Lineage, Orders, Question};
 use clm_core::version::Revision;
-use clm_render::{Tree, TreeEntry};
+use clm_render::{Channel, Tree, TreeEntry};
 
 use crate::Sources;
 use crate::ports::{ConfigSource, Kind, Result};
@@ -76,7 +76,7 @@ impl Sources {
     pub(crate) async fn descends_from(&self, revision: &str, ancestor: &str) -> Result<bool> {
         // It is from a time when there were other sources.
         let Ok(ancestors) = self.split(ancestor) else { return Ok(false) };
-        for (((_, source), revision), ancestor) in self.0.iter().zip(self.split(revision)?).zip(ancestors) {
+        for (((_, source), revision), ancestor) in self.named().iter().zip(self.split(revision)?).zip(ancestors) {
             if !source.descends_from(revision, ancestor).await? {
                 return Ok(false);
             }
@@ -87,18 +87,17 @@ impl Sources {
     /// Both have a revision of each source. It is empty if one of those is gone.
     async fn compare(&self, before: &[&str], after: &[&str]) -> Result<Vec<ChangedFile>> {
         let mut changed = Vec::new();
-        for (at, (_, source)) in self.0.iter().enumerate().filter(|(at, _)| before[*at] != after[*at]) {
+        for (at, (_, source)) in self.named().iter().enumerate().filter(|(at, _)| before[*at] != after[*at]) {
             let trees = (load(source.as_ref(), before[at]).await?, load(source.as_ref(), after[at]).await?);
             let (Some(before), Some(after)) = trees else { return Ok(Vec::new()) };
-            for path in before.0.keys().chain(after.0.keys()).collect::<BTreeSet<_>>() {
-                let before = before.0.get(path).cloned();
-                let after = after.0.get(path).cloned();
-                changed.extend((before != after).then(|| ChangedFile {
-                    source: at,
-                    path: path.clone(),
-                    before,
-                    after,
-                }));
+            let Tree(files_before) = before.as_ref();
+            let Tree(files_after) = after.as_ref();
+            for path in files_before.keys().chain(files_after.keys()).collect::<BTreeSet<_>>() {
+                let before = files_before.get(path).cloned();
+                let after = files_after.get(path).cloned();
+                if before != after {
+                    changed.push(ChangedFile { source: at, path: path.clone(), before, after });
+                }
             }
         }
         Ok(changed)
@@ -118,7 +117,7 @@ impl Sources {
             }
         }
         // Of several sources, nothing tells which one the release has changed.
-        let ([(_, source)], [id]) = (&self.0[..], &parts[..]) else { return Ok(Vec::new()) };
+        let ([(_, source)], [id]) = (self.named(), &parts[..]) else { return Ok(Vec::new()) };
         match source.parent(id).await? {
             Some(parent) => self.compare(&[&parent], &parts).await,
             None => Ok(Vec::new()),
@@ -132,8 +131,12 @@ impl Sources {
         if changed.is_empty() {
             return Ok(if self.descends_from(revision, halted).await? { Kinship::Follows } else { Kinship::Lacks });
         }
-        let channel = self.load(revision).await?;
-        let present = |file: &ChangedFile| channel.0[file.source].1.0.get(&file.path);
+        let Channel(trees) = self.load(revision).await?;
+        let present = |file: &ChangedFile| {
+            let (_, tree) = &trees[file.source];
+            let Tree(files) = tree.as_ref();
+            files.get(&file.path)
+        };
         if changed.iter().all(|file| present(file) == file.before.as_ref()) {
             let later = self.compare(&halted_parts, &self.split(revision)?).await?;
             return Ok(match find_moved(&changed, &later) {
@@ -150,7 +153,8 @@ impl Sources {
         let parts = self.split(revision)?;
         let mut descends = false;
         for at in changed.iter().map(|file| file.source).collect::<BTreeSet<_>>() {
-            descends |= self.0[at].1.descends_from(parts[at], halted_parts[at]).await?;
+            let (_, source) = &self.named()[at];
+            descends |= source.descends_from(parts[at], halted_parts[at]).await?;
         }
         Ok(has(descends))
     }

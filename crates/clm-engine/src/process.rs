@@ -31,11 +31,13 @@ pub struct Finished {
 }
 
 /// Kills a child's whole process group, since git leaves the waiting to ssh and to its helpers.
-struct Group(Option<Pid>);
+struct Group {
+    leader: Option<Pid>,
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let Some(leader) = self.0 {
+        if let Some(leader) = self.leader {
             // It fails only if they are gone already.
             let _ = kill_process_group(leader, Signal::KILL);
         }
@@ -77,7 +79,7 @@ impl Processes {
             .process_group(0)
             .kill_on_drop(true);
         let mut child = command.spawn().map_err(|error| Error::permanent(format!("cannot run {name}: {error}")))?;
-        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let mut group = Group { leader: child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) };
         let stdin = child.stdin.take();
         let stdout = child.stdout.take();
         let stderr = child.stderr.take();
@@ -97,7 +99,7 @@ impl Processes {
             .await
             .map_err(late)?
             .map_err(|error| Error::permanent(format!("{name}: {error}")))?;
-        group.0 = None;
+        group.leader = None;
         Ok(Finished { status, stdout, stderr: String::from_utf8_lossy(&stderr).trim().to_owned() })
     }
 }

@@ -17,21 +17,30 @@ use crate::ports::{ConfigSource, Error, Result};
 pub struct Sources(pub Vec<(String, Arc<dyn ConfigSource>)>);
 
 impl Sources {
+    pub(crate) fn named(&self) -> &[(String, Arc<dyn ConfigSource>)] {
+        &self.0
+    }
+
+    fn names(&self) -> impl Iterator<Item = &String> {
+        self.named().iter().map(|(name, _)| name)
+    }
+
+    fn count(&self) -> usize {
+        self.named().len()
+    }
+
     fn join(&self, parts: impl IntoIterator<Item = String>) -> String {
-        let named = self
-            .0
-            .iter()
-            .zip(parts)
-            .map(|((name, _), part)| if self.0.len() == 1 { part } else { format!("{name}={part}") });
+        let named =
+            self.names().zip(parts).map(|(name, part)| if self.count() == 1 { part } else { format!("{name}={part}") });
         named.collect::<Vec<_>>().join(";")
     }
 
     pub(crate) fn split<'a>(&self, joined: &'a str) -> Result<Vec<&'a str>> {
-        if self.0.len() == 1 {
+        if self.count() == 1 {
             return Ok(vec![joined]);
         }
         let part = |name: &str| joined.split(';').find_map(|part| part.strip_prefix(name)?.strip_prefix('='));
-        let parts = self.0.iter().map(|(name, _)| {
+        let parts = self.names().map(|name| {
             part(name).ok_or_else(|| Error::permanent(format!("{joined} has nothing for the source {name}")))
         });
         parts.collect()
@@ -43,13 +52,13 @@ impl Sources {
     }
 
     pub(crate) fn track_of(&self, channel: &str, overrides: Option<&str>) -> std::result::Result<String, String> {
-        let mut channels = vec![channel.to_owned(); self.0.len()];
-        let overrides = overrides.filter(|_| self.0.len() > 1).unwrap_or_default();
+        let mut channels = vec![channel.to_owned(); self.count()];
+        let overrides = if self.count() > 1 { overrides.unwrap_or_default() } else { "" };
         for entry in overrides.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
             let (source, channel) = entry
                 .split_once('=')
                 .ok_or(format!("config item override_channel: {entry:?} is not source=channel"))?;
-            if let Some(at) = self.0.iter().position(|(name, _)| name == source) {
+            if let Some(at) = self.names().position(|name| name == source) {
                 channels[at] = channel.to_owned();
             }
         }
@@ -65,22 +74,22 @@ impl Sources {
 
     /// A track with other channels in some sources, which are given by name.
     pub fn switch(&self, track: &str, channels: &[(String, String)]) -> std::result::Result<String, String> {
-        let parts = self.0.iter().zip(self.split(track).map_err(|error| error.message)?);
+        let parts = self.names().zip(self.split(track).map_err(|error| error.message)?);
         let other =
             |name: &String| channels.iter().rfind(|(source, _)| source == name).map(|(_, channel)| channel.as_str());
-        self.spell(parts.map(|((name, _), channel)| other(name).unwrap_or(channel).to_owned()).collect())
+        self.spell(parts.map(|(name, channel)| other(name).unwrap_or(channel).to_owned()).collect())
     }
 
     /// One that fails does not keep the others from being refreshed.
     pub async fn refresh(&self) -> Result<()> {
-        let each = self.0.iter().map(|(name, source)| async move {
+        let each = self.named().iter().map(|(name, source)| async move {
             source.refresh().await.map_err(|error| error.during(format_args!("config source {name}")))
         });
         join_all(each).await.into_iter().collect()
     }
 
     pub async fn resolve(&self, track: &str) -> Result<Revision> {
-        let each = self.0.iter().zip(self.split(track)?).map(|((name, source), channel)| async move {
+        let each = self.named().iter().zip(self.split(track)?).map(|((name, source), channel)| async move {
             source.resolve(channel).await.map_err(|error| error.during(format_args!("config source {name}")))
         });
         Ok(self.unite(try_join_all(each).await?))
@@ -100,7 +109,7 @@ impl Sources {
         let parts: Vec<Revision> = parts
             .map(|(id, tree)| Revision { id: id.to_owned(), tree: tree.to_owned(), ..Revision::default() })
             .collect();
-        let Some(((_, source), (first, others))) = self.0.first().zip(parts.split_first()) else {
+        let Some(((_, source), (first, others))) = self.named().first().zip(parts.split_first()) else {
             return Err(Error::permanent("there is no config source"));
         };
         let stops = source.milestones(&first.id).await?.into_iter().map(|stop| self.unite([&[stop], others].concat()));
@@ -111,7 +120,7 @@ impl Sources {
     pub async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
         let mut commits = Vec::new();
         let since = since.and_then(|since| self.split(since).ok());
-        for (at, ((_, source), id)) in self.0.iter().zip(self.split(revision)?).enumerate() {
+        for (at, ((_, source), id)) in self.named().iter().zip(self.split(revision)?).enumerate() {
             let since = since.as_ref().map(|ids| ids[at]);
             commits.extend(source.log(id, since, if since.is_some() { most } else { 1 }).await?);
         }
@@ -123,11 +132,11 @@ impl Sources {
     pub async fn keep_only<'a>(&self, needed: impl Iterator<Item = &'a str>) -> Result<()> {
         let parts = needed.flat_map(|revision| revision.split(';')).filter_map(|part| part.rsplit('=').next());
         let ids: BTreeSet<String> = parts.map(str::to_owned).collect();
-        try_join_all(self.0.iter().map(|(_, source)| source.keep_only(&ids))).await.map(drop)
+        try_join_all(self.named().iter().map(|(_, source)| source.keep_only(&ids))).await.map(drop)
     }
 
     pub async fn load(&self, revision: &str) -> Result<Channel> {
-        let each = self.0.iter().zip(self.split(revision)?).map(|((name, source), id)| async move {
+        let each = self.named().iter().zip(self.split(revision)?).map(|((name, source), id)| async move {
             Ok((
                 name.clone(),
                 source.load(id).await.map_err(|error| error.during(format_args!("config source {name}")))?,

@@ -80,10 +80,11 @@ impl Controller {
             is_due.then_some((known, target, stage.gate_interval))
         };
         let unseen: Vec<_> = self.fleet.clusters.values().filter(is_unseen).filter_map(with_target).collect();
-        let interval = unseen.iter().map(|(.., interval)| *interval).min().filter(|_| !self.parts.config.dry_run);
+        let interval =
+            if self.parts.config.dry_run { None } else { unseen.iter().map(|(.., interval)| *interval).min() };
         let due = interval.map(|interval| self.early_checks.due.unwrap_or(self.parts.clock.after(interval)));
         if due.is_none_or(|due| self.parts.clock.now() < due) || !self.early_checks.running.is_empty() {
-            self.early_checks.due = due.filter(|_| self.early_checks.running.is_empty());
+            self.early_checks.due = if self.early_checks.running.is_empty() { due } else { None };
             return self.early_checks.due;
         }
         let check = |(known, target, _)| self.health_check(known, target, orders.resumed(target));
@@ -107,7 +108,10 @@ impl Controller {
                 false
             }
         });
-        for run in gate_runs.into_iter().filter(|_| !self.parts.config.dry_run).collect::<Vec<_>>() {
+        if self.parts.config.dry_run {
+            return;
+        }
+        for run in gate_runs {
             let is_running = self
                 .running_gates
                 .iter()
@@ -134,7 +138,8 @@ impl Controller {
         let is_same_stage = |run: &GateRun| (&run.track, &run.stage) == (&result.run.track, &result.run.stage);
         self.running_gates.retain(|(run, _)| !is_same_stage(run));
         let before = self.gate_results.extract_if(.., |earlier| is_same_stage(&earlier.run)).last();
-        if let Some(fault) = result.fault.as_ref().filter(|_| before.is_none_or(|before| before.fault != result.fault))
+        if let Some(fault) = &result.fault
+            && before.is_none_or(|before| before.fault != result.fault)
         {
             tracing::warn!(
                 stage = result.run.stage,

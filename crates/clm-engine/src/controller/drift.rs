@@ -18,7 +18,7 @@ use tracing::Instrument;
 use super::control_channel::{Refusal, Reply};
 use super::known::Known;
 use super::ownership::shows_loss;
-use super::{Controller, Parts};
+use super::{Controller, Parts, STATE_STORE};
 use crate::update::{DriftCheck, UpdateRequest};
 use crate::{Task, TaskError, lock};
 
@@ -67,8 +67,13 @@ pub struct DriftChecks {
 
 impl Default for DriftChecks {
     fn default() -> Self {
-        let (running, next_round, needy, repairs) = Default::default();
-        Self { running, permits: Arc::new(Semaphore::new(CLUSTERS_AT_ONCE)), next_round, needy, repairs }
+        Self {
+            running: JoinSet::new(),
+            permits: Arc::new(Semaphore::new(CLUSTERS_AT_ONCE)),
+            next_round: None,
+            needy: Arc::default(),
+            repairs: BTreeMap::new(),
+        }
     }
 }
 
@@ -133,7 +138,7 @@ impl Controller {
             "the controller is on a dry run"
         } else if self.fleet.is_stale || known.absent.is_some() {
             "the registry does not list the cluster"
-        } else if self.problems.contains_key("state store") || shows_loss(known, &state) {
+        } else if self.problems.contains_key(STATE_STORE) || shows_loss(known, &state) {
             "the controller's state is in doubt"
         } else if current.is_some_and(|release| self.orders().halt(&release).is_some()) {
             // An operator may be holding it together by hand.
@@ -175,7 +180,7 @@ impl Controller {
                 let result = Box::pin(visit.check()).await;
                 let needs_sync = result.as_ref().is_ok_and(|check| check.needs_sync);
                 // The reason stays until the controller has had its say.
-                let held = lock(&visit.watch.report).held.clone().filter(|_| needs_sync);
+                let held = if needs_sync { lock(&visit.watch.report).held.clone() } else { None };
                 let report =
                     result.map(|check| DriftReport { held: check.report.held.clone().or(held), ..check.report });
                 if visit.publish(report).is_ok() && needs_sync {
@@ -253,11 +258,12 @@ impl Controller {
         }
         self.drift.running.spawn(async move {
             let _guard = turn.await;
-            let result = match repairs {
-                true => Box::pin(visit.sync(true)).await,
-                false => Box::pin(visit.check())
+            let result = if repairs {
+                Box::pin(visit.sync(true)).await
+            } else {
+                Box::pin(visit.check())
                     .await
-                    .map(|it| DriftReport { held: it.report.held.clone().or(hold), ..it.report }),
+                    .map(|it| DriftReport { held: it.report.held.clone().or(hold), ..it.report })
             };
             let interrupted =
                 |_| Refusal::Unavailable("an update, a block or another sync has come in between".to_owned());

@@ -12,7 +12,7 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 
 use super::job::Job;
-use super::known::Known;
+use super::known::{Known, SamePools};
 use super::ownership::{StateLoss, shows_loss};
 use super::polls::{Heads, Listed, PeerView};
 use super::{GRACE_POLLS, Parts};
@@ -60,7 +60,7 @@ impl Fleet {
         self.warnings = warnings;
         self.is_stale = false;
 
-        let cut = listing.entries.last().filter(|_| listing.may_be_cut).map(|entry| entry.cluster.id.clone());
+        let cut = if listing.may_be_cut { listing.entries.last().map(|entry| entry.cluster.id.clone()) } else { None };
         let mut before = std::mem::take(&mut self.clusters);
         let mut listed = BTreeMap::<String, Vec<_>>::new();
         let mut list = |cluster: &Arc<Cluster>| {
@@ -81,9 +81,11 @@ impl Fleet {
             let mut known = earlier.unwrap_or_default();
             let names =
                 |cluster: &Cluster| cluster.node_pools.iter().map(|pool| pool.name.clone()).collect::<BTreeSet<_>>();
-            let is_same = known.same_pools.1 > 0 && names(&known.cluster) == names(&cluster);
-            known.same_pools =
-                if is_same { (known.same_pools.0, known.same_pools.1.saturating_add(1)) } else { (now, 1) };
+            if known.same_pools.polls > 0 && names(&known.cluster) == names(&cluster) {
+                known.same_pools.polls = known.same_pools.polls.saturating_add(1);
+            } else {
+                known.same_pools = SamePools { since: now, polls: 1 };
+            }
             known.may_be_cut = cut.as_ref() == Some(&cluster.id);
             known.keep_vanished_guards(parts, &mut cluster);
             known.fault = fault.or(parts.provisioner.sources.track(&cluster).err());

@@ -21,20 +21,22 @@ const LAG_PER_CLUSTER: Duration = Duration::from_millis(1);
 
 /// The start of the last plan's queue. Any other news ends it.
 #[derive(Default)]
-pub struct Handover(VecDeque<(ClusterId, Decision)>);
+pub struct Handover {
+    queue: VecDeque<(ClusterId, Decision)>,
+}
 
 impl Controller {
     /// `ids` has the plan's members.
     pub(super) fn prepare_handover(&mut self, ids: &[ClusterId], decisions: &[Decision]) {
         let is_queued = |decision: &&Decision| matches!(&decision.step, Step::Wait(wait) if matches!(wait.reason, Reason::Worker | Reason::Concurrency));
         let queue = decisions.iter().filter(is_queued).take((ids.len() / PLANS_PER_ROLLOUT).saturating_sub(1));
-        self.handover = Handover(queue.map(|decision| (ids[decision.member].clone(), decision.clone())).collect());
+        self.handover.queue = queue.map(|decision| (ids[decision.member].clone(), decision.clone())).collect();
     }
 
     /// For a worker that an update in this stage has given back. If it is handed over, gives the time of the next plan.
     pub(super) fn hand_over(&mut self, stage: &str, shutdown: &CancellationToken) -> Option<Timestamp> {
         // Within one stage, the exchange keeps to its limit too.
-        let (id, decision) = self.handover.0.pop_front_if(|(_, next)| next.stage == stage)?;
+        let (id, decision) = self.handover.queue.pop_front_if(|(_, next)| next.stage == stage)?;
         if self.jobs.contains_key(&id) || self.jobs.values().any(|job| job.task.place() == Place::Wanted) {
             return None;
         }

@@ -87,7 +87,8 @@ impl HealthCheck {
                 return Err(format!("cluster {}: {fault}", self.request.cluster.id));
             }
             let is_rolling_out = !lock(&self.rollouts).has_been_healthy;
-            tokio::time::sleep(pauses.next().filter(|_| is_rolling_out).map_or(left, |pause| pause.min(left))).await;
+            let pause = pauses.next().unwrap_or(left);
+            tokio::time::sleep(if is_rolling_out { pause.min(left) } else { left }).await;
         }
     }
 }

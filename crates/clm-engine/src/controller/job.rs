@@ -97,8 +97,8 @@ impl Controller {
         let request = self.fleet.request(&self.parts, self.fleet.clusters.get(id)?, &version.revision, edited);
         let known = self.fleet.clusters.get_mut(id)?;
         known.health.take_if(|(earlier, _)| earlier != version);
-        let health = known.health.get_or_insert_with(|| (version.clone(), Arc::default())).1.clone();
-        Some(UpdateRequest { health, ..request })
+        let (_, health) = known.health.get_or_insert_with(|| (version.clone(), Arc::default()));
+        Some(UpdateRequest { health: health.clone(), ..request })
     }
 
     pub(super) fn start_update(&mut self, id: &ClusterId, decision: &Decision, shutdown: &CancellationToken) {

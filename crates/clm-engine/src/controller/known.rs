@@ -36,8 +36,7 @@ pub struct Known {
     pub listed: Moment,
     /// Since when the registry has not listed it, and in how many polls.
     pub absent: Option<(Timestamp, u32)>,
-    /// Since when it has had the same pools, and in how many polls.
-    pub same_pools: (Timestamp, u32),
+    pub same_pools: SamePools,
     /// The registry may have been cut off in its record.
     pub may_be_cut: bool,
     /// Since when such a record has lacked a block or a window that it had, and in how many polls.
@@ -62,6 +61,13 @@ pub struct Known {
     pub last_update: Option<Live>,
     /// In a dry run, the last version that was previewed.
     pub previewed: Option<Version>,
+}
+
+/// Since when a cluster has had the same pools, and in how many polls.
+#[derive(Default)]
+pub struct SamePools {
+    pub since: Timestamp,
+    pub polls: u32,
 }
 
 /// The track that a cluster follows in a release. The log may lag behind the listed record.
@@ -95,7 +101,7 @@ impl Known {
             let has = listed.item(key);
             has.is_none_or(|has| has != had && had.starts_with(has)).then(|| ((*key).to_owned(), had.to_owned()))
         };
-        let vanished: Vec<_> = GUARDS.iter().filter(|_| self.may_be_cut).filter_map(lost).collect();
+        let vanished: Vec<_> = if self.may_be_cut { GUARDS.iter().filter_map(lost).collect() } else { Vec::new() };
         let now = parts.clock.now();
         let earlier = self.guard_vanished.take();
         let (since, polls) = earlier.unwrap_or((now, 0));
@@ -138,7 +144,7 @@ impl Known {
     pub fn log(&self) -> Option<&EditLog> {
         let is_leaving =
             matches!(self.cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
-        self.stored.registry.as_ref().filter(|_| !is_leaving)
+        if is_leaving { None } else { self.stored.registry.as_ref() }
     }
 
     pub fn applied(&self) -> Option<Timestamp> {
@@ -147,18 +153,21 @@ impl Known {
 
     /// The record that a release gives it.
     pub fn record_at(&self, edited: Option<Timestamp>) -> Arc<Cluster> {
-        match self.log().filter(|_| self.hashes.at(edited) != self.hash) {
-            Some(log) => Arc::new(log.record_at(&self.cluster, edited)),
-            None => self.cluster.clone(),
+        if let Some(log) = self.log()
+            && self.hashes.at(edited) != self.hash
+        {
+            Arc::new(log.record_at(&self.cluster, edited))
+        } else {
+            self.cluster.clone()
         }
     }
 
     pub fn removal_due(&self, parts: &Parts) -> Timestamp {
-        time::after(self.same_pools.0, parts.config.interval * GRACE_POLLS)
+        time::after(self.same_pools.since, parts.config.interval * GRACE_POLLS)
     }
 
     pub fn may_remove_pools(&self, parts: &Parts) -> bool {
-        !self.may_be_cut && self.same_pools.1 > GRACE_POLLS && parts.clock.now() >= self.removal_due(parts)
+        !self.may_be_cut && self.same_pools.polls > GRACE_POLLS && parts.clock.now() >= self.removal_due(parts)
     }
 
     pub fn pool_removal(&self, parts: &Parts, pools: &[String]) -> Wait {

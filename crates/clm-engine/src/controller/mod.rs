@@ -49,6 +49,11 @@ const LANDING_TIME: Duration = Duration::from_secs(5);
 /// Polls in a row that must agree before a cluster or a pool counts as gone from the registry.
 pub const GRACE_POLLS: u32 = 3;
 
+// Keys of `problems` and `last_polls`. Their text appears in logs and in the status.
+const PEERS: &str = "peers";
+const STATE_STORE: &str = "state store";
+const HISTORY: &str = "history";
+
 pub struct Controller {
     parts: Arc<Parts>,
     control: ControlChannel,
@@ -90,19 +95,17 @@ impl Controller {
             Some(source) => source.policy().await?,
             None => Policy::default(),
         };
-        let (fleet, jobs, running, running_gates, checks, gate_results, notices, problems, last_polls) =
-            Default::default();
         Ok(Self {
             must_adopt: parts.config.init_state,
             parts: Arc::new(parts),
             control,
             policy,
-            fleet,
-            jobs,
-            running,
-            running_gates,
-            checks,
-            gate_results,
+            fleet: Fleet::default(),
+            jobs: BTreeMap::new(),
+            running: JoinSet::new(),
+            running_gates: Vec::new(),
+            checks: JoinSet::new(),
+            gate_results: Vec::new(),
             early_checks: Default::default(),
             drift: Default::default(),
             next_look_at_pools: None,
@@ -114,9 +117,9 @@ impl Controller {
             wake_up: Arc::default(),
             pruning: JoinSet::new(),
             is_pruning_due: false,
-            notices,
-            problems,
-            last_polls,
+            notices: JoinSet::new(),
+            problems: BTreeMap::new(),
+            last_polls: BTreeMap::new(),
             is_ready: false,
             turn_began: std::time::Instant::now(),
         })
@@ -141,8 +144,11 @@ impl Controller {
                 },
                 Some(Ok(done)) = self.running.join_next() => {
                     let is_plan_current = news.is_empty() && wake_at.is_none_or(|at| self.parts.clock.now() < at);
-                    let stage = self.finish(done).filter(|_| is_plan_current && self.parts.fence.is_open());
-                    if let Some(next_plan) = stage.and_then(|stage| self.hand_over(&stage, &shutdown)) {
+                    if let Some(stage) = self.finish(done)
+                        && is_plan_current
+                        && self.parts.fence.is_open()
+                        && let Some(next_plan) = self.hand_over(&stage, &shutdown)
+                    {
                         wake_at = wake_at.into_iter().chain([next_plan]).min();
                         continue;
                     }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use clm_core::version::Version;
 
-use super::Controller;
 use super::polls::News;
+use super::{Controller, PEERS};
 use crate::ports::Error;
 
 impl Controller {
@@ -40,7 +40,7 @@ impl Controller {
                 if self.edit_clock.hear(heads.filter_map(|head| head.edited).max(), self.parts.clock.now()) {
                     self.control.handle().trigger.pull();
                 }
-                ("peers", peers.map(|peers| self.fleet.peers = peers))
+                (PEERS, peers.map(|peers| self.fleet.peers = peers))
             }
             News::Heads { heads, revisions, error } => {
                 for (track, head) in heads {
@@ -60,7 +60,9 @@ impl Controller {
                 ("channel", error.map_or(Ok(()), Err))
             }
         };
-        self.last_polls.extend(result.is_ok().then_some((part, self.parts.clock.now())));
+        if result.is_ok() {
+            self.last_polls.insert(part, self.parts.clock.now());
+        }
         (part, result.err())
     }
 }

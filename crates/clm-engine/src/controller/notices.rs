@@ -70,7 +70,10 @@ impl Controller {
     pub(super) fn tell(&mut self, mut notice: Notice) {
         tracing::info!("{}", notice.text);
         while self.notices.try_join_next().is_some() {}
-        let Some(notifier) = self.parts.notifier.clone().filter(|_| !self.parts.config.dry_run) else { return };
+        if self.parts.config.dry_run {
+            return;
+        }
+        let Some(notifier) = self.parts.notifier.clone() else { return };
         let parts = self.parts.clone();
         let task = Task::new(self.parts.clock, CancellationToken::new(), Arc::new(()));
         self.notices.spawn(async move {

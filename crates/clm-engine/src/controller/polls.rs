@@ -79,7 +79,9 @@ pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<Vec<News>
         loop {
             // A commit that changes both the registry and the channel is one release, so they are told of together.
             let refreshed = if is_one_repository { parts.provisioner.sources.refresh().await } else { Ok(()) };
-            if let Some(error) = refreshed.clone().err().filter(|_| !channels.ever_fresh) {
+            if let Err(error) = refreshed.clone()
+                && !channels.ever_fresh
+            {
                 news.send(vec![News::Registry(Err(error))]).await.ok()?;
                 rest(&parts, &mut trigger, true).await;
                 continue;
@@ -90,7 +92,7 @@ pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<Vec<News>
             if let Some(source) = &parts.policy {
                 batch.push(News::Policy(source.policy().await));
             }
-            if let Some(asked) = next.clone().filter(|_| is_one_repository) {
+            if is_one_repository && let Some(asked) = next.clone() {
                 let (heads, failed) = channels.resolve(&parts, asked, refreshed.err()).await;
                 batch.push(heads);
                 has_failed |= failed;
@@ -102,7 +104,10 @@ pub fn start(parts: &Arc<Parts>, trigger: &Trigger, news: mpsc::Sender<Vec<News>
     });
     let (parts, mut trigger, news) = own();
     polls.spawn(async move {
-        let mut channels = Some(Channels::default()).filter(|_| !is_one_repository)?;
+        if is_one_repository {
+            return None;
+        }
+        let mut channels = Channels::default();
         loop {
             let error = parts.provisioner.sources.refresh().await.err();
             let asked = wanted.borrow_and_update().clone();

@@ -27,7 +27,9 @@ impl EditClock {
     /// True if it is news.
     pub fn hear(&mut self, edited: Option<Timestamp>, now: Timestamp) -> bool {
         let is_news = edited > self.latest.max(self.heard.map(|(edited, _)| edited));
-        self.heard = edited.filter(|_| is_news).map(|edited| (edited, now)).or(self.heard);
+        if is_news && let Some(edited) = edited {
+            self.heard = Some((edited, now));
+        }
         is_news
     }
 
@@ -63,12 +65,11 @@ impl Controller {
             // There is nothing to protect in a cluster that has never been updated.
             let is_new = known.cluster.lifecycle() == Some(Lifecycle::Requested)
                 || known.cluster.status.current_version.is_empty();
-            match stored.registry.as_mut().filter(|_| !is_new) {
-                Some(log) => {
-                    log.note(&known.cluster, known.may_remove_pools(&parts), at);
-                    log.compact(&in_use);
-                }
-                None => stored.registry = Some(EditLog::new(&known.cluster)),
+            if !is_new && let Some(log) = &mut stored.registry {
+                log.note(&known.cluster, known.may_remove_pools(&parts), at);
+                log.compact(&in_use);
+            } else {
+                stored.registry = Some(EditLog::new(&known.cluster));
             }
         };
         parts.records.state_cell.change_clusters(&due, note).await?;
@@ -114,7 +115,10 @@ impl Controller {
         let parts = self.parts.clone();
         let stage_of = |known: &Known| Some(&self.policy.stages[self.policy.stage_of(&known.cluster)?].name);
         let admitted = |known: &Known| {
-            let log = known.log().filter(|_| known.may_change_track)?;
+            let log = known.log()?;
+            if !known.may_change_track {
+                return None;
+            }
             let edited = match self.fleet.heads.get(&known.track)? {
                 Ok(_) => stage_states.get(&known.track)?.get(stage_of(known)?)?.target.as_ref()?.edited,
                 Err(_) => log.last_edit(),

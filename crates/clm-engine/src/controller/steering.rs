@@ -14,7 +14,7 @@ use clm_core::waiting::{Reason, Wait};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 
-use super::{Controller, GRACE_POLLS};
+use super::{Controller, GRACE_POLLS, PEERS, STATE_STORE};
 use crate::ports::Result;
 
 /// How soon to try again when the state cannot be saved.
@@ -34,7 +34,7 @@ impl Controller {
     }
 
     pub(super) fn with_input<T>(&self, now: Timestamp, use_it: impl FnOnce(&FleetInput) -> T) -> T {
-        let unheard = self.problems.get("peers").map(|why| Wait::new(Reason::State, why));
+        let unheard = self.problems.get(PEERS).map(|why| Wait::new(Reason::State, why));
         self.with_held_input(now, unheard.as_ref(), use_it)
     }
 
@@ -105,8 +105,7 @@ impl Controller {
     /// Has the sources delete the revisions that no stage, order or cluster names any more.
     fn prune_revisions(&mut self) {
         while self.pruning.try_join_next().is_some() {}
-        if !self.pruning.is_empty() || !std::mem::take(&mut self.is_pruning_due) || self.problems.contains_key("peers")
-        {
+        if !self.pruning.is_empty() || !std::mem::take(&mut self.is_pruning_due) || self.problems.contains_key(PEERS) {
             return;
         }
         let state = self.parts.records.state_cell.state();
@@ -129,7 +128,7 @@ impl Controller {
         self.turn_began = std::time::Instant::now();
         self.handover = Default::default();
         // Until the other controllers are heard, their clusters could be taken for nobody's.
-        if !self.fleet.is_listed() || !self.last_polls.contains_key("peers") {
+        if !self.fleet.is_listed() || !self.last_polls.contains_key(PEERS) {
             self.publish(&[], Vec::new());
             return None;
         }
@@ -174,7 +173,7 @@ impl Controller {
         // The lost state may need any of them.
         self.is_pruning_due &=
             loss.is_none() && parts.records.state_cell.state().stage_states.values().any(|it| !it.is_empty());
-        self.set_problem("state store", saved.err().map(|error| error.message).or(loss));
+        self.set_problem(STATE_STORE, saved.err().map(|error| error.message).or(loss));
         let ids: Vec<ClusterId> = self.fleet.clusters.keys().cloned().collect();
         for decision in plan.decisions.iter().filter(|decision| decision.step != Step::Idle) {
             self.act(&ids[decision.member], decision, is_saved && !is_overtaken, shutdown);

@@ -9,7 +9,7 @@ use clm_core::version::Revision;
 use jiff::Timestamp;
 use tokio::task::JoinSet;
 
-use super::{Controller, Parts};
+use super::{Controller, HISTORY, Parts};
 use crate::ports::{Kind, Result};
 
 const RETRY: Duration = Duration::from_secs(30);
@@ -41,7 +41,9 @@ async fn parents(parts: &Parts, earlier: &Releases, release: &Release) -> Result
                 answer => answer?,
             };
             if is_parent {
-                parents.extend((!parents.contains(&other.commit)).then(|| other.commit.clone()));
+                if !parents.contains(&other.commit) {
+                    parents.push(other.commit.clone());
+                }
                 break;
             }
         }
@@ -118,7 +120,7 @@ impl Controller {
         let pending = &mut self.timeline.pending;
         if self.timeline.running.is_empty() && !pending.is_empty() {
             pending.drain(..pending.len().saturating_sub(clm_core::history::MOST_RELEASES));
-            let pause = if self.problems.contains_key("history") { RETRY } else { Duration::ZERO };
+            let pause = if self.problems.contains_key(HISTORY) { RETRY } else { Duration::ZERO };
             let work = record(self.parts.clone(), pending.clone());
             self.timeline.running.spawn(async move {
                 tokio::time::sleep(pause).await;
@@ -129,6 +131,6 @@ impl Controller {
 
     pub(super) fn finish_recording(&mut self, result: Result<usize>) {
         self.timeline.pending.drain(..*result.as_ref().unwrap_or(&0));
-        self.set_problem("history", result.err().map(|error| error.during("cannot record a release").message));
+        self.set_problem(HISTORY, result.err().map(|error| error.during("cannot record a release").message));
     }
 }

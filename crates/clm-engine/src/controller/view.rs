@@ -9,7 +9,7 @@ use clm_core::waiting::{Reason, Wait};
 
 use super::job::Job;
 use super::known::Known;
-use super::{Controller, Parts};
+use super::{Controller, PEERS, Parts};
 use crate::status::{ClusterView, Ending, History, SharedDrift, Snapshot, Standing};
 
 impl Controller {
@@ -30,7 +30,7 @@ impl Controller {
         let problems = self.problems.clone();
         let orders = self.orders().0;
         // They report only changes.
-        last_polls.remove("peers");
+        last_polls.remove(PEERS);
         let snapshot = Snapshot {
             ready: self.is_ready,
             standby: false,
@@ -76,7 +76,7 @@ fn view(
     parts: &Parts,
 ) -> Option<ClusterView> {
     let cluster = Some(&known.cluster).filter(|cluster| cluster.lifecycle() != Some(Lifecycle::Decommissioned))?;
-    let stall = known.stored.stall.as_ref().filter(|_| job.is_none());
+    let stall = if job.is_none() { known.stored.stall.as_ref() } else { None };
     let waiting = match &decision.step {
         Step::Stop(wait) | Step::Wait(wait) => Some(wait.clone()),
         Step::Idle if stall.is_some() => Some(Wait::new(Reason::Gate, "its workloads have not rolled out")),

@@ -130,8 +130,10 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<UpdateRe
         update.renew_stamp(owner).await?;
     }
     let mut applied = update.applied(contents).await;
-    for pools in pipeline.backends.iter().filter(|_| replaces) {
-        pools.specs(pipeline.specs).into_iter().for_each(|spec| pools.backend.watch(spec, &mut applied));
+    if replaces {
+        for pools in &pipeline.backends {
+            pools.specs(pipeline.specs).into_iter().for_each(|spec| pools.backend.watch(spec, &mut applied));
+        }
     }
     Ok(UpdateReport { kept_pools, items, applied: Some(applied), left_behind })
 }
@@ -139,7 +141,8 @@ async fn finish(pipeline: &Pipeline<'_>, contents: &Contents) -> Result<UpdateRe
 /// Undoes what an unfinished update has left, as far as that takes no eviction.
 pub async fn clean_up(update: &UpdateContext<'_>) -> Result<(), TaskError> {
     // A cluster that has no machine yet may have no API either.
-    if let Some(infrastructure) = update.infrastructure().filter(|_| update.is_new())
+    if let Some(infrastructure) = update.infrastructure()
+        && update.is_new()
         && infrastructure.own_machines().await?.is_empty()
     {
         return Ok(());

@@ -148,7 +148,9 @@ impl<'a> Backend<'a> for HostBackend<'a> {
             pod["metadata"]["name"] = "clm-upgrade-trial".into();
             let outcome = task.ask(format!("try out the Pod of node pool {name}"), || api.try_pod(&pod)).await?;
             // A webhook may be down because a host is, which only this Pod can mend.
-            if let Some(error) = outcome.err().filter(|_| hosts.iter().all(|node| Upgrade::on(node).is_none())) {
+            if let Err(error) = outcome
+                && hosts.iter().all(|node| Upgrade::on(node).is_none())
+            {
                 return Err(error.during(format_args!("node pool {name}: the Pod of upgrade.yaml is refused")).into());
             }
             let Some(wanted) = self.wanted_version(spec)? else { continue };

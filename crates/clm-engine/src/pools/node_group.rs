@@ -125,7 +125,7 @@ impl<'a> Backend<'a> for NodeGroups<'a> {
             change = Some(VersionChange { target: KubeVersion::of_minor(target.minor), is_downgrade: false });
         }
         // EKS goes on whatever a check finds, so a refusal would only hide what it is doing.
-        Ok(change.filter(|_| !is_under_way))
+        Ok(if is_under_way { None } else { change })
     }
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
@@ -163,7 +163,8 @@ impl<'a> Backend<'a> for NodeGroups<'a> {
 
     async fn open(&self, _name: &str, spec: Option<&PoolSpec>, goal: Goal) -> Result<Option<OpenPool<'a>>, TaskError> {
         let Some(spec) = spec else { return Ok(None) };
-        self.open_group(spec, self.read(spec).await?.0, spec.pool.config_items.clone(), goal).await
+        let (group, _) = self.read(spec).await?;
+        self.open_group(spec, group, spec.pool.config_items.clone(), goal).await
     }
 
     /// An update gets this far only if every group that it has opened is proved.
@@ -276,7 +277,7 @@ impl Machines for NodeGroupMachines<'_> {
         let group = &self.planner.group;
         let Some(to) = group.next_configuration(&self.items)? else { return Ok(()) };
         let before = BeforeUpdate::new(group, nodes.all, &self.pods().await?, self.planner.before.clone());
-        records(self.update).await?.write(&record_name(&group.name), &encode(&before)?.0).await?;
+        records(self.update).await?.write(&record_name(&group.name), &encode(&before)?.bytes).await?;
         let change = EksChange::NodeGroup { name: group.name.clone(), to };
         self.planner.before = Some(before);
         self.request = Some((change.clone(), self.eks.start(&change).await?));

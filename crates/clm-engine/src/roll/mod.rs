@@ -119,12 +119,14 @@ async fn keeping_current<T>(
 
 /// Stands for no pool in particular.
 #[derive(Default)]
-struct NoMachines(OnDemandPlanner);
+struct NoMachines {
+    planner: OnDemandPlanner,
+}
 
 #[async_trait]
 impl Machines for NoMachines {
     fn planner(&mut self) -> &mut dyn PoolPlanner {
-        &mut self.0
+        &mut self.planner
     }
 
     async fn observe(&mut self) -> Result<bool, TaskError> {
@@ -213,8 +215,10 @@ impl Roll<'_> {
     ) -> Result<Option<Timestamp>, TaskError> {
         let task = self.task;
         let now = self.task.clock.now();
-        let due = roll::blocked_at(decisions, &self.drains, unfinished).filter(|_| self.monitor.failure.is_none());
-        let Some(due) = due else { return Ok(None) };
+        let Some(due) = roll::blocked_at(decisions, &self.drains, unfinished) else { return Ok(None) };
+        if self.monitor.failure.is_some() {
+            return Ok(None);
+        }
         let (was_blocked, place_since) = task.progress.with(|it| (it.blocked_since.is_some(), it.place_since));
         let due = roll::gives_way_at(due, was_blocked, place_since, now);
         if now < due {

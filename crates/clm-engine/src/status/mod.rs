@@ -114,8 +114,10 @@ impl ClusterView {
             .waiting
             .as_ref()
             .is_some_and(|wait| matches!(wait.reason, Reason::Backoff | Reason::Halt | Reason::Gate));
-        let problem = self.status.problems.last().filter(|_| is_held && self.state == Standing::Failed);
-        problem.map(|problem| problem.title.as_str())
+        if !is_held || self.state != Standing::Failed {
+            return None;
+        }
+        self.status.problems.last().map(|problem| problem.title.as_str())
     }
 }
 
@@ -138,8 +140,12 @@ impl fmt::Display for ClusterView {
             (Some(wait), _) => write!(f, " ({})", wait.detail)?,
             (None, _) => {}
         }
-        let drift = self.drift.with(DriftReport::summary).filter(|_| self.update.is_none());
-        drift.map_or(Ok(()), |summary| write!(f, " ({summary})"))
+        if let Some(summary) = self.drift.with(DriftReport::summary)
+            && self.update.is_none()
+        {
+            write!(f, " ({summary})")?;
+        }
+        Ok(())
     }
 }
 

@@ -161,7 +161,9 @@ impl Task {
                 if !self.is_quiet {
                     tracing::warn!("{message}");
                 }
-                progress.warnings.extend((progress.warnings.len() < MOST_WARNINGS).then_some(message));
+                if progress.warnings.len() < MOST_WARNINGS {
+                    progress.warnings.push(message);
+                }
             }
         });
     }
@@ -269,7 +271,7 @@ impl Task {
                     retry.pause_after(self, error.during(format!("cannot {what}"))).await?
                 }
                 result => {
-                    let is_ours = |wait: &mut Wait| retry.0.is_some() && wait.reason == Reason::Retry;
+                    let is_ours = |wait: &mut Wait| retry.backoff.is_some() && wait.reason == Reason::Retry;
                     self.progress.with(|progress| progress.waiting.take_if(is_ours));
                     return Ok(result);
                 }
@@ -312,16 +314,24 @@ pub fn gather<T>(results: Vec<Result<T, TaskError>>) -> Result<Vec<T>, TaskError
 
 /// A run of failures that may pass.
 #[derive(Default)]
-pub struct Retry(Option<(Timestamp, Box<dyn Iterator<Item = Duration> + Send + Sync>)>);
+pub struct Retry {
+    /// `None` until the first failure.
+    backoff: Option<Backoff>,
+}
+
+struct Backoff {
+    since: Timestamp,
+    pauses: Box<dyn Iterator<Item = Duration> + Send + Sync>,
+}
 
 impl Retry {
     /// Pauses before the next try, or gives up.
     pub async fn pause_after(&mut self, task: &Task, error: ports::Error) -> Result<(), TaskError> {
-        let (since, pauses) = self.0.get_or_insert_with(|| {
+        let Backoff { since, pauses } = self.backoff.get_or_insert_with(|| {
             if !matches!(error.kind, Kind::Conflict | Kind::Permanent) {
                 tracing::info!("trying again: {}", task.mask(&error.message));
             }
-            (task.clock.now(), Box::new(pauses(Duration::from_secs(20))))
+            Backoff { since: task.clock.now(), pauses: Box::new(pauses(Duration::from_secs(20))) }
         });
         let deadline = time::after(*since, PATIENCE);
         if error.kind == Kind::Permanent {
@@ -340,6 +350,6 @@ impl Retry {
     }
 
     pub fn end(&mut self) {
-        self.0 = None;
+        self.backoff = None;
     }
 }

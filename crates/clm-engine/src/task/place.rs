@@ -35,9 +35,10 @@ impl Task {
 
     /// True if the place was `from`.
     fn move_place(&self, from: Place, to: Place) -> bool {
-        let Some(controller) = self.place_signals.controller.as_ref().filter(|_| self.place() == from) else {
+        let Some(controller) = &self.place_signals.controller else { return false };
+        if self.place() != from {
             return false;
-        };
+        }
         self.progress.with(|progress| progress.place = to);
         controller.notify_one();
         true

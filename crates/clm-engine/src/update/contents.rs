@@ -85,9 +85,10 @@ impl UpdateContext<'_> {
         rendering: &Rendering,
         api: Option<&dyn ClusterApi>,
     ) -> Result<Contents, TaskError> {
-        let inventory = match api.filter(|_| !rendering.addons.is_empty()) {
-            Some(_) => self.inventory_for_addons().await?,
-            None => Default::default(),
+        let inventory = if api.is_some() && !rendering.addons.is_empty() {
+            self.inventory_for_addons().await?
+        } else {
+            Default::default()
         };
         let renderer = AddonRenderer { secrets: self.secrets(), cluster: self.cluster(), api, inventory: &inventory };
         Ok(self.contents_with(rendering, renderer.render_all(rendering).await?))

@@ -57,6 +57,13 @@ pub enum Replacer {
     LifecycleController,
 }
 
+impl Replacer {
+    /// The goal of a pool's roll when this replaces its machines.
+    pub(crate) fn adjust_goal(self, goal: Goal) -> Goal {
+        if self == Self::LifecycleController { Goal::Delegate } else { goal }
+    }
+}
+
 impl<'a> UpdateContext<'a> {
     pub async fn new(
         provisioner: &'a Provisioner,
@@ -122,7 +129,7 @@ impl<'a> UpdateContext<'a> {
 
     /// The same, only for a cluster that `clm` has made. Nothing is created or deleted in the account of any other.
     pub fn infrastructure(&self) -> Option<Infrastructure<'_>> {
-        self.account().filter(|_| self.cluster().has_stacks())
+        if self.cluster().has_stacks() { self.account() } else { None }
     }
 
     pub async fn api(&self) -> Result<&Arc<dyn ClusterApi>, TaskError> {

@@ -84,11 +84,14 @@ impl Examination {
 async fn rights(api: &dyn ClusterApi, wanted: &[(&str, &str)]) -> ports::Result<((), String)> {
     let mut lacking = Vec::new();
     for (verb, resource) in wanted {
-        lacking.extend((!api.allows(verb, resource).await?).then(|| format!("{verb} {resource}")));
+        if !api.allows(verb, resource).await? {
+            lacking.push(format!("{verb} {resource}"));
+        }
     }
-    match lacking.is_empty() {
-        true => Ok(((), "they are granted".to_owned())),
-        false => Err(Error::permanent(format!("it may not {}", list_briefly(lacking)))),
+    if lacking.is_empty() {
+        Ok(((), "they are granted".to_owned()))
+    } else {
+        Err(Error::permanent(format!("it may not {}", list_briefly(lacking))))
     }
 }
 
@@ -105,14 +108,21 @@ fn needed_programs(channel: &Channel, cluster: &Cluster) -> BTreeSet<&'static st
     for (path, entry) in channel.0.iter().flat_map(|(_, tree)| &tree.0) {
         let TreeEntry::File(bytes) = entry else { continue };
         needed.extend(Encrypted::recognise(path, bytes).map(|_| ports::SOPS));
-        let text = yaml::decode(bytes).ok().filter(|_| path.starts_with(addons::DIRECTORY)).unwrap_or_default();
+        if !path.starts_with(addons::DIRECTORY) {
+            continue;
+        }
+        let text = yaml::decode(bytes).unwrap_or_default();
         for program in [ports::HELM, ports::KUSTOMIZE] {
             let has_key = |line: &str| line.contains(&format!("{program}:")) || line.contains(&format!("{program}\":"));
-            needed.extend(text.lines().any(|line| !line.starts_with('#') && has_key(line)).then_some(program));
+            if text.lines().any(|line| !line.starts_with('#') && has_key(line)) {
+                needed.insert(program);
+            }
         }
     }
     let has_items = cluster.config_items.values().any(|value| value.starts_with(sops::ITEM_PREFIX));
-    needed.extend(has_items.then_some(ports::SOPS));
+    if has_items {
+        needed.insert(ports::SOPS);
+    }
     needed
 }
 

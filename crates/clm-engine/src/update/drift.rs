@@ -77,7 +77,9 @@ impl UpdateContext<'_> {
         }
         for entry in applied.inventory.entries.iter().filter(|entry| entry.state != EntryState::Wanted) {
             let live = self.task.abortable(api.live_object(&entry.api_version, &entry.key)).await?;
-            found.extend((!matches!(live, Ok(None))).then(|| prune::left_behind(entry)));
+            if !matches!(live, Ok(None)) {
+                found.push(prune::left_behind(entry));
+            }
         }
         let mut report = DriftReport::new(found, self.task.clock.now());
         report.error =
@@ -180,7 +182,7 @@ impl Provisioner {
             return Ok(report);
         }
         let [repaired, failed] = update.repair(&applied, &repairs).await?;
-        let report = update.find_drift(&applied).await?.0;
+        let (report, _) = update.find_drift(&applied).await?;
         let failure =
             (!failed.is_empty()).then(|| format!("cannot repair {}; `clm plan` tells why", list_briefly(failed)));
         Ok(DriftReport { repaired, error: failure.or(report.error.clone()), ..report })

@@ -23,9 +23,10 @@ const UPDATE_TIMEOUT: Duration = Duration::from_secs(3 * 60 * 60);
 type AddonChoice = (EksAddon, Result<Option<String>, Box<Finding>>);
 
 pub fn absent_cluster(cluster: &Cluster) -> String {
-    let advice = match cluster.has_stacks() {
-        true => "; cluster/cluster.yaml must create it under that name".to_owned(),
-        false => format!(" in {} of account {}; give its name as the alias", cluster.region, cluster.account_id()),
+    let advice = if cluster.has_stacks() {
+        "; cluster/cluster.yaml must create it under that name".to_owned()
+    } else {
+        format!(" in {} of account {}; give its name as the alias", cluster.region, cluster.account_id())
     };
     format!("there is no EKS cluster {}{advice}", cluster.name())
 }
@@ -41,7 +42,10 @@ pub(crate) struct EksAccess<'a> {
 
 impl UpdateContext<'_> {
     pub(crate) fn eks(&self) -> Option<EksAccess<'_>> {
-        let cloud = self.account().filter(|_| self.cluster().is_on_eks())?.cloud;
+        let cloud = self.account()?.cloud;
+        if !self.cluster().is_on_eks() {
+            return None;
+        }
         Some(EksAccess { update: self, task: self.task, cloud, name: self.cluster().name() })
     }
 
@@ -119,7 +123,10 @@ impl EksAccess<'_> {
     /// What is to be asked of EKS, in order. It fails for an add-on whose item names a version that cannot be had.
     async fn changes(&self) -> Result<Vec<EksChange>, TaskError> {
         let (from, to) = self.versions().await?;
-        let mut changes = Vec::from_iter((from != to).then_some(EksChange::ControlPlane { from, to }));
+        let mut changes = Vec::new();
+        if from != to {
+            changes.push(EksChange::ControlPlane { from, to });
+        }
         if !self.manages_addons() {
             return Ok(changes);
         }

@@ -9,7 +9,7 @@ use super::UpdateContext;
 use super::addons::Addon;
 use super::contents::Contents;
 use super::manifests::Compared;
-use super::records::{self, InClusterRecords};
+use super::records::{self, Encoded, InClusterRecords};
 use crate::TaskError;
 use crate::ports::{Code, Difference, Error};
 
@@ -103,7 +103,9 @@ impl UpdateContext<'_> {
                 Some(difference) => !matches!(difference, Difference::Absent | Difference::Terminating),
                 None => self.task.read(format!("read {manifest}"), read).await?.is_some(),
             };
-            found.extend(is_there.then_some(key));
+            if is_there {
+                found.insert(key);
+            }
         }
         Ok(found)
     }
@@ -114,7 +116,7 @@ impl UpdateContext<'_> {
         let digest = match addon.stored_digest.clone() {
             Some(digest) => digest,
             None => {
-                let (bytes, digest) = records::encode(&addon.bundle)?;
+                let Encoded { bytes, digest } = records::encode(&addon.bundle)?;
                 self.records().await?.write(&records::of_addon(&addon.name), &bytes).await?;
                 digest
             }
@@ -158,7 +160,7 @@ impl UpdateContext<'_> {
             addon_records.push(record);
         }
         let mut components_digest = inventory.components.clone();
-        if let Some((bytes, digest)) = components.as_ref().map(records::encode).transpose()? {
+        if let Some(Encoded { bytes, digest }) = components.as_ref().map(records::encode).transpose()? {
             if digest != components_digest {
                 self.records().await?.write(records::COMPONENTS, &bytes).await?;
             }

@@ -18,10 +18,15 @@ pub fn of_addon(name: &str) -> String {
 }
 
 /// The bytes of a record, and their digest.
-pub fn encode(content: &impl Serialize) -> Result<(Vec<u8>, String), String> {
+pub struct Encoded {
+    pub bytes: Vec<u8>,
+    pub digest: String,
+}
+
+pub fn encode(content: &impl Serialize) -> Result<Encoded, String> {
     let bytes = serde_json::to_vec(content).map_err(|error| error.to_string())?;
     let digest = digest([&bytes]);
-    Ok((bytes, digest))
+    Ok(Encoded { bytes, digest })
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +58,7 @@ impl InClusterRecords<'_> {
     }
 
     pub async fn write_inventory(&self, inventory: &Inventory) -> Result<(), TaskError> {
-        self.write(INVENTORY, &encode(&Inventory { format: FORMAT, ..inventory.clone() })?.0).await
+        self.write(INVENTORY, &encode(&Inventory { format: FORMAT, ..inventory.clone() })?.bytes).await
     }
 
     /// `None` unless it is the one that the inventory names.

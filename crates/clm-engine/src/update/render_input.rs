@@ -39,14 +39,13 @@ impl RenderInput {
         let account = request.account.clone();
         let bucket = options.bucket.as_deref().unwrap_or("cluster-lifecycle-manager-{account}-{region}");
         let bucket = bucket.replace("{account}", listed.account_id()).replace("{region}", &listed.region);
-        let (facts, control_plane_items) = Default::default();
         Self {
             channel,
             cluster: Cluster::clone(&listed),
             listed,
             account,
-            facts,
-            control_plane_items,
+            facts: Default::default(),
+            control_plane_items: Default::default(),
             bucket,
             options: options.clone(),
         }

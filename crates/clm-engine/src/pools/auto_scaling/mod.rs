@@ -149,7 +149,7 @@ impl<'a> AutoScaling<'a> {
         &self,
         stack: &Stack,
         spec: Option<&PoolSpec>,
-        mut goal: Goal,
+        goal: Goal,
         limits: Limits,
     ) -> Result<Option<OpenPool<'a>>, TaskError> {
         let name = stack.tags.get(POOL_TAG).cloned().unwrap_or_default();
@@ -166,9 +166,7 @@ impl<'a> AutoScaling<'a> {
             return Ok(None);
         }
         let replacer = if goal == Goal::Replace { self.update.replacer(&settings.roll).await? } else { Replacer::Clm };
-        if replacer == Replacer::LifecycleController {
-            goal = Goal::Delegate;
-        }
+        let goal = replacer.adjust_goal(goal);
         let by_agent = replacer == Replacer::Agent;
         Ok(Some(OpenPool {
             machines: Box::new(GroupMachines::new(self.infrastructure, &name, goal, names, limits, by_agent)),

@@ -22,7 +22,6 @@ use crate::TaskError;
 use crate::ports::{self, ClusterApi, Error, Machine};
 use crate::roll::{Batch, Machines, OpenPool};
 use crate::status::MetricEvent;
-use crate::update::context::Replacer;
 use crate::update::infrastructure::Infrastructure;
 use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
 use crate::update::{UpdateContext, manifests};
@@ -92,10 +91,14 @@ impl<'a> Backend<'a> for Karpenter<'a> {
 
     async fn preview(&self, specs: &[&PoolSpec], plan: &mut PlanBuilder) -> Result<(), TaskError> {
         for spec in specs {
-            let Some(Component { name, objects }) = self.component(spec).filter(|_| plan.has_api()) else { continue };
+            let Some(Component { name, objects }) = self.component(spec) else { continue };
+            if !plan.has_api() {
+                continue;
+            }
             let reasons: Vec<String> = plan.changes_to(&objects).map(|object| format!("{object} changes")).collect();
             let at_most = !reasons.is_empty();
-            let instances = self.instances(&name, Some(*spec).filter(|_| !at_most && !objects.is_empty())).await?;
+            let unchanged_spec = if at_most || objects.is_empty() { None } else { Some(*spec) };
+            let instances = self.instances(&name, unchanged_spec).await?;
             let machines = self.account.task.read(format!("read node pool {name}"), || instances.read()).await?;
             let old: Vec<String> = machines.iter().filter(|it| at_most || it.is_old).map(|it| it.id.clone()).collect();
             let reasons = if at_most { reasons } else { vec!["they have drifted".to_owned()] };
@@ -140,9 +143,8 @@ impl<'a> Backend<'a> for Karpenter<'a> {
         }
         let pool = spec.map(|spec| &spec.pool);
         let settings = self.account.update.settings(pool, goal)?;
-        if goal == Goal::Replace && self.account.update.replacer(&settings.roll).await? == Replacer::LifecycleController
-        {
-            goal = Goal::Delegate;
+        if goal == Goal::Replace {
+            goal = self.account.update.replacer(&settings.roll).await?.adjust_goal(goal);
         }
         let machines = Box::new(self.instances(name, spec).await?);
         if spec.is_some() && matches!(goal, Goal::Replace | Goal::Delegate) {
@@ -297,7 +299,8 @@ impl Instances<'_> {
     async fn lack(&self) -> ports::Result<Option<String>> {
         if self.old_by == OldBy::Class {
             let class = self.own(CLASSES).await?;
-            return Ok(karpenter::lack("EC2NodeClass", &class).filter(|_| class["status"]["conditions"].is_array()));
+            let has_conditions = class["status"]["conditions"].is_array();
+            return Ok(if has_conditions { karpenter::lack("EC2NodeClass", &class) } else { None });
         }
         let pool = self.own(POOLS).await?;
         let used = &pool["spec"]["template"]["spec"]["nodeClassRef"]["name"];

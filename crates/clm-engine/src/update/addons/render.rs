@@ -152,8 +152,12 @@ impl AddonRenderer<'_> {
         while done.len() < opened.len() {
             let mut renderings = Vec::new();
             for one in opened.iter().filter(|it| !done.contains_key(&it.spec.name)) {
-                let earlier = opened.iter().filter(|it| !is_chart(it) || one.spec.after.contains(&it.spec.name));
-                let earlier: Vec<&str> = earlier.filter(|_| is_chart(one)).map(|it| it.spec.name.as_str()).collect();
+                let earlier: Vec<&str> = if is_chart(one) {
+                    let earlier = opened.iter().filter(|it| !is_chart(it) || one.spec.after.contains(&it.spec.name));
+                    earlier.map(|it| it.spec.name.as_str()).collect()
+                } else {
+                    Vec::new()
+                };
                 if earlier.iter().any(|name| !done.contains_key(*name)) {
                     continue;
                 }

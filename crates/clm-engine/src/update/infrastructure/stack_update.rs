@@ -188,7 +188,8 @@ impl Infrastructure<'_> {
             // Afterwards, a minimum that is still raised could not be told from the one that the stack has set.
             unready |= group.ledger.min.is_some() && change.properties.iter().any(|name| name == "MinSize");
             let resizes = change.properties.iter().any(|name| name == "MaxSize");
-            match outline.max_size.or(group.ledger.max.map(|moved| moved.from).filter(|_| !resizes)) {
+            let original_max = if resizes { None } else { group.ledger.max.map(|moved| moved.from) };
+            match outline.max_size.or(original_max) {
                 Some(limit) if limit < group.coming_max() && pool.is_some() => {
                     limits.extend([(group.logical_id.clone(), limit)])
                 }

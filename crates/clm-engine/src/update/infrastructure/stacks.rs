@@ -209,8 +209,8 @@ impl Infrastructure<'_> {
 
     pub async fn delete_stack(&self, stack: &Stack) -> Result<(), TaskError> {
         let groups = self.groups_of(stack).await?;
-        if let Some(group) =
-            groups.iter().find(|group| !group.instances.is_empty()).filter(|_| !self.update.allows_hazard(&stack.name))
+        if let Some(group) = groups.iter().find(|group| !group.instances.is_empty())
+            && !self.update.allows_hazard(&stack.name)
         {
             return Err(self.update.refusal(
                 &format!("deleting stack {}", stack.name),

@@ -110,14 +110,16 @@ impl UpdateContext<'_> {
         let mut excused = Vec::new();
         let is_valid = |it: &&Compared| it.rejection().is_some_and(|error| error.code != Code::Invalid);
         let rejected: Vec<&Manifest> = compared.iter().filter(is_valid).map(|it| it.object).collect();
-        for addon in contents.addons.iter().filter(|_| !rejected.is_empty()) {
-            let namespace = missing_namespace(task, api, addon.bundle.namespace.as_deref(), &[]).await?;
-            let has_hooks = self.step_of(addon).await == AddonStep::Begun && !addon.hooks("pre").is_empty();
-            let is_in_it =
-                |object: &Manifest| namespace.as_ref().is_some_and(|it| object.namespace() == Some(it.name()));
-            excused.extend(
-                rejected.iter().filter(|object| is_in_it(object) || has_hooks && addon.objects.contains(object)),
-            );
+        if !rejected.is_empty() {
+            for addon in &contents.addons {
+                let namespace = missing_namespace(task, api, addon.bundle.namespace.as_deref(), &[]).await?;
+                let has_hooks = self.step_of(addon).await == AddonStep::Begun && !addon.hooks("pre").is_empty();
+                let is_in_it =
+                    |object: &Manifest| namespace.as_ref().is_some_and(|it| object.namespace() == Some(it.name()));
+                excused.extend(
+                    rejected.iter().filter(|object| is_in_it(object) || has_hooks && addon.objects.contains(object)),
+                );
+            }
         }
         refuse_rejected(task, api, &compared, &contents.deletions.pre_apply, &excused).await.map(|()| compared)
     }

@@ -62,7 +62,8 @@ impl Compared<'_> {
 
     /// The server's verdict on an object that has yet to be prepared says nothing.
     fn rejection(&self) -> Option<&Error> {
-        self.comparison.as_ref().filter(|_| !self.needs_preparing())?.rejection.as_ref()
+        let comparison = self.comparison.as_ref()?;
+        if self.needs_preparing() { None } else { comparison.rejection.as_ref() }
     }
 }
 

@@ -124,16 +124,21 @@ impl From<Plan> for Preview {
             PlanAction::Delete => Some(format!("remove node pool {name}")),
             _ => (*nodes > 0 && plan.stacks.is_empty()).then(|| format!("add {nodes} nodes to pool {name}")),
         });
-        let objects = plan.objects.iter().filter(|_| !plan.has_no_api).map(|object| match object.action {
+        let objects = plan.objects.iter().map(|object| match object.action {
             PlanAction::Create => format!("create {object}"),
             PlanAction::Delete => format!("delete {} {}", object.kind, object.name),
             PlanAction::Run => format!("run {object}"),
             PlanAction::TakeOver => format!("take over {object}"),
             _ => format!("apply {object}"),
         });
-        let unborn = plan.has_no_api.then(|| format!("apply {} objects", plan.objects.len()));
         let upgrades = plan.upgrades.iter().map(|upgrade| format!("upgrade {upgrade}"));
-        Self { changes: stacks.chain(upgrades).chain(pools).chain(objects).chain(unborn).collect() }
+        let mut changes: Vec<String> = stacks.chain(upgrades).chain(pools).collect();
+        if plan.has_no_api {
+            changes.push(format!("apply {} objects", plan.objects.len()));
+        } else {
+            changes.extend(objects);
+        }
+        Self { changes }
     }
 }
 

@@ -53,7 +53,10 @@ impl Checker<'_> {
 
     pub async fn eks(&mut self, server: KubeVersion, target: KubeVersion) -> Result<(), TaskError> {
         let update = self.update;
-        let Some(eks) = update.eks().filter(|_| target.minor > server.minor) else { return Ok(()) };
+        let Some(eks) = update.eks() else { return Ok(()) };
+        if target.minor <= server.minor {
+            return Ok(());
+        }
         let found = self.addons(eks, target).await;
         self.note(Check::EKS_ADDON, "the versions of EKS add-ons", found)?;
         let found = self.lagging_groups(eks, server).await;

@@ -131,7 +131,8 @@ impl Infrastructure<'_> {
     async fn clear_obstacles(&self) -> Result<bool, TaskError> {
         let mut deleted = 0;
         for category in FIRST.into_iter().chain(LATER) {
-            deleted += self.delete_some(&self.find(category).await?).await?.0;
+            let (count, _) = self.delete_some(&self.find(category).await?).await?;
+            deleted += count;
         }
         Ok(deleted > 0)
     }

@@ -65,12 +65,14 @@ impl Infrastructure<'_> {
         let machines = self.own_machines().await?;
         let nodes = self.task.abortable(api.nodes("")).await??;
         // A kubeconfig context or an address may have come to lead to another cluster.
-        match nodes.iter().any(|node| machines.iter().any(|machine| machine.id == node.machine_id())) {
-            true => self.take_steps(api).await,
-            false if machines.is_empty() => Ok(()),
-            false => Err("none of its instances is a node of the API server that answers, so that is left alone"
+        if nodes.iter().any(|node| machines.iter().any(|machine| machine.id == node.machine_id())) {
+            self.take_steps(api).await
+        } else if machines.is_empty() {
+            Ok(())
+        } else {
+            Err("none of its instances is a node of the API server that answers, so that is left alone"
                 .to_owned()
-                .into()),
+                .into())
         }
     }
 

@@ -145,10 +145,13 @@ impl Infrastructure<'_> {
     pub async fn clear(&self, category: Category) -> Result<(), TaskError> {
         let look = || async {
             let found = self.find(category).await?;
-            Ok(match self.delete_some(&found).await?.1 {
-                _ if found.is_empty() => Ok(()),
-                staying if staying.is_empty() => Err(format!("these are being deleted: {}", list_briefly(&found))),
-                staying => Err(list_briefly(staying)),
+            let (_, staying) = self.delete_some(&found).await?;
+            Ok(if found.is_empty() {
+                Ok(())
+            } else if staying.is_empty() {
+                Err(format!("these are being deleted: {}", list_briefly(&found)))
+            } else {
+                Err(list_briefly(staying))
             })
         };
         self.task.until(Reason::Deletion, PATIENCE, look).await
