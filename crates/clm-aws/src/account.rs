@@ -49,7 +49,11 @@ pub struct Account {
     pub balancers: Mutex<BTreeMap<String, Attached>>,
 }
 
-type Attached = (Vec<String>, Vec<String>);
+#[derive(Clone, Default)]
+pub struct Attached {
+    pub classic_names: Vec<String>,
+    pub target_group_arns: Vec<String>,
+}
 
 /// Those that a roll uses over and over.
 pub struct Clients {
@@ -62,13 +66,18 @@ pub struct Clients {
     pub targets: aws_sdk_elasticloadbalancingv2::Client,
 }
 
-/// The partition of a region, and the domain of its services.
-pub fn partition(region: &str) -> (&'static str, &'static str) {
+pub struct Partition {
+    pub name: &'static str,
+    /// The domain of its services.
+    pub domain: &'static str,
+}
+
+pub fn partition(region: &str) -> Partition {
     match region {
-        _ if region.starts_with("cn-") => ("aws-cn", "amazonaws.com.cn"),
-        _ if region.starts_with("us-gov-") => ("aws-us-gov", "amazonaws.com"),
-        _ if region.starts_with("eusc-") => ("aws-eusc", "amazonaws.eu"),
-        _ => ("aws", "amazonaws.com"),
+        _ if region.starts_with("cn-") => Partition { name: "aws-cn", domain: "amazonaws.com.cn" },
+        _ if region.starts_with("us-gov-") => Partition { name: "aws-us-gov", domain: "amazonaws.com" },
+        _ if region.starts_with("eusc-") => Partition { name: "aws-eusc", domain: "amazonaws.eu" },
+        _ => Partition { name: "aws", domain: "amazonaws.com" },
     }
 }
 
@@ -102,7 +111,7 @@ impl Aws {
         let own = usual().region(base.region().cloned().unwrap_or(there.clone())).build();
         let mut reading = usual().region(there).build();
         if let Some(role) = &self.options.role {
-            let arn = format!("arn:{}:iam::{id}:role/{role}", partition(region).0);
+            let arn = format!("arn:{}:iam::{id}:role/{role}", partition(region).name);
             let assumed = AssumeRoleProvider::builder(arn)
                 .session_name("cluster-lifecycle-manager")
                 .configure(&reading)
@@ -120,7 +129,6 @@ impl Aws {
             classic: aws_sdk_elasticloadbalancing::Client::new(&reading),
             targets: aws_sdk_elasticloadbalancingv2::Client::new(&reading),
         };
-        let (launches, instance_types, balancers) = Default::default();
         Account {
             id: id.to_owned(),
             region: region.to_owned(),
@@ -128,9 +136,9 @@ impl Aws {
             writing,
             own,
             clients,
-            launches,
-            instance_types,
-            balancers,
+            launches: Launches::default(),
+            instance_types: Mutex::default(),
+            balancers: Mutex::default(),
         }
     }
 }
@@ -142,7 +150,7 @@ impl Provider for Aws {
         let known = lock(&self.accounts).get(&key).cloned();
         let account = match known {
             Some(account) => account,
-            None => Arc::new(self.account(&key.0, &key.1).await),
+            None => Arc::new(self.account(cluster.account_id(), &cluster.region).await),
         };
         let caller =
             aws_sdk_sts::Client::new(&account.writing).get_caller_identity().send().await.map_err(Fault::into_error)?;

@@ -12,7 +12,9 @@ use clm_engine::ports::{Error, Host, Kind, Result, TerminationNotice, Terminator
 use crate::errors::Fault;
 
 /// With the process's own credentials and region.
-pub struct AutoScaling(aws_sdk_autoscaling::Client);
+pub struct AutoScaling {
+    client: aws_sdk_autoscaling::Client,
+}
 
 impl AutoScaling {
     pub async fn from_environment() -> Result<Self> {
@@ -20,14 +22,14 @@ impl AutoScaling {
         let loader = aws_config::defaults(BehaviorVersion::latest()).retry_config(RetryConfig::disabled());
         let config = loader.timeout_config(timeouts).load().await;
         config.region().ok_or(Error::permanent("there is no AWS region; set AWS_REGION"))?;
-        Ok(Self(aws_sdk_autoscaling::Client::new(&config)))
+        Ok(Self { client: aws_sdk_autoscaling::Client::new(&config) })
     }
 }
 
 #[async_trait]
 impl Terminator for AutoScaling {
     async fn terminate(&self, instance: &str, decrement: bool) -> Result<()> {
-        let request = self.0.terminate_instance_in_auto_scaling_group().instance_id(instance);
+        let request = self.client.terminate_instance_in_auto_scaling_group().instance_id(instance);
         request.should_decrement_desired_capacity(decrement).send().await.map(drop).map_err(Fault::into_error)
     }
 }
@@ -58,7 +60,7 @@ impl Instance {
     /// Its id and its group's name, while that group holds it at a hook.
     async fn waiting(&self) -> Result<Option<(String, String)>> {
         let id = self.id().await?;
-        let found = self.groups.0.describe_auto_scaling_instances().instance_ids(&id).send().await;
+        let found = self.groups.client.describe_auto_scaling_instances().instance_ids(&id).send().await;
         let found = found.map_err(Fault::into_error)?.auto_scaling_instances.into_iter().flatten().next();
         match found.as_ref().and_then(|it| Some((it.lifecycle_state()?, it.auto_scaling_group_name()?))) {
             Some(("Terminating:Wait", group)) => Ok(Some((id, group.to_owned()))),
@@ -93,13 +95,13 @@ impl Host for Instance {
 
     async fn hold(&self) -> Result<()> {
         let Some((id, group)) = self.waiting().await? else { return Ok(()) };
-        let request = self.groups.0.record_lifecycle_action_heartbeat().lifecycle_hook_name(&self.hook);
+        let request = self.groups.client.record_lifecycle_action_heartbeat().lifecycle_hook_name(&self.hook);
         done_if_over(request.auto_scaling_group_name(group).instance_id(id).send().await)
     }
 
     async fn let_go(&self) -> Result<()> {
         let Some((id, group)) = self.waiting().await? else { return Ok(()) };
-        let request = self.groups.0.complete_lifecycle_action().lifecycle_hook_name(&self.hook);
+        let request = self.groups.client.complete_lifecycle_action().lifecycle_hook_name(&self.hook);
         done_if_over(
             request.auto_scaling_group_name(group).instance_id(id).lifecycle_action_result("CONTINUE").send().await,
         )

@@ -162,7 +162,10 @@ impl Account {
             let missing = || Error::transient(format!("the group's launch template {} is not found", key(template)));
             is_wanted |= data == Some(self.version(template, resolved).await?.ok_or_else(missing)?);
         }
-        let Some(data) = data.filter(|_| is_wanted) else { return Ok(false) };
+        if !is_wanted {
+            return Ok(false);
+        }
+        let Some(data) = data else { return Ok(false) };
         let spot = match market(group).map(|it| (it.on_demand_base, it.on_demand_percent)) {
             Some((0, 0)) => Some(true),
             Some((_, 100)) => Some(false),

@@ -26,9 +26,10 @@ fn tags<'a>(pairs: impl Iterator<Item = (Option<&'a str>, Option<&'a str>)>) -> 
 
 /// One that is deleted between the listing and the request for its tags fails the whole request.
 fn relist_if_gone(error: impl Fault) -> Error {
-    match GONE.iter().any(|code| error.is(code)) {
-        true => Error::transient("a load balancer or a target group was deleted while they were being listed"),
-        false => error.into_error(),
+    if GONE.iter().any(|code| error.is(code)) {
+        Error::transient("a load balancer or a target group was deleted while they were being listed")
+    } else {
+        error.into_error()
     }
 }
 

@@ -96,7 +96,10 @@ impl Account {
             let kind = event.resource_type().unwrap_or_default();
             let path = event.validation_path().map(|path| format!(" at {path}")).unwrap_or_default();
             let is_warning = event.validation_failure_mode() == Some(&sdk::HookFailureMode::Warn);
-            Some(format!("{id} ({kind}){path}: {}", event.validation_status_reason().filter(|_| !is_warning)?))
+            if is_warning {
+                return None;
+            }
+            Some(format!("{id} ({kind}){path}: {}", event.validation_status_reason()?))
         };
         match pages.try_collect().await.map(|events| list_briefly(events.iter().filter_map(failure))) {
             Ok(failures) if failures.is_empty() => reason.to_owned(),
@@ -113,7 +116,7 @@ impl Account {
                 (None, Some(format!("{}/{bucket}/{key}", endpoint.trim_end_matches('/'))))
             }
             (Template::Stored { bucket, key }, None) => {
-                (None, Some(format!("https://s3.{}.{}/{bucket}/{key}", self.region, partition(&self.region).1)))
+                (None, Some(format!("https://s3.{}.{}/{bucket}/{key}", self.region, partition(&self.region).domain)))
             }
         }
     }

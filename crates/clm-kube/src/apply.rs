@@ -24,7 +24,10 @@ pub struct Target<'a> {
 
 /// The server has filled in `rollingUpdate` as a default, and rejects it beside another type.
 fn drop_unwanted_strategy(object: &mut Value, body: &Value) {
-    for pointer in ["/spec/strategy", "/spec/updateStrategy"].into_iter().filter(|_| body["apiVersion"] == "apps/v1") {
+    if body["apiVersion"] != "apps/v1" {
+        return;
+    }
+    for pointer in ["/spec/strategy", "/spec/updateStrategy"] {
         let (Some(wanted), Some(strategy)) = (body.pointer(pointer), object.pointer_mut(pointer)) else { continue };
         if wanted["type"].is_string() && wanted["type"] != "RollingUpdate" && wanted["rollingUpdate"].is_null() {
             *strategy = json!({"type": wanted["type"]});

@@ -39,7 +39,9 @@ fn on<'a>(node: &str, attachments: impl IntoIterator<Item = &'a Attachment>) -> 
 type Question = (String, oneshot::Sender<Result<Vec<String>>>);
 
 #[derive(Default)]
-pub struct Attachments(Mutex<Option<mpsc::UnboundedSender<Question>>>);
+pub struct Attachments {
+    sender: Mutex<Option<mpsc::UnboundedSender<Question>>>,
+}
 
 /// Answers from the watch once that has listed them. If it breaks, those who wait get the error.
 async fn follow(mut watch: Watch<Attachment>, mut questions: mpsc::UnboundedReceiver<Question>) {
@@ -76,7 +78,7 @@ impl Session {
     pub(crate) async fn attached_volumes(&self, node: &str) -> Result<Vec<String>> {
         let (sender, answer) = oneshot::channel();
         {
-            let mut current = lock(&self.attachments().0);
+            let mut current = lock(&self.attachments().sender);
             current.take_if(|questions| questions.is_closed());
             let questions = current.get_or_insert_with(|| {
                 let (questions, receiver) = mpsc::unbounded_channel();

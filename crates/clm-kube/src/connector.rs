@@ -50,7 +50,10 @@ impl Session {
     pub fn for_user(path: Option<&Path>, context: Option<&str>) -> Result<Self> {
         match kubeconfig::read(path)? {
             Some(kubeconfig) => Ok(session(load(kubeconfig, context)?, None)),
-            None => Self::in_cluster().ok().filter(|_| context.is_none()).ok_or_else(kubeconfig::absent),
+            None => match Self::in_cluster() {
+                Ok(session) if context.is_none() => Ok(session),
+                _ => Err(kubeconfig::absent()),
+            },
         }
     }
 }

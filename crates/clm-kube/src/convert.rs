@@ -127,7 +127,7 @@ pub fn pod(pod: core::Pod) -> Pod {
         host_network: spec.host_network.unwrap_or_default(),
         tolerates_cordon: spec.tolerations.iter().flatten().any(tolerates_cordon),
         finalizers: meta.finalizers.clone().unwrap_or_default(),
-        detached_from: annotation(DETACHED_FROM).filter(|_| is_detached).map(str::to_owned),
+        detached_from: if is_detached { annotation(DETACHED_FROM).map(str::to_owned) } else { None },
         mirror: annotation("kubernetes.io/config.mirror").is_some(),
         critical: spec.priority.is_some_and(|priority| priority >= CRITICAL_PRIORITY),
         protected_until: match annotation(DO_NOT_DISRUPT) {

@@ -39,9 +39,11 @@ fn prefix(api_version: &str) -> String {
 impl Resource {
     /// Its objects in a namespace, or else in the whole cluster.
     pub fn collection(&self, namespace: Option<&str>) -> Request {
-        let within =
-            namespace.filter(|_| self.namespaced).map(|namespace| format!("/namespaces/{}", escape(namespace)));
-        Request::new(format!("{}{}/{}", prefix(&self.api_version), within.unwrap_or_default(), self.plural))
+        let within = match namespace {
+            Some(namespace) if self.namespaced => format!("/namespaces/{}", escape(namespace)),
+            _ => String::new(),
+        };
+        Request::new(format!("{}{within}/{}", prefix(&self.api_version), self.plural))
     }
 
     /// The collection that an object is in, whose manifest may name no namespace.

@@ -37,9 +37,9 @@ pub fn position(list: &Value, key: &str) -> Option<usize> {
         Some(found) => found == value,
         None => name != "protocol" || value == "TCP",
     };
-    list.as_array()?.iter().position(|item| match wanted.as_object().filter(|_| form == "k") {
-        Some(keys) => keys.iter().all(|(name, value)| has(item, name, value)),
-        None => *item == wanted,
+    list.as_array()?.iter().position(|item| match wanted.as_object() {
+        Some(keys) if form == "k" => keys.iter().all(|(name, value)| has(item, name, value)),
+        _ => *item == wanted,
     })
 }
 

@@ -99,7 +99,7 @@ fn status_lack(manifest: &Manifest, object: &Value) -> Option<Lack> {
             let is_ready = condition(object, "Ready", &["True"]).is_some();
             let unready = condition(object, "Reconciling", &["True"])
                 .or_else(|| condition(object, "Ready", &["False", "Unknown"]))
-                .or_else(|| condition(object, "Available", &["False", "Unknown"]).filter(|_| !is_ready));
+                .or_else(|| if is_ready { None } else { condition(object, "Available", &["False", "Unknown"]) });
             condition(object, "Stalled", &["True"]).map(failed).or(unready.map(pending))
         }
     }

@@ -27,10 +27,15 @@ pub struct Lease {
     collection: Request,
     name: String,
     identity: String,
-    /// The version last seen, and since when.
-    seen: Option<(Value, Instant)>,
+    seen: Option<SeenVersion>,
     term_ends: Instant,
     holder: String,
+}
+
+/// The version last seen, and since when.
+struct SeenVersion {
+    version: Value,
+    since: Instant,
 }
 
 impl Lease {
@@ -63,7 +68,9 @@ impl Lease {
         for ((group, resource), verb, name) in both.into_iter().flatten().chain([(maps, "list", "")]) {
             let wanted =
                 json!({"verb": verb, "group": group, "resource": resource, "name": name, "namespace": self.namespace});
-            lacking.extend((!self.session.may(wanted).await?).then(|| format!("{verb} {resource}")));
+            if !self.session.may(wanted).await? {
+                lacking.push(format!("{verb} {resource}"));
+            }
         }
         Ok(lacking)
     }
@@ -97,9 +104,10 @@ impl Lease {
         holder.clone_into(&mut self.holder);
         // A Lease that vanishes under its holder is waited out like one that is not renewed.
         let was_deleted = lease.is_none() && self.seen.is_some() && now >= self.term_ends;
-        self.seen.take_if(|(seen, _)| seen != version);
+        self.seen.take_if(|seen| seen.version != *version);
         let duration = found["spec"]["leaseDurationSeconds"].as_u64().map_or(DURATION, Duration::from_secs);
-        let has_expired = now.duration_since(self.seen.get_or_insert((version.clone(), now)).1) >= duration;
+        let seen = self.seen.get_or_insert(SeenVersion { version: version.clone(), since: now });
+        let has_expired = now.duration_since(seen.since) >= duration;
         if !has_expired && (was_deleted || !holder.is_empty() && holder != self.identity) {
             return Ok(false);
         }

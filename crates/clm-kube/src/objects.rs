@@ -51,7 +51,10 @@ impl Objects for Session {
         // Any request for a deprecated kind draws the warning, also one for an object that is not there.
         let warnings = self.send(resource.home(None).get("clm-probe", &GetParams::default())).await?.warnings;
         let deprecation = warnings.into_iter().find(|warning| warning.contains("deprecated"));
-        let removed_in = deprecation.as_ref().and_then(|text| text.split_once("unavailable in ")?.1.parse().ok());
+        let removed_in = deprecation.as_ref().and_then(|text| {
+            let (_, version) = text.split_once("unavailable in ")?;
+            version.parse().ok()
+        });
         Ok(Served::Yes { deprecation, removed_in })
     }
 
@@ -83,7 +86,8 @@ impl Objects for Session {
     }
 
     async fn lack(&self, manifest: &Manifest) -> Result<Option<Lack>> {
-        Ok(health::lack(manifest, self.live(manifest).await?.1.as_ref()))
+        let (_, live) = self.live(manifest).await?;
+        Ok(health::lack(manifest, live.as_ref()))
     }
 
     async fn drift(&self, manifest: &Manifest) -> Result<Option<Drift>> {

@@ -49,12 +49,14 @@ fn placement(spec: &core::PodSpec) -> Placement {
 }
 
 #[derive(Default)]
-struct Needs(Vec<Need>);
+struct Needs {
+    found: Vec<Need>,
+}
 
 impl Needs {
     fn add(&mut self, kind: &'static str, name: &str, key: Option<&String>, optional: Option<bool>) {
         if optional != Some(true) {
-            self.0.push(Need { kind, name: name.to_owned(), key: key.cloned() });
+            self.found.push(Need { kind, name: name.to_owned(), key: key.cloned() });
         }
     }
 
@@ -108,7 +110,7 @@ pub fn of(pod: core::Pod) -> PodSpec {
     PodSpec {
         requests: requests(&spec),
         placement: placement(&spec),
-        needs: needs.0,
+        needs: needs.found,
         writes_to_host: mounts.any(|mount| mount.read_only != Some(true) && is_host_path(&mount.name)),
         cannot_pull: pod.is_alive()
             && pod.reason.as_ref().is_some_and(|it| it.starts_with("ErrImage") || it.starts_with("ImagePullBackOff")),

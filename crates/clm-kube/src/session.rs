@@ -67,14 +67,21 @@ impl Credentials for Arc<dyn Tokens> {
 }
 
 #[derive(Clone)]
-pub struct Session(Arc<Inner>);
+pub struct Session {
+    inner: Arc<Inner>,
+}
 
 struct Inner {
     config: Config,
     credentials: Option<Box<dyn Credentials>>,
-    client: Mutex<Option<(Option<Credential>, Client)>>,
+    client: Mutex<Option<CachedClient>>,
     catalogue: Catalogue,
     attachments: Attachments,
+}
+
+struct CachedClient {
+    credential: Option<Credential>,
+    client: Client,
 }
 
 pub struct Reply {
@@ -156,12 +163,18 @@ impl Session {
     pub(crate) fn new(mut config: Config, credentials: Option<Box<dyn Credentials>>) -> Self {
         config.connect_timeout = Some(Duration::from_secs(10));
         config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 15));
-        let (client, catalogue, attachments) = Default::default();
-        Self(Arc::new(Inner { config, credentials, client, catalogue, attachments }))
+        let inner = Inner {
+            config,
+            credentials,
+            client: Mutex::default(),
+            catalogue: Catalogue::default(),
+            attachments: Attachments::default(),
+        };
+        Self { inner: Arc::new(inner) }
     }
 
     pub fn server(&self) -> String {
-        self.0.config.cluster_url.to_string()
+        self.inner.config.cluster_url.to_string()
     }
 
     pub(crate) async fn may(&self, attributes: serde_json::Value) -> Result<bool> {
@@ -171,26 +184,26 @@ impl Session {
     }
 
     pub fn default_namespace(&self) -> &str {
-        &self.0.config.default_namespace
+        &self.inner.config.default_namespace
     }
 
     pub(crate) fn catalogue(&self) -> &Catalogue {
-        &self.0.catalogue
+        &self.inner.catalogue
     }
 
     pub(crate) fn attachments(&self) -> &Attachments {
-        &self.0.attachments
+        &self.inner.attachments
     }
 
     async fn credential(&self, refused: bool) -> Result<Option<Credential>> {
-        match &self.0.credentials {
+        match &self.inner.credentials {
             Some(credentials) => credentials.current(refused).await.map(Some),
             None => Ok(None),
         }
     }
 
     fn config_with(&self, credential: Option<Credential>) -> Config {
-        let mut config = self.0.config.clone();
+        let mut config = self.inner.config.clone();
         match credential {
             Some(Credential::Token(token)) => config.auth_info.token = Some(token.expose().into()),
             Some(Credential::Certificate { chain, key }) => {
@@ -206,7 +219,7 @@ impl Session {
     pub(crate) async fn export(&self) -> Result<Secret> {
         let config = self.config_with(self.credential(false).await?);
         let as_pem = |der: &Vec<u8>| pem::encode(&pem::Pem::new("CERTIFICATE", der.clone()));
-        let authority = config.root_cert.as_ref().filter(|_| !config.accept_invalid_certs);
+        let authority = if config.accept_invalid_certs { None } else { config.root_cert.as_ref() };
         let cluster = serde_json::json!({
             "server": config.cluster_url.to_string().trim_end_matches('/'),
             "certificate-authority-data": authority.map(|all| BASE64_STANDARD.encode(String::from_iter(all.iter().map(as_pem)))),
@@ -226,12 +239,15 @@ impl Session {
     /// `refused` builds a new one, which also reads token files again.
     async fn client(&self, refused: bool) -> Result<Client> {
         let credential = self.credential(refused).await?;
-        let mut cached = lock(&self.0.client);
-        if let Some((_, client)) = cached.as_ref().filter(|(used, _)| *used == credential && !refused) {
-            return Ok(client.clone());
+        let mut cached = lock(&self.inner.client);
+        if let Some(cached) = cached.as_ref()
+            && cached.credential == credential
+            && !refused
+        {
+            return Ok(cached.client.clone());
         }
         let client = crate::transport::client(&self.config_with(credential.clone()))?;
-        Ok(cached.insert((credential, client)).1.clone())
+        Ok(cached.insert(CachedClient { credential, client }).client.clone())
     }
 
     /// Sends a request that `kube` has built. A 401 is tried once more, with fresh credentials.

@@ -44,7 +44,9 @@ fn tls(config: &Config) -> Result<ClientConfig> {
     }
     // A pod's own authority is in a file that is read again when it changes.
     let is_fixed = config.root_cert_file.is_none() && !config.accept_invalid_certs;
-    if let Some(authorities) = config.root_cert.clone().filter(|_| is_fixed) {
+    if let Some(authorities) = config.root_cert.clone()
+        && is_fixed
+    {
         let verifier = Verifier::with_authorities(authorities.into_iter().map(Into::into).collect());
         tls.dangerous().set_certificate_verifier(Arc::new(verifier));
     }

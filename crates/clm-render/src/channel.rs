@@ -94,7 +94,9 @@ impl Tree {
             let path = join(directory, &inner);
             let blame = |fault: String| format!("{}: {fault}", path.trim_end_matches('/'));
             let real = self.resolve(&path).map_err(blame)?;
-            if let Some(TreeEntry::File(content)) = self.0.get(&real).filter(|_| !inner.is_empty()) {
+            if let Some(TreeEntry::File(content)) = self.0.get(&real)
+                && !inner.is_empty()
+            {
                 bytes += content.len() as u64;
                 files.insert(inner, content.clone());
                 continue;

@@ -121,10 +121,18 @@ struct Budget {
 
 impl<'a> Files<'a> {
     pub fn new(channel: &'a Channel, facts: &'a Facts) -> Self {
-        let (unknowns, findings, manifests, hashing) = Default::default();
         let reader = RefCell::new(yaml::Reader::within(MOST_VALUES, MOST_BYTES));
         let budget = Budget { cost: Cell::default(), reader, is_spent: Cell::new(false) };
-        Self { channel, library: Library::new(facts), facts, unknowns, findings, manifests, hashing, budget }
+        Self {
+            channel,
+            library: Library::new(facts),
+            facts,
+            unknowns: Vec::new(),
+            findings: RefCell::default(),
+            manifests: RefCell::default(),
+            hashing: Cell::new(false),
+            budget,
+        }
     }
 
     pub fn finish(self) -> Findings {

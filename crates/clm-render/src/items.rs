@@ -32,7 +32,9 @@ fn may_hold_anchors(key: &str) -> bool {
 
 /// The items of a document, without those that may hold anchors. Null is the empty string.
 #[derive(Default)]
-struct Flat(Strings);
+struct Flat {
+    items: Strings,
+}
 
 impl<'de> Deserialize<'de> for Flat {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
@@ -52,7 +54,7 @@ impl<'de> Visitor<'de> for Flat {
             if may_hold_anchors(&key) {
                 map.next_value::<IgnoredAny>()?;
             } else {
-                self.0.insert(key, map.next_value::<Option<String>>()?.unwrap_or_default());
+                self.items.insert(key, map.next_value::<Option<String>>()?.unwrap_or_default());
             }
         }
         Ok(self)
@@ -68,7 +70,7 @@ fn read_defaults(text: &str) -> Result<(Strings, bool), yaml::Error> {
         return Ok((documents.next().map(|Plain(items)| items).unwrap_or_default(), documents.next().is_some()));
     }
     let mut documents = yaml::typed::<Option<Flat>>(text)?.into_iter();
-    let Flat(mut items) = documents.next().flatten().unwrap_or_default();
+    let Flat { mut items } = documents.next().flatten().unwrap_or_default();
     // With a single value, such a key is an item like any other.
     for (key, value) in yaml::documents(text)?.first().map(|root| root.entries()).unwrap_or_default() {
         if let Some((key, text)) = key.text().filter(|key| may_hold_anchors(key)).zip(value.text()) {

@@ -17,7 +17,10 @@ pub fn expand(node: &yaml::Node, found: &mut Vec<(usize, Value)>) {
     };
     let first = found.len();
     node.get("items").into_iter().flat_map(yaml::Node::items).for_each(|item| expand(item, found));
-    for item in found[first..].iter_mut().filter_map(|(_, item)| item.as_object_mut()).filter(|_| !kind.is_empty()) {
+    if kind.is_empty() {
+        return;
+    }
+    for item in found[first..].iter_mut().filter_map(|(_, item)| item.as_object_mut()) {
         item.entry("kind").or_insert(kind.into());
         item.entry("apiVersion").or_insert(text("apiVersion").into());
     }

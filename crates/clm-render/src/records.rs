@@ -22,25 +22,28 @@ pub fn json_string(text: &str) -> String {
 
 /// A struct with nothing but fields.
 #[derive(Debug)]
-pub struct GoStruct(pub &'static str, pub Vec<(&'static str, Value)>);
+pub struct GoStruct {
+    type_name: &'static str,
+    fields: Vec<(&'static str, Value)>,
+}
 
 impl GoStruct {
     pub fn value<const N: usize>(type_name: &'static str, fields: [(&'static str, Value); N]) -> Value {
-        Value::object(Self(type_name, fields.into()))
+        Value::object(Self { type_name, fields: fields.into() })
     }
 }
 
 impl Object for GoStruct {
     fn type_name(&self) -> &'static str {
-        self.0
+        self.type_name
     }
 
     fn field(&self, name: &str) -> Option<Value> {
-        self.1.iter().find(|(field, _)| *field == name).map(|(_, value)| value.clone())
+        self.fields.iter().find(|(field, _)| *field == name).map(|(_, value)| value.clone())
     }
 
     fn printed_fields(&self) -> Vec<Value> {
-        self.1.iter().map(|(_, value)| value.clone()).collect()
+        self.fields.iter().map(|(_, value)| value.clone()).collect()
     }
 }
 
@@ -115,7 +118,7 @@ impl ClusterRecord {
                 ("Instance", &problem.instance),
             ];
             let fields = texts.into_iter().map(|(name, text)| (name, text.into())).chain([("Status", status)]);
-            Value::object(GoStruct("Problem", fields.collect()))
+            Value::object(GoStruct { type_name: "Problem", fields: fields.collect() })
         });
         GoStruct::value(
             "ClusterStatus",
@@ -280,7 +283,10 @@ pub fn pool_value(pool: &NodePool) -> Value {
 }
 
 #[derive(Debug)]
-struct InstanceRecord(String, InstanceType);
+struct InstanceRecord {
+    name: String,
+    facts: InstanceType,
+}
 
 /// Of several types, the least of each number. `None` for no types.
 pub fn instance_value(types: &[(&str, &InstanceType)]) -> Option<Value> {
@@ -295,7 +301,8 @@ pub fn instance_value(types: &[(&str, &InstanceType)]) -> Option<Value> {
         architecture: first.architecture.clone(),
         gpus: least(|facts| facts.gpus),
     };
-    Some(Value::object(InstanceRecord(if types.len() == 1 { name } else { "<multiple>" }.to_string(), merged)))
+    let name = if types.len() == 1 { name } else { "<multiple>" };
+    Some(Value::object(InstanceRecord { name: name.to_string(), facts: merged }))
 }
 
 impl Object for InstanceRecord {
@@ -309,13 +316,13 @@ impl Object for InstanceRecord {
         names
             .into_iter()
             .zip(self.printed_fields())
-            .chain([("GPUs", self.1.gpus.into())])
+            .chain([("GPUs", self.facts.gpus.into())])
             .find(|(field, _)| *field == name)
             .map(|(_, value)| value)
     }
 
     fn method(&self, name: &str, args: &[Value]) -> Option<Result<Value, String>> {
-        let facts = &self.1;
+        let facts = &self.facts;
         let memory_fraction = || Ok((exactly::<1>(args)?[0].as_int()?.wrapping_mul(facts.memory) / 100).into());
         let available_storage = || {
             let [instance_share, root_size, root_share] = exactly(args)?;
@@ -333,7 +340,7 @@ impl Object for InstanceRecord {
     }
 
     fn printed_fields(&self) -> Vec<Value> {
-        let Self(name, facts) = self;
+        let Self { name, facts } = self;
         let numbers = [facts.vcpu, facts.memory, facts.storage_devices, facts.storage_device_size].map(Value::from);
         [name.into()].into_iter().chain(numbers).chain([(&facts.architecture).into()]).collect()
     }

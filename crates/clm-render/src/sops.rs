@@ -46,7 +46,9 @@ fn scalars<'a>(node: &'a yaml::Node, has_keys: bool, found: &mut Vec<&'a yaml::N
     found.extend(node.text().map(|_| node));
     node.items().iter().for_each(|item| scalars(item, has_keys, found));
     for (key, value) in node.entries() {
-        found.extend(has_keys.then_some(key.as_ref()));
+        if has_keys {
+            found.push(key.as_ref());
+        }
         scalars(value, has_keys, found);
     }
 }
@@ -63,7 +65,9 @@ impl Encrypted {
         }
         let root = yaml::documents(&text).ok()?.into_iter().next()?;
         let is_for_operator = root.get("kind").and_then(yaml::Node::text) == Some("SopsSecret");
-        root.at(&["sops", "mac"]).filter(|_| !is_for_operator)?;
+        if root.at(&["sops", "mac"]).is_none() || is_for_operator {
+            return None;
+        }
         let format = match path.rsplit('.').next().map(str::to_lowercase).as_deref() {
             Some("yaml" | "yml") => Format::Yaml,
             Some("json") => Format::Json,
@@ -86,16 +90,18 @@ impl Encrypted {
             return vec![plain.to_owned()];
         }
         if matches!(self.format, Format::Dotenv | Format::Ini) {
-            return plain.lines().filter_map(|line| Some(line.split_once('=')?.1.to_owned())).collect();
+            return plain.lines().filter_map(|line| line.split_once('=')).map(|(_, value)| value.to_owned()).collect();
         }
         let documents = yaml::documents(plain).unwrap_or_default();
         let mut clear = self.clear_texts();
         let mut values = Vec::new();
         for document in &documents {
             scalars(document, false, &mut values);
+            if document.get("apiVersion").is_none() {
+                continue;
+            }
             let names: [&[&str]; 4] = [&["apiVersion"], &["kind"], &["metadata", "name"], &["metadata", "namespace"]];
-            let names = names.into_iter().filter(|_| document.get("apiVersion").is_some());
-            clear.extend(names.filter_map(|path| document.at(path)?.text()).map(str::to_owned));
+            clear.extend(names.into_iter().filter_map(|path| document.at(path)?.text()).map(str::to_owned));
         }
         clear.extend(["true", "false"].map(str::to_owned));
         values.into_iter().filter_map(yaml::Node::text).filter(|it| !clear.contains(*it)).map(str::to_owned).collect()

@@ -51,7 +51,10 @@ impl Directory {
     }
 
     async fn keep(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
-        let Some(archive) = self.archive.as_ref().filter(|_| self.adds_to_archive) else { return Ok(()) };
+        if !self.adds_to_archive {
+            return Ok(());
+        }
+        let Some(archive) = &self.archive else { return Ok(()) };
         private_folder(archive)?;
         let path = archive.join(name);
         blocking(move || {
@@ -119,7 +122,8 @@ impl ConfigSource for Directory {
         let before = lock(&self.current).as_ref().map(|(id, _)| id.clone());
         if before.is_some_and(|before| before != id) {
             tokio::time::sleep(SETTLING).await;
-            if self.read().await?.0 != id {
+            let (second_id, ..) = self.read().await?;
+            if second_id != id {
                 return Err(Error::transient(format!("{} is being written to", self.root.display())));
             }
         }
@@ -210,8 +214,11 @@ impl ConfigSource for Directory {
         if let Some((_, tree)) = lock(&self.current).as_ref().filter(|(id, _)| id == revision) {
             return Ok(tree.clone());
         }
-        let kept = self.archive.as_ref().filter(|_| revision.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        let packed = kept.and_then(|archive| std::fs::read(archive.join(revision)).ok());
+        let is_hex = revision.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let packed = match &self.archive {
+            Some(archive) if is_hex => std::fs::read(archive.join(revision)).ok(),
+            _ => None,
+        };
         let tree = packed
             .filter(|packed| hex::encode(&Sha256::digest(packed)[..20]) == revision)
             .and_then(|packed| unpack(&packed));

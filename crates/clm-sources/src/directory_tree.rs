@@ -43,8 +43,10 @@ pub fn read_tree(root: &Path) -> std::io::Result<Tree> {
 /// The files and directories that it stands for.
 fn matches(root: &Path, used: &UsedPath) -> Vec<String> {
     let path = root.join(&used.path);
-    let Some(directory) = path.parent().filter(|_| used.is_prefix) else {
-        return Vec::from_iter(path.symlink_metadata().is_ok().then(|| used.path.clone()));
+    let directory = match path.parent() {
+        Some(directory) if used.is_prefix => directory,
+        _ if path.symlink_metadata().is_ok() => return vec![used.path.clone()],
+        _ => return Vec::new(),
     };
     let entries = directory.read_dir().into_iter().flatten().flatten();
     let paths = entries.filter_map(|entry| Some(entry.path().strip_prefix(root).ok()?.to_str()?.to_owned()));

@@ -79,7 +79,9 @@ async fn get(url: &str, query: &[(&str, &str)], login: Option<&Login>) -> Result
         };
         let mut response = request.send().await?;
         let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await?.filter(|_| body.len() <= MOST_BYTES) {
+        while let Some(chunk) = response.chunk().await?
+            && body.len() <= MOST_BYTES
+        {
             body.extend(chunk);
         }
         Ok((response.status(), body))
@@ -127,7 +129,8 @@ async fn prometheus(url: &str, query: &str, min: Option<f64>, max: Option<f64>, 
         return Err(Error::transient(format!("Prometheus warns: {warnings:.200}")));
     }
     let result = result.map_or("", RawValue::get);
-    let samples: Vec<Option<Sample>> = match kind.as_deref().filter(|_| status.is_success()) {
+    let kind = if status.is_success() { kind.as_deref() } else { None };
+    let samples: Vec<Option<Sample>> = match kind {
         Some("scalar") => vec![serde_json::from_str(result).ok()],
         Some("vector") => {
             let all: Vec<Series> = serde_json::from_str(result).unwrap_or_default();

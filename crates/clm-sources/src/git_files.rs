@@ -42,7 +42,12 @@ impl PolicySource for GitFile {
 
 pub struct GitRegistry {
     file: GitFile,
-    last: Mutex<Option<(Arc<[u8]>, Listing)>>,
+    last: Mutex<Option<ParsedFile>>,
+}
+
+struct ParsedFile {
+    bytes: Arc<[u8]>,
+    listing: Listing,
 }
 
 impl GitRegistry {
@@ -56,19 +61,21 @@ impl Registry for GitRegistry {
     async fn list(&self) -> Result<Listing> {
         let name = self.file.name();
         let bytes = self.file.read().await?;
-        if let Some((_, listing)) = lock(&self.last).as_ref().filter(|(last, _)| *last == bytes) {
-            return Ok(listing.clone());
+        if let Some(last) = lock(&self.last).as_ref()
+            && last.bytes == bytes
+        {
+            return Ok(last.listing.clone());
         }
         let text = bytes.clone();
         let parsed = crate::blocking(move || parse_file(&name, &text).map_err(Error::permanent)).await?;
         // A commit is never half written.
         let listing = Listing { may_be_cut: false, ..parsed };
-        *lock(&self.last) = Some((bytes, listing.clone()));
+        *lock(&self.last) = Some(ParsedFile { bytes, listing: listing.clone() });
         Ok(listing)
     }
 
     fn location(&self, cluster: &ClusterId, pool: Option<&str>) -> Option<String> {
-        let line = Places::read(&lock(&self.last).as_ref()?.0).ok()?.line(cluster.as_str(), pool)?;
+        let line = Places::read(&lock(&self.last).as_ref()?.bytes).ok()?.line(cluster.as_str(), pool)?;
         Some(format!("{}:{line}", self.file.name()))
     }
 

@@ -35,9 +35,10 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 
 /// An address can hold a password, so it is left out.
 fn http_failure(kind: Kind, error: reqwest::Error, timeout: Duration) -> Error {
-    match error.is_timeout() {
-        true => Error::new(kind, format!("there is no whole answer within {} s", timeout.as_secs())),
-        false => Error::chain(kind, &error.without_url()),
+    if error.is_timeout() {
+        Error::new(kind, format!("there is no whole answer within {} s", timeout.as_secs()))
+    } else {
+        Error::chain(kind, &error.without_url())
     }
 }
 

@@ -91,8 +91,13 @@ impl StateFile {
     }
 
     pub fn for_reading(folder: &Path) -> Self {
-        let (known, seen, has_met_deletion) = Default::default();
-        Self { path: folder.join("state.json"), lock: None, known, seen, has_met_deletion }
+        Self {
+            path: folder.join("state.json"),
+            lock: None,
+            known: Arc::default(),
+            seen: Mutex::default(),
+            has_met_deletion: AtomicBool::new(false),
+        }
     }
 
     /// Notes which of its files there are. A save would make one again unnoticed, so this comes first.

@@ -37,9 +37,10 @@ pub async fn read_stable(path: &Path) -> Result<Vec<u8>> {
 /// For content that differs from the last.
 pub async fn confirm(path: &Path, bytes: &[u8]) -> Result<()> {
     tokio::time::sleep(SETTLING).await;
-    match read_stable(path).await? == bytes {
-        true => Ok(()),
-        false => Err(Error::transient(format!("{} is being written to", path.display()))),
+    if read_stable(path).await? == bytes {
+        Ok(())
+    } else {
+        Err(Error::transient(format!("{} is being written to", path.display())))
     }
 }
 

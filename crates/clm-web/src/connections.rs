@@ -67,8 +67,11 @@ pub async fn serve(listener: TcpListener, routes: Router, certificate: Option<Ar
 async fn make_room(open: &mut Vec<Connection>, tasks: &mut JoinSet<()>) {
     loop {
         open.retain(|connection| !connection.task.is_finished());
+        if open.len() < MOST_CONNECTIONS {
+            return;
+        }
         let activities = open.iter().map(|connection| *connection.activity.borrow());
-        let Some((least, at)) = activities.zip(0..).min().filter(|_| open.len() >= MOST_CONNECTIONS) else { return };
+        let Some((least, at)) = activities.zip(0..).min() else { return };
         let due = least.since + if least.is_busy { BUSY_GRACE } else { IDLE_GRACE };
         if due <= Instant::now() {
             open.swap_remove(at).task.abort();

@@ -53,7 +53,7 @@ fn row(cluster: &ClusterView) -> Row<'_> {
     let (phase, (old_nodes, new_nodes), blocked_pods) =
         cluster.update.as_ref().map(|live| live.with(gist)).unwrap_or_default();
     let wait = cluster.wait();
-    let drift = cluster.drift.with(DriftReport::summary).filter(|_| cluster.update.is_none());
+    let drift = if cluster.update.is_none() { cluster.drift.with(DriftReport::summary) } else { None };
     let detail = cluster.failure().or(wait.as_ref().map(|wait| wait.detail.as_str())).or(drift.as_deref());
     Row {
         id: cluster.id.as_str(),

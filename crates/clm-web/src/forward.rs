@@ -47,7 +47,10 @@ pub async fn to_leader(
     request: Request,
     next: Next,
 ) -> Response {
-    let leader = status.borrow().leader.clone().filter(|_| !request.headers().contains_key(FORWARDED));
+    if request.headers().contains_key(FORWARDED) {
+        return next.run(request).await;
+    }
+    let leader = status.borrow().leader.clone();
     let Some(leader) = leader else { return next.run(request).await };
     let (mut parts, body) = request.into_parts();
     let Ok(body) = axum::body::to_bytes(body, LARGEST_PUSH).await else {

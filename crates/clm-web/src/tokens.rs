@@ -47,7 +47,9 @@ pub fn is_same(given: &str, secret: &str) -> bool {
         .is_some_and(|(given, right)| given.verify(&right.finalize().into_bytes()).is_ok())
 }
 
-pub struct TokenList(Vec<(Holder, Secret)>);
+pub struct TokenList {
+    entries: Vec<(Holder, Secret)>,
+}
 
 /// No fault quotes the line, since any word of it may be the token.
 fn entry(words: &[&str], is_alone: bool) -> Result<(Holder, Secret), String> {
@@ -95,16 +97,16 @@ impl TokenList {
             }
             entries.push((holder, token));
         }
-        if entries.is_empty() { Err(yaml::Error::at(1, "the file has no token")) } else { Ok(Self(entries)) }
+        if entries.is_empty() { Err(yaml::Error::at(1, "the file has no token")) } else { Ok(Self { entries }) }
     }
 
     /// For a client, which can send only one.
     pub fn only(&self) -> Option<&Secret> {
-        if let [(_, token)] = &self.0[..] { Some(token) } else { None }
+        if let [(_, token)] = &self.entries[..] { Some(token) } else { None }
     }
 
     pub(crate) fn holder_of(&self, given: &str) -> Option<Holder> {
-        self.0.iter().find(|(_, token)| is_same(given, token.expose())).map(|(holder, _)| holder.clone())
+        self.entries.iter().find(|(_, token)| is_same(given, token.expose())).map(|(holder, _)| holder.clone())
     }
 }
 

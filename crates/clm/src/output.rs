@@ -68,9 +68,10 @@ impl Logs {
 }
 
 pub(crate) fn report_failure(error: &anyhow::Error) {
-    match LOGS_JSON.load(Ordering::Relaxed) {
-        true => tracing::error!("{error:#}"),
-        false => drop(writeln!(Stderr, "error: {error:#}")),
+    if LOGS_JSON.load(Ordering::Relaxed) {
+        tracing::error!("{error:#}");
+    } else {
+        drop(writeln!(Stderr, "error: {error:#}"));
     }
 }
 

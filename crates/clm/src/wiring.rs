@@ -38,7 +38,7 @@ pub struct Wiring {
 fn git_place(text: &str) -> Result<Option<(&str, &str)>> {
     let Some(rest) = text.strip_prefix("git:") else { return Ok(None) };
     let place = rest.split_once(':').filter(|(branch, path)| !branch.is_empty() && !path.is_empty());
-    let place = place.filter(|_| !rest.contains(char::is_control) && !rest.starts_with("//"));
+    let place = if rest.contains(char::is_control) || rest.starts_with("//") { None } else { place };
     place
         .map(Some)
         .context("write a file in the channel's repository as git:BRANCH:PATH, such as git:main:clusters.yaml")
@@ -130,7 +130,12 @@ impl Inputs {
             return Ok(self.workdir().join("state"));
         }
         let home = state_home()?;
-        Ok(self.temporary_state().filter(|_| !home.join("state.json").exists()).unwrap_or(home))
+        if let Some(temporary) = self.temporary_state()
+            && !home.join("state.json").exists()
+        {
+            return Ok(temporary);
+        }
+        Ok(home)
     }
 
     /// The same for the controller, which brings a state along from the temporary directory.

@@ -51,15 +51,23 @@ struct Signer {
     cluster: String,
     region: String,
     credentials: SharedCredentialsProvider,
-    /// With the end of its own life or of its credentials', whichever comes first.
-    last: Mutex<Option<(Secret, SystemTime)>>,
+    last: Mutex<Option<CachedToken>>,
+}
+
+struct CachedToken {
+    token: Secret,
+    /// The end of its own life or of its credentials', whichever comes first.
+    end: SystemTime,
 }
 
 impl Signer {
     async fn token_at(&self, now: SystemTime, refused: bool) -> Result<Secret> {
         let mut last = self.last.lock().await;
-        if let Some((token, _)) = last.as_ref().filter(|(_, end)| !refused && now + MARGIN < *end) {
-            return Ok(token.clone());
+        if let Some(cached) = last.as_ref()
+            && !refused
+            && now + MARGIN < cached.end
+        {
+            return Ok(cached.token.clone());
         }
         let credentials =
             self.credentials.provide_credentials().await.map_err(|error| Error::chain(Kind::Transient, &error))?;
@@ -77,7 +85,7 @@ impl Signer {
         let url = format!(
             "https://sts.{}.{}/?Action=GetCallerIdentity&Version=2011-06-15",
             self.region,
-            partition(&self.region).1
+            partition(&self.region).domain
         );
         let headers = [("x-k8s-aws-id", self.cluster.as_str())];
         let request = SignableRequest::new("GET", &url, headers.into_iter(), SignableBody::Bytes(&[]))
@@ -87,7 +95,7 @@ impl Signer {
             .into_parts();
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(signed.params()).finish();
         let token = Secret::from(format!("k8s-aws-v1.{}", BASE64_URL_SAFE_NO_PAD.encode(format!("{url}&{query}"))));
-        Ok(last.insert((token, end)).0.clone())
+        Ok(last.insert(CachedToken { token, end }).token.clone())
     }
 }
 

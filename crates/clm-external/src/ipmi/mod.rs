@@ -60,7 +60,7 @@ async fn inspect(bmc: &Bmc) -> Result<(bool, String), String> {
 fn installed_version(folder: &Path, uuid: &str) -> Option<String> {
     let installed = std::fs::read_to_string(folder.join(UUID_FILE)).unwrap_or_default();
     let is_same = installed.is_empty() || uuid.is_empty() || installed == uuid;
-    std::fs::read_to_string(folder.join(VERSION_FILE)).ok().filter(|_| is_same)
+    if is_same { std::fs::read_to_string(folder.join(VERSION_FILE)).ok() } else { None }
 }
 
 impl Folders {
@@ -84,7 +84,9 @@ impl Folders {
                 let bmcs = slots.iter().map(bmc).collect::<Result<Vec<_>, _>>()?;
                 let power: Vec<_> = stream::iter(&bmcs).map(inspect).buffered(ASKED_AT_ONCE).collect().await;
                 // One dead controller must not stop the rack, and a wrong password must not wait for a drained node.
-                if let Some(Err(why)) = power.first().filter(|_| power.iter().all(Result::is_err)) {
+                if let Some(Err(why)) = power.first()
+                    && power.iter().all(Result::is_err)
+                {
                     return Err(format!("no machine's controller answers: {why}"));
                 }
                 let machine = |(slot, found): (&Slot, Result<(bool, String), String>)| {

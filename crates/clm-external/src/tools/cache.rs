@@ -13,18 +13,20 @@ const MOST_BYTES: usize = 64 << 20;
 /// A result, with its size.
 type Slot<T> = Arc<OnceCell<(T, usize)>>;
 
-/// The one that was used last is at the back.
-pub struct Cache<T>(Mutex<VecDeque<(String, Slot<T>)>>);
+pub struct Cache<T> {
+    /// The one that was used last is at the back.
+    entries: Mutex<VecDeque<(String, Slot<T>)>>,
+}
 
 impl<T> Default for Cache<T> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { entries: Mutex::default() }
     }
 }
 
 impl<T: Clone> Cache<T> {
     fn slot(&self, key: String) -> Slot<T> {
-        let mut entries = lock(&self.0);
+        let mut entries = lock(&self.entries);
         let known = entries.iter().position(|(other, _)| *other == key).and_then(|at| entries.remove(at));
         let size = |(_, slot): &(String, Slot<T>)| slot.get().map_or(0, |(_, size)| *size);
         while entries.len() >= MOST_ENTRIES || entries.iter().map(size).sum::<usize>() > MOST_BYTES {

@@ -53,7 +53,10 @@ impl Programs {
         let mut pull = helm()?;
         pull.arg("pull").arg("--destination").arg(folder).args(version.as_ref().map(|it| format!("--version={it}")));
         if repository.starts_with("oci://") {
-            pull.args(is_loopback(repository).then_some("--plain-http")).arg(format!("{repository}/{name}"));
+            if is_loopback(repository) {
+                pull.arg("--plain-http");
+            }
+            pull.arg(format!("{repository}/{name}"));
         } else if let Some(known) = self.known_name(repository).await? {
             self.run(helm()?.args(["repo", "update", "--", &known]), b"").await?;
             pull.args(["--", &format!("{known}/{name}")]);

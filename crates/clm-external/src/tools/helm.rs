@@ -90,7 +90,9 @@ impl Programs {
         helm.args(["template", input.release]).arg(copy.path().join(&input.chart.path));
         helm.args(["--include-crds", "--skip-tests", "--values=-"]).args(flags);
         let mut access = None;
-        if let Some(cluster) = input.cluster.filter(|_| looks_up) {
+        if let Some(cluster) = input.cluster
+            && looks_up
+        {
             let folder = access.insert(scratch(std::path::Path::new(MEMORY).is_dir())?).path();
             let kubeconfig = cluster.kubeconfig().await?.expose().as_bytes().into();
             write_files(folder, &FileSet::from([("kubeconfig".to_owned(), kubeconfig)]))?;
@@ -108,7 +110,9 @@ impl Programs {
         let mut uses = self.uses_of(input.chart, chart.clone()).await?;
         uses.scan_text(values.as_bytes());
         let mut flags = vec![format!("--namespace={}", input.namespace)];
-        flags.extend(input.is_upgrade.then(|| "--is-upgrade".to_owned()));
+        if input.is_upgrade {
+            flags.push("--is-upgrade".to_owned());
+        }
         if uses.capabilities {
             let mut api_versions = input.api_versions.clone();
             if let Some(cluster) = input.cluster {

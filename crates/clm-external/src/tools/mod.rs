@@ -66,10 +66,15 @@ fn command(program: &str) -> Result<Command> {
 
 impl Programs {
     pub fn new(processes: &Processes, workdir: &Path) -> Self {
-        let (decrypted, overlays, archives, chart_uses, renderings) = Default::default();
-        let processes = processes.with_most_output(MOST_OUTPUT);
-        let charts = workdir.join("charts");
-        Self { processes, charts, decrypted, overlays, archives, chart_uses, renderings }
+        Self {
+            processes: processes.with_most_output(MOST_OUTPUT),
+            charts: workdir.join("charts"),
+            decrypted: Cache::default(),
+            overlays: Cache::default(),
+            archives: Cache::default(),
+            chart_uses: Cache::default(),
+            renderings: Cache::default(),
+        }
     }
 
     /// Gives what it printed. In a complaint, the copy's paths are those of the source.
@@ -85,8 +90,13 @@ impl Programs {
         // A line that is cut could show the start of a secret, which masking would not know.
         let mut said = String::new();
         let mut lines = complaint.lines().map(|line| line.trim_start_matches([' ', '|', '-']));
-        while let Some(line) = lines.next().filter(|_| said.len() < LONGEST_COMPLAINT) {
-            said.extend([" ", line].into_iter().filter(|_| !line.is_empty() && !line.starts_with("Use --debug")));
+        while let Some(line) = lines.next()
+            && said.len() < LONGEST_COMPLAINT
+        {
+            if !line.is_empty() && !line.starts_with("Use --debug") {
+                said.push(' ');
+                said.push_str(line);
+            }
         }
         Err(Error::permanent(format!("{program} failed:{said}")))
     }

@@ -57,9 +57,9 @@ impl Download {
         }
         let is_oci = repository.starts_with("oci");
         let has_digest = is_oci && name.contains("@sha256:");
-        let (name, version) = match name.split_once(':').filter(|_| is_oci && !has_digest && version.is_none()) {
-            Some((name, tag)) => (name, Some(tag)),
-            None => (name, version),
+        let (name, version) = match name.split_once(':') {
+            Some((name, tag)) if is_oci && !has_digest && version.is_none() => (name, Some(tag)),
+            _ => (name, version),
         };
         let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@:".contains(c));
@@ -180,8 +180,10 @@ impl Chart {
                 self.add(tree, &existing(tree, &path).map_err(blame)?, &format!("{place}/charts/{name}"), depth + 1)?;
                 continue;
             }
-            let lock = locked.iter().find(|it| it.name == name).filter(|_| !is_exact(&version));
-            let version = lock.map_or(&version, |lock| &lock.version);
+            let version = match locked.iter().find(|it| it.name == name) {
+                Some(lock) if !is_exact(&version) => &lock.version,
+                _ => &version,
+            };
             let download = Download::new(&repository, &name, Some(version));
             let download = download.map_err(|fault| blame(format!("{fault}; pin it, or commit Chart.lock")))?;
             self.downloads.insert(format!("{place}/charts/{name}-{version}.tgz"), download);

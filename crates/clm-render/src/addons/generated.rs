@@ -11,8 +11,11 @@ const SHORTEST_EMBEDDED: usize = 8;
 
 /// The entries of a Secret or a ConfigMap that are text.
 fn entries(object: &Manifest) -> Vec<(String, String)> {
+    if !object.is_secret() && object.kind() != "ConfigMap" {
+        return Vec::new();
+    }
     let mut entries = Vec::new();
-    for map in ["data", "stringData"].into_iter().filter(|_| object.is_secret() || object.kind() == "ConfigMap") {
+    for map in ["data", "stringData"] {
         for (key, value) in object.object()[map].as_object().into_iter().flatten() {
             let text = value.as_str().unwrap_or_default();
             let text = if object.is_secret() && map == "data" { decode(text) } else { Some(text.to_owned()) };
@@ -83,7 +86,9 @@ fn counterparts(one: &str, other: &str, live: &str) -> Vec<([String; 2], String)
     for Embedded { lead, fresh } in embedded(one, other).into_iter().flatten() {
         let Some((_, after)) = rest.split_once(&lead) else { continue };
         let kept = words(after).first().map_or("", |word| letters(word));
-        found.extend((kept.len() >= SHORTEST_EMBEDDED).then(|| (fresh.map(str::to_owned), kept.to_owned())));
+        if kept.len() >= SHORTEST_EMBEDDED {
+            found.push((fresh.map(str::to_owned), kept.to_owned()));
+        }
         rest = &after[kept.len()..];
     }
     found
@@ -117,7 +122,10 @@ fn substitute(objects: &mut [Manifest], owner: usize, key: &str, fresh: &str, ke
             let is_encoded = is_secret && field == "data";
             if fresh.len() >= SHORTEST_EMBEDDED {
                 replace_in(value, is_encoded, fresh, kept);
-            } else if let Some(entry) = value.get_mut(key).filter(|_| at == owner && !fresh.is_empty()) {
+            } else if let Some(entry) = value.get_mut(key)
+                && at == owner
+                && !fresh.is_empty()
+            {
                 replace_in(entry, is_encoded, fresh, kept);
             }
         }
@@ -147,7 +155,10 @@ pub fn keep_passwords(first: &[Manifest], second: &[Manifest], live: &[Manifest]
             }
         }
     }
-    for (one, other) in kept_first.iter().zip(&kept_second).filter(|_| kept_first != first) {
+    if kept_first == first {
+        return Ok(kept_first);
+    }
+    for (one, other) in kept_first.iter().zip(&kept_second) {
         let is_unexplained = |(_, one, other): &(String, String, String)| {
             !is_random_throughout(one, other) && !is_pem(one) && embedded(one, other).is_none()
         };
@@ -162,7 +173,10 @@ pub fn keep_passwords(first: &[Manifest], second: &[Manifest], live: &[Manifest]
 pub fn keep_objects(first: &[Manifest], second: &[Manifest], before: &[Manifest]) -> Vec<Manifest> {
     let keep = |(at, one): (usize, &Manifest)| {
         let earlier = before.iter().find(|it| it.key() == one.key() && it.api_version() == one.api_version());
-        earlier.filter(|_| second.get(at) != Some(one)).unwrap_or(one).clone()
+        match earlier {
+            Some(earlier) if second.get(at) != Some(one) => earlier.clone(),
+            _ => one.clone(),
+        }
     };
     first.iter().enumerate().map(keep).collect()
 }

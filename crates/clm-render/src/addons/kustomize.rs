@@ -63,7 +63,8 @@ impl Overlay {
             files.extend(own.into_iter().map(|(name, bytes)| (join(&directory, &name), bytes)));
             for written in references(tree, &file)? {
                 let is_remote = written.contains("://") || written.contains("?ref=") || written.starts_with("git@");
-                let Some(path) = normalise(&directory, &written).filter(|_| !is_remote) else {
+                let local = if is_remote { None } else { normalise(&directory, &written) };
+                let Some(path) = local else {
                     return Err(format!("{file}: {written} is outside the source; copy it into the repository"));
                 };
                 let real = existing(tree, &path).map_err(|fault| format!("{file}: {fault}"))?;

@@ -104,8 +104,9 @@ struct Repository<'a> {
 impl Repository<'_> {
     /// The path with its links followed. It has to exist.
     fn locate(&self, path: &str) -> Result<String, String> {
-        let Some(plain) = paths::normalise("", path).filter(|_| !path.trim().is_empty()) else {
-            return Err(format!("{path:?} is no path inside the source; paths start at the source's top"));
+        let plain = match paths::normalise("", path) {
+            Some(plain) if !path.trim().is_empty() => plain,
+            _ => return Err(format!("{path:?} is no path inside the source; paths start at the source's top")),
         };
         if !plain.starts_with("cluster/") && !self.mentioned.iter().any(|it| it.covers(&plain)) {
             return Err(format!(
@@ -192,7 +193,9 @@ impl AddonSpec {
             let advice = "put it in a component, or in a folder that an add-on names with files";
             return Err(yaml::Error::at(root.line, format!("this is a Kubernetes object, and no add-on; {advice}")));
         }
-        if let Some(values) = root.get("values").filter(|_| root.get("helm").is_some()) {
+        if let Some(values) = root.get("values")
+            && root.get("helm").is_some()
+        {
             return Err(yaml::Error::at(values.line, "values belongs under helm; indent it"));
         }
         let keys: AddonFile = yaml::single(text)?;

@@ -55,7 +55,10 @@ fn paths_in(value: &str) -> Vec<UsedPath> {
     for piece in value.split_inclusive(['{', '}', '[', ']', '"', '\'', '`', ',', '%']) {
         let text = piece.trim_end_matches(['{', '}', '[', ']', '"', '\'', '`', ',', '%']).trim();
         let is_open = piece.ends_with(['{', '%']);
-        let Some(path) = normalise("", text).filter(|_| !text.is_empty()) else { continue };
+        if text.is_empty() {
+            continue;
+        }
+        let Some(path) = normalise("", text) else { continue };
         // In a template action, a dot is not the top of the source.
         if !path.is_empty() || !is_open && !value.contains("{{") {
             paths.push(UsedPath { path, is_prefix: is_open && !text.ends_with('/') });

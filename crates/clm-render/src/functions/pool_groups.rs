@@ -39,9 +39,10 @@ fn groups(args: &[Value]) -> Result<BTreeMap<String, Vec<NodePool>>, String> {
         let pool = pool(value)?;
         let labels = pool.item("labels").unwrap_or_default().rsplit(',');
         let dedicated = labels.filter_map(|label| label.strip_prefix("dedicated=")).find(|group| !group.is_empty());
-        let group =
-            dedicated.or(pool.item("taints").is_none().then_some("")).filter(|_| !pool.profile.starts_with("master"));
-        if let Some(group) = group {
+        let group = dedicated.or(pool.item("taints").is_none().then_some(""));
+        if let Some(group) = group
+            && !pool.profile.starts_with("master")
+        {
             groups.entry(group.to_owned()).or_default().push(pool);
         }
     }

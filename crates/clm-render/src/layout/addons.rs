@@ -40,7 +40,7 @@ impl Renderer<'_> {
                     continue;
                 }
                 let Some(output) = self.render(&place, &root) else { continue };
-                let tree = &self.input.channel.0[place.source].1;
+                let (_, tree) = &self.input.channel.0[place.source];
                 let read = |text: &str| AddonSpec::read(name, &output.name, text, tree, &place.path);
                 specs.extend(self.files.parse_yaml(&output, read).flatten());
             }
@@ -59,7 +59,12 @@ impl Renderer<'_> {
 
     /// A directory there is no add-on, although one may use it.
     fn warn_of_misplaced(&self, directory: &SourcePath, specs: &[AddonSpec]) {
-        for place in self.files.list_all(directory, true).into_iter().filter(|_| specs.is_empty()) {
+        // Listing also reports a directory that cannot be read.
+        let places = self.files.list_all(directory, true);
+        if !specs.is_empty() {
+            return;
+        }
+        for place in places {
             self.files.warn(format!("{}: it is ignored, since an add-on is a file NAME.yaml", self.files.name(&place)));
         }
     }

@@ -326,7 +326,9 @@ impl Renderer<'_> {
         self.result.cluster_stack =
             output.and_then(|output| self.stack(&output, Some(cluster.local_id.clone()), own_tags));
 
-        if let Some(stack) = self.result.cluster_stack.as_ref().filter(|_| self.input.provisional) {
+        if let Some(stack) = self.result.cluster_stack.as_ref()
+            && self.input.provisional
+        {
             self.stack_outputs.retain(|name, _| stack.outline.outputs.contains(name));
             for name in stack
                 .outline

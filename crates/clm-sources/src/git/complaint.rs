@@ -6,7 +6,8 @@ use clm_core::secret::{MASK, Redactor};
 fn secret_parts(url: &str) -> [Option<&str>; 2] {
     let (place, query) = url.split_once('?').map_or((url, None), |(place, query)| (place, Some(query)));
     let rest = place.split_once("://").filter(|(scheme, _)| !scheme.ends_with("ssh")).map(|(_, rest)| rest);
-    [rest.and_then(|rest| Some(rest.split('/').next()?.rsplit_once('@')?.0)), query]
+    let login = rest.and_then(|rest| rest.split('/').next()?.rsplit_once('@')).map(|(login, _)| login);
+    [login, query]
 }
 
 /// `urls` are the addresses that it was given. A server may quote their secrets anywhere, and may redirect to others.

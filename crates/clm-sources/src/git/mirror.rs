@@ -72,8 +72,7 @@ impl Mirror {
     pub fn new(url: &str, options: GitOptions) -> Self {
         // Git runs in the mirror, where a relative path would mean something else.
         let url = Path::new(url).canonicalize().map_or(url.to_owned(), |path| path.to_string_lossy().into_owned());
-        let (folder, fetches, swap) = Default::default();
-        Self { url, options, folder, fetches, swap }
+        Self { url, options, folder: OnceCell::new(), fetches: Mutex::default(), swap: RwLock::default() }
     }
 
     /// A second process, such as `clm schedule` beside the controller, gets a mirror of its own.
@@ -116,8 +115,8 @@ impl Mirror {
             let options = "-o IdentitiesOnly=yes -o BatchMode=yes -o StrictHostKeyChecking=yes";
             command.env("CLM_SSH_KEY", key).env("GIT_SSH_COMMAND", format!("{ssh} -i \"$CLM_SSH_KEY\" {options}"));
         }
-        if let Some(authorities) =
-            std::env::var_os("SSL_CERT_FILE").filter(|_| std::env::var_os("GIT_SSL_CAINFO").is_none())
+        if let Some(authorities) = std::env::var_os("SSL_CERT_FILE")
+            && std::env::var_os("GIT_SSL_CAINFO").is_none()
         {
             command.env("GIT_SSL_CAINFO", authorities);
         }

@@ -35,8 +35,13 @@ pub struct Git {
     is_fetched: AtomicBool,
 }
 
+struct CommitIds {
+    id: String,
+    tree: String,
+}
+
 enum Lookup {
-    Found(String, String),
+    Found(CommitIds),
     NoTree,
     Unknown,
 }
@@ -51,8 +56,12 @@ struct Loaded {
 
 impl Git {
     pub fn new(url: &str, options: GitOptions) -> Self {
-        let (loaded, milestones, is_fetched) = Default::default();
-        Self { mirror: Mirror::new(url, options), loaded, milestones, is_fetched }
+        Self {
+            mirror: Mirror::new(url, options),
+            loaded: Mutex::default(),
+            milestones: Mutex::default(),
+            is_fetched: AtomicBool::new(false),
+        }
     }
 
     /// The ids of a commit and of its tree. The name goes to git as input, so it can never be taken for an option.
@@ -65,24 +74,26 @@ impl Git {
         let answer = String::from_utf8_lossy(&output);
         let lines: Vec<&str> = answer.lines().collect();
         Ok(match lines.chunks(2).find(|pair| !pair[0].contains(' ')) {
-            Some([id, tree]) if !tree.contains(' ') => Lookup::Found((*id).to_owned(), (*tree).to_owned()),
+            Some([id, tree]) if !tree.contains(' ') => {
+                Lookup::Found(CommitIds { id: (*id).to_owned(), tree: (*tree).to_owned() })
+            }
             Some(_) => Lookup::NoTree,
             None => Lookup::Unknown,
         })
     }
 
     /// A name is taken to be unknown only by a mirror that is not damaged.
-    async fn commit(&self, channel: &str) -> Result<(String, String)> {
+    async fn commit(&self, channel: &str) -> Result<CommitIds> {
         let unknown = || Error::permanent(format!("the repository has no branch, tag or commit {channel:?}"));
         if !is_name(channel) {
             return Err(unknown());
         }
         match self.look_up(channel).await? {
-            Lookup::Found(id, tree) => return Ok((id, tree)),
+            Lookup::Found(commit) => return Ok(commit),
             Lookup::NoTree => self.mirror.repair().await?,
             Lookup::Unknown => self.mirror.check_tips().await?,
         }
-        if let Lookup::Found(id, tree) = self.look_up(channel).await? { Ok((id, tree)) } else { Err(unknown()) }
+        if let Lookup::Found(commit) = self.look_up(channel).await? { Ok(commit) } else { Err(unknown()) }
     }
 
     /// The id of a revision that was resolved earlier, perhaps by another process. No channel's name is asked for in
@@ -92,9 +103,9 @@ impl Git {
             Err(error) if error.kind == Kind::Permanent && is_id(revision) => {
                 self.mirror.repair().await?;
                 self.mirror.fetch_commit(revision).await?;
-                Ok(self.commit(revision).await?.0)
+                Ok(self.commit(revision).await?.id)
             }
-            found => Ok(found?.0),
+            found => Ok(found?.id),
         }
     }
 
@@ -103,7 +114,7 @@ impl Git {
         if !self.is_fetched.load(Ordering::Relaxed) {
             self.refresh().await?;
         }
-        match self.find_file(&self.commit(branch).await?.0, path.trim_start_matches("./")).await? {
+        match self.find_file(&self.commit(branch).await?.id, path.trim_start_matches("./")).await? {
             Some((id, size)) if size <= yaml::MAX_BYTES => Ok(self.blobs(&[&id]).await?.remove(0)),
             Some(_) => Err(Error::permanent(format!("{branch}:{path} is larger than {} MiB", yaml::MAX_BYTES >> 20))),
             None => Err(Error::permanent(format!("the branch {branch} has no file {path}"))),
@@ -239,7 +250,7 @@ impl ConfigSource for Git {
     }
 
     async fn resolve(&self, channel: &str) -> Result<Revision> {
-        let (id, tree) = self.commit(channel).await?;
+        let CommitIds { id, tree } = self.commit(channel).await?;
         Ok(Revision { milestone: self.milestone(&id).await?, id, tree, ..Revision::default() })
     }
 
@@ -285,7 +296,7 @@ impl ConfigSource for Git {
         // The mirror has as much of each commit's history as the repository does.
         let ancestor = match self.commit(ancestor).await {
             Err(error) if error.kind == Kind::Permanent => return Ok(false),
-            found => found?.0,
+            found => found?.id,
         };
         Ok(self.mirror.read(&["rev-list", "--max-count=1", &ancestor, "--not", &revision, "--"], b"").await?.is_empty())
     }
@@ -293,14 +304,14 @@ impl ConfigSource for Git {
     async fn parent(&self, revision: &str) -> Result<Option<String>> {
         match self.commit(&format!("{revision}^")).await {
             Err(error) if error.kind == Kind::Permanent => Ok(None),
-            found => Ok(Some(found?.0)),
+            found => Ok(Some(found?.id)),
         }
     }
 
     async fn log(&self, revision: &str, since: Option<&str>, most: usize) -> Result<Vec<Commit>> {
         let mut range = self.earlier(revision).await?;
         if let Some(since) = since {
-            range = format!("{}..{range}", self.commit(since).await?.0);
+            range = format!("{}..{range}", self.commit(since).await?.id);
         }
         let (format, most) = ("--format=%H%n%an%n%s", format!("--max-count={most}"));
         let arguments = ["log", "-z", "--topo-order", "--no-show-signature", format, &most, &range, "--"];

@@ -49,10 +49,12 @@ fn access(daemon: &Daemon, bound: SocketAddr) -> Result<Access> {
     let files = daemon.tls_cert_file.clone().zip(daemon.tls_key_file.clone());
     let certificate = files.map(|(chain, key)| ServingCertificate::new(chain, key)).transpose();
     Ok(Access {
-        readers: match bound.ip().is_loopback() {
-            _ if daemon.open_status => Readers::Anybody,
-            true => Readers::Local,
-            false => Readers::Nobody,
+        readers: if daemon.open_status {
+            Readers::Anybody
+        } else if bound.ip().is_loopback() {
+            Readers::Local
+        } else {
+            Readers::Nobody
         },
         token_file: daemon.api_token_file.clone(),
         webhook_secret_file: daemon.webhook_secret_file.clone(),
@@ -99,9 +101,9 @@ pub async fn run(Args { daemon, inputs, updates }: Args) -> Result<()> {
     let store = if dry_run { Arc::new(ReadOnly(store)) } else { store };
     let process = Process { daemon, wiring, dry_run, store, observer: metrics, control, shutdown };
     tokio::spawn(web.serve(listener));
-    match lease.filter(|_| !dry_run) {
-        Some(lease) => process.take_turns(lease).await,
-        None => process.act(Fence::default()).await,
+    match lease {
+        Some(lease) if !dry_run => process.take_turns(lease).await,
+        _ => process.act(Fence::default()).await,
     }
 }
 
@@ -159,11 +161,13 @@ impl Process {
             if std::mem::replace(&mut last_problem, problem) != last_problem {
                 last_problem.iter().for_each(|problem| tracing::error!("{problem}"));
             }
-            let leader = lease.rival().and_then(|identity| Some(identity.split_once('@')?.1.to_owned()));
+            let leader =
+                lease.rival().and_then(|identity| identity.split_once('@')).map(|(_, address)| address.to_owned());
             let unread = sources.borrow().clone();
-            match has_reached_it {
-                true => self.control.stand_by_for(leader, last_problem.clone(), unread).await,
-                false => self.control.await_lease(last_problem.clone()),
+            if has_reached_it {
+                self.control.stand_by_for(leader, last_problem.clone(), unread).await;
+            } else {
+                self.control.await_lease(last_problem.clone());
             }
         }
         Ok(())

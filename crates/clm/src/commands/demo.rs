@@ -55,7 +55,8 @@ async fn show(status: StatusWatch) -> Result<()> {
     let mut told = BTreeMap::new();
     loop {
         let snapshot = status.borrow().clone();
-        for cluster in snapshot.clusters.iter().filter(|_| snapshot.ready) {
+        let clusters = if snapshot.ready { &snapshot.clusters[..] } else { &[] };
+        for cluster in clusters {
             if !BARS.is_hidden() {
                 rows.entry(cluster.id.clone())
                     .or_insert_with(|| BARS.add(ProgressBar::no_length().with_style(style.clone())))
@@ -66,11 +67,10 @@ async fn show(status: StatusWatch) -> Result<()> {
             let is_stuck = progress.drains.iter().any(|drain| drain.is_stuck());
             let is_canary = cluster.wait().is_some_and(|wait| wait.reason == Reason::Replacement)
                 && progress.pools.values().any(|pool| pool.new == 0 && pool.booting > 0);
-            let target = cluster
-                .desired_version
-                .clone()
-                .filter(|_| cluster.state == Standing::Updating)
-                .map(|version| version.revision);
+            let target = match &cluster.desired_version {
+                Some(version) if cluster.state == Standing::Updating => Some(version.revision.clone()),
+                _ => None,
+            };
             let gist = (cluster.state, target.clone(), is_stuck, is_canary);
             if told.insert(cluster.id.clone(), gist.clone()) != Some(gist) {
                 output::print(format_args!(

@@ -41,15 +41,9 @@ fn title(change: &Value) -> String {
 }
 
 fn spread(release: &Value, counts: &Value) -> String {
-    let failed = Some(format!(", failed on {}", counts["failed"])).filter(|_| counts["failed"] != 0);
-    let halted = Some(", halted").filter(|_| release["halt"].is_object());
-    format!(
-        "on {} of {}{}{}",
-        counts["having"],
-        counts["total"],
-        failed.unwrap_or_default(),
-        halted.unwrap_or_default()
-    )
+    let failed = if counts["failed"] != 0 { format!(", failed on {}", counts["failed"]) } else { String::new() };
+    let halted = if release["halt"].is_object() { ", halted" } else { "" };
+    format!("on {} of {}{failed}{halted}", counts["having"], counts["total"])
 }
 
 fn releases(answer: &Value) -> Vec<String> {
@@ -71,11 +65,10 @@ fn cluster_outcome(cluster: &Value) -> String {
         (_, true) => format!("has had it since {}", moment(&cluster["got_at"])),
         (_, false) => "has it".to_owned(),
     };
-    match cluster["error"].is_string() {
-        true => {
-            format!("{has}; {} at {}: {}", text(&cluster["outcome"]), moment(&cluster["at"]), text(&cluster["error"]))
-        }
-        false => has,
+    if cluster["error"].is_string() {
+        format!("{has}; {} at {}: {}", text(&cluster["outcome"]), moment(&cluster["at"]), text(&cluster["error"]))
+    } else {
+        has
     }
 }
 

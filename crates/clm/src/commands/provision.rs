@@ -102,7 +102,9 @@ async fn provision_all(
         };
         if outcome == "failed" {
             failures += 1;
-            unproved.extend((!cluster.is_production() && !args.fleet.updates.dry_run).then_some(&cluster.channel));
+            if !cluster.is_production() && !args.fleet.updates.dry_run {
+                unproved.insert(&cluster.channel);
+            }
             tracing::error!(cluster = %cluster.id, "{detail}");
         } else if args.output.format == Format::Text {
             output::print(format_args!(

@@ -44,9 +44,10 @@ fn wrap(line: &str, columns: usize) -> Vec<String> {
         let last = rows.len() - 1;
         let is_full =
             console::measure_text_width(&rows[last]) + console::measure_text_width(word.trim_end()) >= columns;
-        match is_full && !rows[last].trim().is_empty() {
-            true => rows.push(format!("    {word}")),
-            false => rows[last].push_str(word),
+        if is_full && !rows[last].trim().is_empty() {
+            rows.push(format!("    {word}"));
+        } else {
+            rows[last].push_str(word);
         }
     }
     rows.iter().map(|row| row.trim_end().to_owned()).collect()
@@ -54,11 +55,15 @@ fn wrap(line: &str, columns: usize) -> Vec<String> {
 
 /// With `urgent_first`, what a screen cuts off is what is up to date.
 fn lines(status: &Value, urgent_first: bool) -> Result<Vec<String>> {
-    let standby = match status["ready"] == true {
-        true => "This replica is a standby. The one that holds the Lease knows the fleet.",
-        false => "This replica is not ready, and knows of no leader.",
+    let standby = if status["ready"] == true {
+        "This replica is a standby. The one that holds the Lease knows the fleet."
+    } else {
+        "This replica is not ready, and knows of no leader."
     };
-    let mut lines = Vec::from_iter((status["standby"] == true).then(|| standby.to_owned()));
+    let mut lines = Vec::new();
+    if status["standby"] == true {
+        lines.push(standby.to_owned());
+    }
     let problems = status["problems"].as_object().into_iter().flatten();
     lines.extend(problems.map(|(_, problem)| style(format!("problem: {}", text(problem))).red().to_string()));
     for report in list(&status["stages"]) {

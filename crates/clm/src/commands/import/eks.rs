@@ -29,7 +29,9 @@ async fn pools(cloud: &dyn Cloud, cluster: &str) -> Result<Vec<String>> {
         if pool.is_empty() || pool != pool_name(&pool) {
             let names = list_briefly(names.iter().map(|name| quoted(name)));
             lines.push(format!("# To have clm roll {names}, tag each with {POOL_TAG}=NAME, and list that pool here."));
-            lines.extend((!pool.is_empty()).then(|| "# A NAME has only letters, digits and hyphens.".to_owned()));
+            if !pool.is_empty() {
+                lines.push("# A NAME has only letters, digits and hyphens.".to_owned());
+            }
         } else if cloud.groups(&names).await?.iter().flat_map(|group| &group.instances).any(|it| !it.current) {
             lines.push(format!("# This pool has outdated instances, which clm replaces once it is listed: {line}"));
         } else {

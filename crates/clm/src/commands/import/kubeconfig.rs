@@ -10,7 +10,7 @@ use super::{Args, quoted};
 
 /// In `user@cluster`, the user's name can only make it production.
 fn environment_of(context: &str) -> &'static str {
-    let cluster = context.rsplit('@').next().filter(|_| !environment::is_production(context));
+    let cluster = if environment::is_production(context) { None } else { context.rsplit('@').next() };
     environment::guess(cluster.unwrap_or(context))
 }
 

@@ -25,7 +25,7 @@ fn fenced(mut lines: String, room: usize) -> String {
 }
 
 fn part(planned: &Planned, room: usize) -> String {
-    let lines = Outline::of(planned).0.iter().map(|(sign, text)| format!("{sign} {text}\n")).collect();
+    let lines = Outline::of(planned).lines.iter().map(|(sign, text)| format!("{sign} {text}\n")).collect();
     let open = if planned.outcome == Outcome::Error || !planned.plan.pools.is_empty() { " open" } else { "" };
     let title = format!("<b>{}</b>: {}", escaped(planned.id.as_str()), gist(planned));
     format!("\n<details{open}><summary>{title}</summary>\n\n{}\n\n</details>\n", fenced(lines, room))

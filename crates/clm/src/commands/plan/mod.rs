@@ -88,7 +88,7 @@ impl Args {
     pub(super) fn branches(&self) -> Result<Vec<(String, String)>> {
         let sources = self.fleet.inputs.source_flags()?;
         let branch = |text: &String| {
-            let named = text.split_once('=').filter(|_| sources.len() > 1);
+            let named = if sources.len() > 1 { text.split_once('=') } else { None };
             ensure!(named.is_some() || sources.len() == 1, "with several config sources, write --branch SOURCE={text}");
             let source = sources.iter().find(|source| named.is_none_or(|(name, _)| source.name == name));
             let source = source
@@ -143,19 +143,19 @@ impl Args {
         let is_leaving =
             matches!(cluster.lifecycle(), Some(Lifecycle::DecommissionRequested | Lifecycle::Decommissioned));
         let work = async {
-            let request = match is_leaving && !cluster.needs_channel_to_leave() {
-                true => survey.bare_request(entry)?,
-                false if !self.is_on_base(entry) => survey.request(entry).await?,
-                false => survey.request_on(entry, &self.branches().unwrap_or_default()).await?,
+            let request = if is_leaving && !cluster.needs_channel_to_leave() {
+                survey.bare_request(entry)?
+            } else if !self.is_on_base(entry) {
+                survey.request(entry).await?
+            } else {
+                survey.request_on(entry, &self.branches().unwrap_or_default()).await?
             };
             revision.clone_from(&request.revision);
-            anyhow::Ok(match is_leaving {
-                true => Plan { deletions: provisioner.inventory(&task, &request).await?, ..Plan::default() },
-                false => {
-                    provisioner
-                        .plan(&task, &request, if self.upload_templates { Depth::Uploads } else { Depth::ChangeSets })
-                        .await?
-                }
+            anyhow::Ok(if is_leaving {
+                Plan { deletions: provisioner.inventory(&task, &request).await?, ..Plan::default() }
+            } else {
+                let depth = if self.upload_templates { Depth::Uploads } else { Depth::ChangeSets };
+                provisioner.plan(&task, &request, depth).await?
             })
         };
         let result = progress::showing(
@@ -165,9 +165,9 @@ impl Args {
         )
         .await;
         let mut plan = result.unwrap_or_else(|error| Plan { refusals: vec![format!("{error:#}")], ..Plan::default() });
-        plan.notes.extend(
-            cluster.is_blocked().then(|| "it has cluster_update_block, so the controller leaves it alone".to_owned()),
-        );
+        if cluster.is_blocked() {
+            plan.notes.push("it has cluster_update_block, so the controller leaves it alone".to_owned());
+        }
         let outcome = match () {
             () if !plan.refusals.is_empty() => Outcome::Error,
             () if plan.is_empty() && registry_edits.is_empty() => Outcome::NoChanges,
@@ -184,8 +184,8 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     survey.listing.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let mut entries = survey.select(&args.cluster)?;
     entries.retain(|entry| args.is_on_base(entry) || !edits.of(&entry.cluster.id).is_empty());
-    let removed = edits.removed.iter().filter(|_| args.cluster.is_empty()).map(Planned::unlisted);
-    let removed: Vec<Planned> = removed.collect();
+    let removed: Vec<Planned> =
+        if args.cluster.is_empty() { edits.removed.iter().map(Planned::unlisted).collect() } else { Vec::new() };
     ensure!(!entries.is_empty() || !removed.is_empty(), "no cluster is selected, so nothing was planned");
     entries.sort_by_key(|entry| (entry.cluster.is_production(), entry.cluster.name()));
     let plans = stream::iter(entries).map(|entry| args.plan(&survey, entry, edits.of(&entry.cluster.id), &stop));

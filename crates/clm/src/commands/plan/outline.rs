@@ -14,7 +14,9 @@ use crate::output::{count, plain};
 const CONTEXT_LINES: usize = 2;
 
 #[derive(Default)]
-pub struct Outline(pub Vec<(char, String)>);
+pub struct Outline {
+    pub lines: Vec<(char, String)>,
+}
 
 fn sign(action: PlanAction) -> char {
     match action {
@@ -27,7 +29,7 @@ fn sign(action: PlanAction) -> char {
 
 impl Outline {
     fn add(&mut self, sign: char, depth: usize, text: impl AsRef<str>) {
-        self.0.extend(plain(text.as_ref()).lines().map(|line| (sign, format!("{}{line}", "  ".repeat(depth)))));
+        self.lines.extend(plain(text.as_ref()).lines().map(|line| (sign, format!("{}{line}", "  ".repeat(depth)))));
     }
 
     fn pool(&mut self, PoolPlan { name, action, nodes, at_most, size, reasons }: &PoolPlan) {
@@ -141,7 +143,7 @@ pub fn coloured(planned: &Planned) -> String {
         }
         .to_string()
     };
-    let lines = Outline::of(planned).0.iter().map(line).collect::<String>();
+    let lines = Outline::of(planned).lines.iter().map(line).collect::<String>();
     let id = plain(planned.id.as_str());
     let at = if planned.revision.is_empty() { String::new() } else { format!(" at {:.12}", planned.revision) };
     format!("{}{at}: {}{lines}\n", style(id).bold(), gist(planned))
