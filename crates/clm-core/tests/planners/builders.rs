@@ -108,6 +108,37 @@ pub fn drain_report(name: &str, state: State) -> Option<DrainReport> {
     }
 }
 
+/// What the roll has found out, besides the state of each node. A name is that of a node.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Finding {
+    /// The proof has yet to be given, by a pod of this old node.
+    Probing(&'static str),
+    /// This new node's DaemonSet pods are not Ready.
+    Starting(&'static str),
+    /// A workload that has left this node has not recovered.
+    ShortOfPods(&'static str),
+    /// This new node has failed its proof.
+    Bad(&'static str),
+    /// No machine of the cluster has been seen with a Node.
+    NoNodeMatches,
+}
+
+impl Finding {
+    fn add_to(self, assessment: &mut Assessment) {
+        let wait = |reason: Reason| Wait::new(reason, "a pod is not Ready").until(in_minutes(15));
+        match self {
+            Self::Probing(name) => {
+                let pod = "default/web-1".to_owned();
+                assessment.proof = Proof::Probing { node: name.to_owned(), pod, wait: Some(wait(Reason::Proof)) };
+            }
+            Self::Starting(name) => assessment.starting = [(name.to_owned(), wait(Reason::Proof))].into(),
+            Self::ShortOfPods(name) => assessment.kept = [(name.to_owned(), wait(Reason::Health))].into(),
+            Self::Bad(name) => assessment.bad_nodes = [name.to_owned()].into(),
+            Self::NoNodeMatches => {}
+        }
+    }
+}
+
 /// What a pool's planner is told of the cluster.
 pub struct Surroundings<'a> {
     pub goal: Goal,
@@ -118,6 +149,7 @@ pub struct Surroundings<'a> {
     pub others_busy: bool,
     pub allowance: u32,
     pub unhealthy_cluster: bool,
+    pub finding: Option<Finding>,
 }
 
 impl Surroundings<'_> {
@@ -126,7 +158,7 @@ impl Surroundings<'_> {
         let cluster = ClusterSnapshot {
             now,
             nodes: &NodeIndex::new(self.nodes),
-            nodes_match: true,
+            nodes_match: self.finding != Some(Finding::NoNodeMatches),
             drains: self.drains,
             own_node: self.own_node,
             hold: self.unhealthy_cluster.then_some(&hold),
@@ -138,6 +170,9 @@ impl Surroundings<'_> {
         let mut assessment = Assessment::default();
         if self.goal.replaces() && members.iter().any(|member| member.is_old) && !members.iter().any(is_new_and_ready) {
             assessment.proof = Proof::NoNewNode;
+        }
+        if let Some(finding) = self.finding {
+            finding.add_to(&mut assessment);
         }
         planner.plan(&PoolContext {
             assessment: &assessment,

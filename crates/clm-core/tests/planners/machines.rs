@@ -97,6 +97,7 @@ fn run(input: &Pool) -> Vec<String> {
         others_busy: false,
         allowance: 10,
         unhealthy_cluster,
+        finding: None,
     };
     let mut plan = around.plan(&mut planner, now());
     if let Some(minutes) = input.minutes_later {

@@ -3,7 +3,10 @@
 mod builders;
 mod drain;
 mod fleet;
+mod hosts;
 mod machines;
+mod node_group;
+mod on_demand;
 mod pool;
 
 struct Case<Input> {

@@ -106,6 +106,7 @@ fn run(input: &Pool) -> Vec<String> {
         others_busy,
         allowance,
         unhealthy_cluster,
+        finding: None,
     };
     let mut plan = around.plan(&mut planner, now());
     if let Some(minutes) = input.minutes_later {
