@@ -46,7 +46,8 @@ async fn versions(cluster: &Cluster) -> Result<String> {
 /// Each tool has a cluster of its own, since the one would otherwise take the other's objects over.
 pub async fn compare(bench: &Bench) -> Result<()> {
     let mut lab = Lab::start(&["ours", "theirs"], &[]).await?;
-    lab.records = vec![json!({"id": "ours", "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready"})];
+    let record = |id| json!({"id": id, "provider": "kubernetes", "channel": "main", "lifecycle_status": "ready"});
+    lab.records = vec![record("ours"), record("theirs")];
     lab.save_registry()?;
     lab.repository.files.clear();
     let objects = (0..COMPONENTS).flat_map(|number| {
@@ -58,7 +59,11 @@ pub async fn compare(bench: &Bench) -> Result<()> {
     lab.repository.commit(&[]).await?;
 
     let [ours, theirs] = [&lab.sites[0].cluster, &lab.sites[1].cluster];
-    let by_component = async || {
+    let peer = if bench.against.is_some() { "clm" } else { "peer" };
+    let apply_theirs = async || {
+        if let Some(other) = &bench.against {
+            return run(lab.clm(other, "provision --cluster theirs --workdir other")).await;
+        }
         for number in 0..COMPONENTS {
             let mut command = theirs.plane.kubectl_as("peer", "apply -f")?;
             command.arg(lab.repository.path.join(format!("cluster/manifests/part-{number}")));
@@ -66,18 +71,19 @@ pub async fn compare(bench: &Bench) -> Result<()> {
         }
         Ok(())
     };
-    run(lab.clm(&bench.clm, "provision")).await?;
-    by_component().await?;
+    run(lab.clm(&bench.clm, "provision --cluster ours")).await?;
+    apply_theirs().await?;
     tokio::time::sleep(std::time::Duration::from_secs(5)).await;
     let (before, mut pairs) = (versions(ours).await?, Vec::new());
     for _ in 0..bench.runs {
         pairs.push([
-            measure(&ours.plane, "clm", run(lab.clm(&bench.clm, "provision"))).await?,
-            measure(&theirs.plane, "peer", by_component()).await?,
+            measure(&ours.plane, "clm", run(lab.clm(&bench.clm, "provision --cluster ours"))).await?,
+            measure(&theirs.plane, peer, apply_theirs()).await?,
         ]);
     }
     ensure!(versions(ours).await? == before, "a resourceVersion has changed");
     report(
+        bench.sides(),
         &format!("{OBJECTS} unchanged objects in {COMPONENTS} components; no resourceVersion changed"),
         None,
         &pairs,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clm_lab::{ControlPlane, Lab, programs};
 use serde_json::{Value, json};
 
-use crate::{Bench, measure, report_as, run};
+use crate::{Bench, measure, report, run};
 
 const CHARTS: usize = 20;
 const CLUSTERS: usize = 200;
@@ -81,7 +81,7 @@ pub async fn compare(bench: &Bench) -> Result<()> {
             measure(theirs, "peer", with_helm()).await?,
         ]);
     }
-    report_as(["clm", "helm"], &format!("{CHARTS} unchanged charts"), None, &pairs);
+    report(["clm", "helm"], &format!("{CHARTS} unchanged charts"), None, &pairs);
     let renderings = provision_fleet(bench, &mut lab).await?;
     println!("{CLUSTERS} clusters with the same values: `helm template` ran {renderings} times");
     Ok(())

@@ -1,5 +1,6 @@
 //! Draining one node.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -7,13 +8,13 @@ use clm_lab::{Cluster, workloads};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::{Bench, Sample, measure, median, report_as, run};
+use crate::{Bench, Sample, measure, median, report, run};
 
 /// Lets the control plane finish with what came before.
 const REST: Duration = Duration::from_secs(3);
 
-fn clm(bench: &Bench, cluster: &Cluster, node: &str) -> Command {
-    let mut command = Command::new(&bench.clm);
+fn clm(build: &Path, cluster: &Cluster, node: &str) -> Command {
+    let mut command = Command::new(build);
     command.args(["drain", node, "--kubeconfig"]).arg(cluster.plane.kubeconfig("clm"));
     command
 }
@@ -70,12 +71,12 @@ pub async fn compare(bench: &Bench, pods: usize, seconds: f64, has_budget: bool)
             None => nodes.cluster.plane.kubectl_as("peer", "drain b")?,
         };
         pairs.push([
-            nodes.drain("clm", clm(bench, &nodes.cluster, "a"), "b", most_down).await?,
+            nodes.drain("clm", clm(&bench.clm, &nodes.cluster, "a"), "b", most_down).await?,
             nodes.drain("peer", peer, "a", most_down).await?,
         ]);
     }
     let case = format!("{pods} pods of {seconds} s, {}", if has_budget { "maxUnavailable: 1" } else { "no budget" });
-    report_as(bench.sides(), &case, Some(if has_budget { pods as f64 * seconds } else { seconds }), &pairs);
+    report(bench.sides(), &case, Some(if has_budget { pods as f64 * seconds } else { seconds }), &pairs);
     Ok(())
 }
 
@@ -86,15 +87,15 @@ pub async fn compare_surge(bench: &Bench) -> Result<()> {
     let nodes = TwoNodes::start(PODS, &objects).await?;
     let mut pairs = Vec::new();
     for _ in 0..bench.runs {
-        let mut surging = clm(bench, &nodes.cluster, "a");
+        let mut surging = clm(&bench.clm, &nodes.cluster, "a");
         surging.arg("--drain-surge");
         pairs.push([
             nodes.drain("clm", surging, "b", 0).await?,
-            nodes.drain("clm", clm(bench, &nodes.cluster, "b"), "a", 1).await?,
+            nodes.drain("clm", clm(&bench.clm, &nodes.cluster, "b"), "a", 1).await?,
         ]);
     }
     // Four rounds of five pods start, and then the last ones stop.
-    report_as(["surge", "without"], &format!("{PODS} pods of 1 s, maxUnavailable: 1, by surge"), Some(5.0), &pairs);
+    report(["surge", "without"], &format!("{PODS} pods of 1 s, maxUnavailable: 1, by surge"), Some(5.0), &pairs);
     Ok(())
 }
 
@@ -134,20 +135,23 @@ pub async fn scale(bench: &Bench) -> Result<()> {
             cluster.watchdog.await_ready(&name, PODS).await?;
         }
         nodes = size;
-        let (mut requests, mut memory) = (Vec::new(), Vec::new());
-        for _ in 0..bench.runs {
-            cluster.watchdog.await_ready("web", PODS).await?;
-            tokio::time::sleep(REST).await;
-            let drain = async { peak_memory(clm(bench, &cluster, "a")).await.map(|peak| memory.push(peak)) };
-            requests.push(measure(&cluster.plane, "clm", drain).await?.requests);
-            cluster.plane.kubectl("uncordon a").await?;
+        for (name, build) in bench.builds() {
+            let mut requests = Vec::new();
+            let mut memory = Vec::new();
+            for _ in 0..bench.runs {
+                cluster.watchdog.await_ready("web", PODS).await?;
+                tokio::time::sleep(REST).await;
+                let drain = async { peak_memory(clm(build, &cluster, "a")).await.map(|peak| memory.push(peak)) };
+                requests.push(measure(&cluster.plane, "clm", drain).await?.requests);
+                cluster.plane.kubectl("uncordon a").await?;
+            }
+            println!(
+                "  {name:<8}{size:>3} nodes, {:>4} pods: {} requests, {:.1} MiB",
+                size * PODS,
+                median(requests.into_iter()),
+                median(memory.into_iter())
+            );
         }
-        println!(
-            "  {size:>3} nodes, {:>4} pods: {} requests, {:.1} MiB",
-            size * PODS,
-            median(requests.into_iter()),
-            median(memory.into_iter())
-        );
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The real binary, with ten thousand clusters.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Stdio;
@@ -45,9 +46,9 @@ fn block_yaml(record: &Value) -> String {
     format!("  -\n{}", record.as_object().into_iter().flatten().map(field).collect::<String>())
 }
 
-fn clm(bench: &Bench, folder: &Path, aws: &str, arguments: &str) -> Result<Command> {
+fn clm(build: &Path, folder: &Path, aws: &str, arguments: &str) -> Result<Command> {
     std::fs::write(folder.join("policy.yaml"), POLICY)?;
-    let mut command = Command::new(&bench.clm);
+    let mut command = Command::new(build);
     command.current_dir(folder).args(arguments.split(' '));
     command.args("--config-source main:git:channel --workdir work --rollout-policy policy.yaml".split(' '));
     aws::confine(&mut command, aws);
@@ -69,22 +70,29 @@ async fn schedule_once(mut command: Command, clusters: usize) -> Result<(f64, f6
 pub async fn schedule(bench: &Bench) -> Result<()> {
     let (folder, nowhere) = (tempfile::tempdir()?, format!("http://127.0.0.1:{}", clm_lab::programs::free_port()));
     Repository::new(&folder.path().join("channel")).await?.commit(&[]).await?;
-    let (sizes, mut samples) = ([CLUSTERS / 10, CLUSTERS], [Vec::new(), Vec::new()]);
+    let sizes = [CLUSTERS / 10, CLUSTERS];
     for size in sizes {
         let records: String = (0..size).map(|number| block_yaml(&record(number, &nowhere))).collect();
         std::fs::write(folder.path().join(size.to_string()), format!("clusters:\n{records}"))?;
     }
-    for at in (0..bench.runs * 2).map(|turn| turn % 2) {
-        let command = clm(bench, folder.path(), &nowhere, &format!("schedule --output json --registry {}", sizes[at]))?;
-        samples[at].push(schedule_once(command, sizes[at]).await?);
+    let mut samples = BTreeMap::<_, Vec<_>>::new();
+    for size in sizes.repeat(bench.runs) {
+        for (name, build) in bench.builds() {
+            let command = clm(build, folder.path(), &nowhere, &format!("schedule --output json --registry {size}"))?;
+            samples.entry((name, size)).or_default().push(schedule_once(command, size).await?);
+        }
     }
-    let [small, large] =
-        samples.map(|runs| (median(runs.iter().map(|run| run.0)), median(runs.iter().map(|run| run.1))));
-    println!("clm schedule, with 30 items a cluster");
-    for (size, (seconds, memory)) in sizes.into_iter().zip([small, large]) {
-        println!("  {size:>6} clusters: {seconds:.2} s of CPU, {memory:.0} MiB");
+    for (name, _) in bench.builds() {
+        println!("{name}: schedule, with 30 items a cluster");
+        let [small, large] = sizes.map(|size| {
+            let runs = &samples[&(name, size)];
+            let seconds = median(runs.iter().map(|(seconds, _)| *seconds));
+            let memory = median(runs.iter().map(|(_, memory)| *memory));
+            println!("  {size:>6} clusters: {seconds:.2} s of CPU, {memory:.0} MiB");
+            seconds
+        });
+        println!("  {:.1}x the time for 10x the clusters", large / small);
     }
-    println!("  {:.1}x the time for 10x the clusters", large.0 / small.0);
     Ok(())
 }
 
@@ -98,7 +106,7 @@ fn count_fetches(folder: &Path, command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-pub async fn idle(bench: &Bench) -> Result<()> {
+pub async fn idle(bench: &Bench, name: &str, build: &Path) -> Result<()> {
     // It stands for AWS and for every API server, and only counts.
     let (folder, listener) = (tempfile::tempdir()?, std::net::TcpListener::bind("127.0.0.1:0")?);
     listener.set_nonblocking(true)?;
@@ -111,8 +119,9 @@ pub async fn idle(bench: &Bench) -> Result<()> {
             json!({"current_version": format!("{first}#{}", cluster_hash(&serde_json::from_value(record.clone())?))});
     }
     let registry = RestRegistry::start(records, "token").await?;
-    let flags = format!("controller --interval 3s --state-dir state --token token --registry {}", registry.url);
-    let mut command = clm(bench, folder.path(), &server, &flags)?;
+    let flags =
+        format!("controller --interval 3s --state-dir state --init-state --token token --registry {}", registry.url);
+    let mut command = clm(build, folder.path(), &server, &flags)?;
     count_fetches(folder.path(), &mut command)?;
     let (controller, fetches) = (Controller::start(&mut command).await?, folder.path().join("fetches"));
     let gauge = async |name: &str| {
@@ -136,7 +145,7 @@ pub async fn idle(bench: &Bench) -> Result<()> {
     }
     let (after, calls, seconds) =
         (counts()?, listener.incoming().map_while(Result::ok).count(), start.elapsed().as_secs_f64());
-    println!("an idle controller with {CLUSTERS} clusters, resting 3 s between polls");
+    println!("{name}: an idle controller with {CLUSTERS} clusters, resting 3 s between polls");
     println!(
         "  in {seconds:.0} s: {} listings, {} fetches, {calls} calls to AWS or a cluster",
         after.0 - before.0,

@@ -12,7 +12,7 @@ mod roll;
 mod rollout;
 mod simulated;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -47,7 +47,7 @@ struct Bench {
     clm: PathBuf,
     /// [default: all]
     cases: Vec<Case>,
-    /// For the cases `free`, `budget`, `slow` and `pool`: another build of clm, as the peer in kubectl's place
+    /// Another build of clm, as the peer in the cases free, budget, slow, pool, scale, apply, render, schedule and idle
     #[arg(long, value_name = "CLM", value_parser = |path: &str| std::fs::canonicalize(path))]
     against: Option<PathBuf>,
     #[arg(long, default_value_t = 3)]
@@ -66,6 +66,11 @@ struct Bench {
 impl Bench {
     fn sides(&self) -> [&'static str; 2] {
         ["clm", if self.against.is_some() { "other" } else { "kubectl" }]
+    }
+
+    /// For a case that has no peer but another build. Each comes with its side's name.
+    fn builds(&self) -> Vec<(&'static str, &Path)> {
+        self.sides().into_iter().zip([&self.clm].into_iter().chain(&self.against).map(PathBuf::as_path)).collect()
     }
 }
 
@@ -114,12 +119,8 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
-/// Prints the medians of pairs of runs, `clm`'s first.
-fn report(case: &str, floor: Option<f64>, pairs: &[[Sample; 2]]) {
-    report_as(["clm", "kubectl"], case, floor, pairs);
-}
-
-fn report_as(names: [&str; 2], case: &str, floor: Option<f64>, pairs: &[[Sample; 2]]) {
+/// Prints the medians of pairs of runs, in the order of `names`.
+fn report(names: [&str; 2], case: &str, floor: Option<f64>, pairs: &[[Sample; 2]]) {
     let [ours, peer] = [0, 1].map(|side| {
         let of = |field: fn(&Sample) -> f64| median(pairs.iter().map(|pair| field(&pair[side])));
         Sample { seconds: of(|it| it.seconds), requests: of(|it| it.requests), refused: of(|it| it.refused) }
@@ -157,7 +158,11 @@ async fn main() -> Result<()> {
             Case::Charts => charts::compare(&bench).await?,
             Case::Render => render::time(&bench).await?,
             Case::Schedule => fleet::schedule(&bench).await?,
-            Case::Idle => fleet::idle(&bench).await?,
+            Case::Idle => {
+                for (name, build) in bench.builds() {
+                    fleet::idle(&bench, name, build).await?;
+                }
+            }
             Case::Rollout => rollout::compare(&bench).await?,
             Case::Crowd => simulated::crowd().await?,
             Case::Month => tokio::task::spawn_blocking(simulated::month).await??,

@@ -15,13 +15,20 @@ pub async fn time(bench: &Bench) -> Result<()> {
         println!("rendering is not timed: give the arguments of `clm validate` for one cluster, after --");
         return Ok(());
     }
-    let mut times = Vec::new();
+    let builds = bench.builds();
+    let mut times = vec![Vec::new(); builds.len()];
     for _ in 0..RUNS {
-        let (mut command, start) = (Command::new(&bench.clm), Instant::now());
-        command.arg("validate").args(&bench.validate);
-        run(command).await?;
-        times.push(start.elapsed().as_secs_f64() * 1000.0);
+        for ((_, build), times) in builds.iter().zip(&mut times) {
+            let mut command = Command::new(build);
+            command.arg("validate").args(&bench.validate);
+            let start = Instant::now();
+            run(command).await?;
+            times.push(start.elapsed().as_secs_f64() * 1000.0);
+        }
     }
-    println!("rendering and parsing one cluster\n  {:.0} ms, the median of {RUNS} runs", median(times.into_iter()));
+    println!("rendering and parsing one cluster, the median of {RUNS} runs");
+    for ((name, _), times) in builds.iter().zip(times) {
+        println!("  {name:<8}{:>5.0} ms", median(times.into_iter()));
+    }
     Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use clm_lab::{Lab, Site, eventually, lock, workloads};
 use clm_sim::node_name;
 
-use crate::{Bench, Sample, measure, report_as, run};
+use crate::{Bench, Sample, measure, report, run};
 
 const NODES: u32 = 30;
 /// A quarter, rounded up.
@@ -97,6 +97,6 @@ pub async fn compare(bench: &Bench) -> Result<()> {
         };
         pairs.push([ours, peers]);
     }
-    report_as(bench.sides(), &format!("a pool of {NODES} nodes with mixed budgets, surge 25%"), Some(floor()), &pairs);
+    report(bench.sides(), &format!("a pool of {NODES} nodes with mixed budgets, surge 25%"), Some(floor()), &pairs);
     Ok(())
 }
