@@ -109,8 +109,10 @@ impl NodeGroupPlanner {
             Some(format!("node group {name} is {}", health.description))
         } else if let Some(node) = nodes.iter().find(|node| self.is_old(node)) {
             Some(format!("node {} has not been replaced", node.name))
+        } else if ready < *desired {
+            Some(format!("{ready} of the {desired} nodes of node group {name} are Ready"))
         } else {
-            (ready < *desired).then(|| format!("{ready} of the {desired} nodes of node group {name} are Ready"))
+            nodes.iter().find(|node| !node.is_ready()).map(|node| format!("node {} is not Ready", node.name))
         }
     }
 

@@ -1,5 +1,6 @@
 //! The planner for existing hosts, which a Pod upgrades in place.
 
+use Host::*;
 use clm_core::Strings;
 use clm_core::drain::DrainReport;
 use clm_core::marks;
@@ -16,7 +17,6 @@ use crate::builders::{
     Finding, Surroundings, describe_outcome, describe_patch, drain_report, node, now, surge_and_unavailable,
 };
 use crate::{Case, check};
-use Host::*;
 
 /// A pool on its way from `v1` to `v2`. Its hosts are named `host-1`, `host-2` and so on.
 struct Pool {
@@ -82,6 +82,7 @@ fn build(name: &str, host: Host) -> (Node, Option<DrainReport>, Option<UpgradePo
         started: now(),
         boot_id: node.boot_id.clone(),
         has_failed: host == FailedBefore,
+        is_retry: false,
     };
     let failed = PodState::Failed("has exited with 1".to_owned());
     let pod_state = match host {

@@ -58,6 +58,9 @@ pub struct Upgrade {
     pub boot_id: String,
     /// The Pod is not to run again until the host has been drained once more.
     pub has_failed: bool,
+    /// An earlier attempt has failed on this host. No other host is taken until this one has succeeded.
+    #[serde(default)]
+    pub is_retry: bool,
 }
 
 impl Upgrade {

@@ -72,6 +72,12 @@ impl<'a> HostPass<'a> {
         });
     }
 
+    /// An attempt has failed on it, and none has succeeded since.
+    fn is_broken(&self, node: &Node) -> bool {
+        Upgrade::on(node).is_some_and(|upgrade| upgrade.has_failed || upgrade.is_retry)
+            || self.context.is_bad(Some(node))
+    }
+
     /// The Pod follows in a later pass, when the record is on the Node and its drain has been called off.
     fn begin_run(&mut self, node: &Node, run: u32) {
         let upgrade = Upgrade {
@@ -81,6 +87,7 @@ impl<'a> HostPass<'a> {
             started: self.queue.alarm.now,
             boot_id: node.boot_id.clone(),
             has_failed: false,
+            is_retry: self.is_broken(node),
         };
         self.store(node, &upgrade);
     }
@@ -169,9 +176,7 @@ impl<'a> HostPass<'a> {
         let size = self.queue.entries.len() as u32;
         let margins = Margins::without_surge(self.context.settings, size);
         // A host that an earlier attempt has failed on goes first, and alone.
-        let has_broken_host = self.hosts().iter().any(|(_, node)| {
-            Upgrade::on(node).is_some_and(|upgrade| upgrade.has_failed) || self.context.is_bad(Some(node))
-        });
+        let has_broken_host = self.hosts().iter().any(|(_, node)| self.is_broken(node));
         let width = if has_broken_host { 0 } else { margins.widened(self.queue.count(is_new_and_ready)) };
         let down: BTreeSet<&str> = self.queue.entries.iter().filter(|it| !it.is_ready).map(|it| it.id).collect();
         // No Pod could run on a host that is down.
