@@ -79,7 +79,14 @@ impl Controller {
             let is_due = cluster.status.is_at(&version) && !self.jobs.contains_key(&cluster.id) && !is_gated;
             is_due.then_some((known, target, stage.gate_interval))
         };
-        let unseen: Vec<_> = self.fleet.clusters.values().filter(is_unseen).filter_map(with_target).collect();
+        // An idle fleet is not gone through.
+        let is_unproved = |stage: &Stage| {
+            state.stage_states.values().filter_map(|of_track| of_track.get(&stage.name)).any(|it| !it.is_proved())
+        };
+        let mut unseen = Vec::new();
+        if self.policy.stages.iter().any(|stage| stage.checks_health && is_unproved(stage)) {
+            unseen.extend(self.fleet.clusters.values().filter(is_unseen).filter_map(with_target));
+        }
         let interval =
             if self.parts.config.dry_run { None } else { unseen.iter().map(|(.., interval)| *interval).min() };
         let due = interval.map(|interval| self.early_checks.due.unwrap_or(self.parts.clock.after(interval)));

@@ -52,7 +52,7 @@ pub struct Known {
     pub was_updated: bool,
     /// No marks of an unfinished update are left, as far as this process can tell.
     pub is_cleaned_up: bool,
-    /// After a release that failed, when to try again.
+    /// After a clean-up that failed, when to try again.
     pub clean_up_at: Option<Timestamp>,
     pub health: Option<(Version, Arc<HealthMemory>)>,
     pub rollouts: Arc<Mutex<Rollouts>>,

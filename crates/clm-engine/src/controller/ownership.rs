@@ -70,8 +70,7 @@ impl Controller {
     pub(super) fn loss(&self) -> Option<StateLoss> {
         let state_cell = &self.parts.records.state_cell;
         let state = state_cell.state();
-        let (lost, rest): (Vec<&Known>, Vec<&Known>) =
-            self.fleet.clusters.values().partition(|it| shows_loss(it, &state));
+        let lost: Vec<&Known> = self.fleet.clusters.values().filter(|known| shows_loss(known, &state)).collect();
         if lost.is_empty() {
             return None;
         }
@@ -81,7 +80,8 @@ impl Controller {
             state_cell.store().location(),
             list_briefly(lost.iter().map(|known| known.cluster.name()))
         );
-        let ours = rest.iter().filter(|known| known.stored.ownership.is_some()).count();
+        let rest = self.fleet.clusters.values().filter(|known| !shows_loss(known, &state));
+        let ours = rest.filter(|known| known.stored.ownership.is_some()).count();
         Some(StateLoss { wait: Wait::new(Reason::State, detail), holds_all: lost.len() >= ours })
     }
 

@@ -199,7 +199,7 @@ impl Controller {
         match (&decision.step, self.jobs.get_mut(id)) {
             (Step::Start, None) if may_start => self.start_update(id, decision, shutdown),
             // The update that follows inherits whatever is not yet cleaned up.
-            (Step::Start, Some(release)) => release.stop("an update is due"),
+            (Step::Start, Some(clean_up)) => clean_up.stop("an update is due"),
             (Step::Preempt, Some(job)) => job.preempt(decision),
             (Step::WindDown, Some(job)) => job.wind_down(),
             (Step::Stop(wait), Some(job)) if job.update.is_some() => job.stop(&wait.detail),

@@ -35,7 +35,7 @@ async fn pool_findings(update: &UpdateContext<'_>, rendering: &Rendering) -> Res
         };
         let why = update.task.mask(&error.message);
         findings.push(match error.code {
-            Code::Forbidden | Code::TimedOut => Check::POOL.could_not_look("the node pools", why, "run `clm doctor`"),
+            Code::Forbidden | Code::NoAnswer => Check::POOL.could_not_look("the node pools", why, "run `clm doctor`"),
             _ => refused(Check::POOL, why),
         });
     }

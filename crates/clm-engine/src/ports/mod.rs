@@ -56,8 +56,8 @@ pub enum Code {
     Immutable,
     /// A ResourceQuota has no room for it.
     OverQuota,
-    /// A wait, or a call that kept failing, has been given up. Nothing is known of what it was to find out.
-    TimedOut,
+    /// A read has failed, or a wait or a call has been given up. Nothing is known of what it was to find out.
+    NoAnswer,
     /// An admission webhook does not answer.
     WebhookDown,
     /// The pods that a roll moved did not run. Each further attempt takes a pod down again.
@@ -90,6 +90,11 @@ impl Error {
     /// Puts what was being done before the message.
     pub fn during(self, what: impl std::fmt::Display) -> Self {
         Self { message: format!("{what}: {}", self.message), ..self }
+    }
+
+    /// Gives it this code, unless it has one.
+    pub fn or_code(self, code: Code) -> Self {
+        if self.code == Code::Unspecified { Self { code, ..self } } else { self }
     }
 
     /// The error and its causes, on one line.

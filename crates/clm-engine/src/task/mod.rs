@@ -247,7 +247,10 @@ impl Task {
     where
         F: Future<Output = ports::Result<T>>,
     {
-        self.abortable(self.write(what, call)).await?
+        match self.abortable(self.write(what, call)).await? {
+            Err(TaskError::Failed(error)) => Err(error.or_code(Code::NoAnswer).into()),
+            result => result,
+        }
     }
 
     /// A change that is safe to repeat. A request that has been sent is let finish.
@@ -291,7 +294,7 @@ impl Task {
                 Ok(answer) => return Ok(answer),
                 Err(lack) if self.clock.now() >= deadline => {
                     let error = ports::Error::permanent(format!("gave up after {}: {lack}", time::show(limit)));
-                    return Err(ports::Error { code: Code::TimedOut, ..error }.into());
+                    return Err(error.or_code(Code::NoAnswer).into());
                 }
                 Err(lack) => self.waiting(Wait::new(reason, lack).until(deadline)),
             }
@@ -338,9 +341,8 @@ impl Retry {
             return Err(error.into());
         }
         if task.clock.now() >= deadline {
-            let code = if error.code == Code::Unspecified { Code::TimedOut } else { error.code };
             // No caller is to try it all over again.
-            return Err(ports::Error { kind: Kind::Permanent, code, ..error }.into());
+            return Err(ports::Error { kind: Kind::Permanent, ..error }.or_code(Code::NoAnswer).into());
         }
         if error.kind != Kind::Conflict || time::between(*since, task.clock.now()) > ROUTINE_CONFLICTS {
             task.leave_place_if_failing(*since, &error);

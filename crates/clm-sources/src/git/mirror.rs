@@ -224,7 +224,14 @@ impl Mirror {
     pub async fn fetch_commit(&self, id: &str) -> Result<()> {
         let mut fetches = self.fetches.lock().await;
         let folder = self.folder().await?;
-        if fetches.absent.contains(id) || self.fetch_into(folder, &[&format!("{id}:refs/kept/{id}")]).await.is_ok() {
+        if fetches.absent.contains(id) {
+            return Ok(());
+        }
+        // The mirror may have had the commit, and lost it.
+        if self.is_damaged(folder).await? {
+            self.replace_damaged(folder).await?;
+        }
+        if self.fetch_into(folder, &[&format!("{id}:refs/kept/{id}")]).await.is_ok() {
             return Ok(());
         }
         // Only a repository that answers is believed to lack it.

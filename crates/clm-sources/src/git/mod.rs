@@ -101,7 +101,6 @@ impl Git {
     async fn earlier(&self, revision: &str) -> Result<String> {
         match self.commit(revision).await {
             Err(error) if error.kind == Kind::Permanent && is_id(revision) => {
-                self.mirror.repair().await?;
                 self.mirror.fetch_commit(revision).await?;
                 Ok(self.commit(revision).await?.id)
             }
