@@ -83,6 +83,7 @@ async fn a_rollback_holds_through_other_commits_and_provision_until_the_fix_or_a
     assert!(complaint.contains("has a halted change") && complaint.contains("production: skipped"), "{complaint}");
     let complaint = fail(&mut lab.clm(CLM, "provision --cluster production --state-dir mistyped")).await?;
     assert!(complaint.contains("its state is not in mistyped"), "{complaint}");
+    run(&mut lab.clm(CLM, "provision --cluster test --state-dir mistyped --dry-run"), "").await?;
     run(&mut lab.clm(CLM, "provision --cluster test --state-dir mistyped --without-state"), "").await?;
     await_releases(lab, "bad v1").await?;
 

@@ -106,3 +106,25 @@ async fn the_controller_refuses_a_state_that_is_in_use_damaged_or_newer() -> Res
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_backend_that_cannot_work_is_the_one_fault_that_is_told() -> Result<()> {
+    for (provider, items, words) in [
+        ("aws", "pool_backend: autoscaling", "is not a backend; use one of auto-scaling"),
+        ("aws", "pool_backend: hosts", "needs the provider kubernetes"),
+        ("aws", "pool_backend: managed", "needs the provider existing-eks"),
+        ("aws", "pool_backend: karpenter", "have the profile worker-karpenter"),
+        ("aws", "pool_backend: plugin", "needs the config item plugin"),
+        ("aws", "pool_backend: plugin, plugin: ipmi", "although the backend plugin needs it"),
+        ("external", "pool_backend: auto-scaling", "needs the provider aws or eks"),
+        ("kubernetes", "pool_backend: plugin, plugin: ipmi", "needs the provider external"),
+        ("existing-eks", "pool_backend: managed", "does not fit the profile"),
+    ] {
+        let registry = REGISTRY.replace("provider: aws", &format!("provider: {provider}"));
+        let (folder, _) = folder(&registry.replace("release: 1.10", items)).await?;
+        std::fs::remove_dir_all(folder.path().join("channel/cluster/node-pools/worker/boot"))?;
+        let told = fail(&mut clm(&folder, "validate --directory channel")).await?;
+        assert!(told.contains(words) && told.contains("found 1 fault"), "{provider} with {items}: {told}");
+    }
+    Ok(())
+}

@@ -71,7 +71,10 @@ pub async fn render_cluster(
     let channel = provisioner.sources.load(&request.revision).await?;
     let mut input = RenderInput::new(secrets.decrypt_templates(channel.clone()).await?, &request, &provisioner.options);
     input.facts = facts.for_cluster(entry.cluster.id.as_str());
-    let early = input.settle_items();
+    let mut early = input.settle_items();
+    if early.findings.faults.is_empty() {
+        early.findings.faults = clm_engine::backend_faults(&input.cluster);
+    }
     if !early.findings.faults.is_empty() {
         return Ok(early);
     }
@@ -88,7 +91,6 @@ pub async fn render_cluster(
     let is_masked = !show_secrets && (input.cluster != listed || input.channel.0 != channel.0);
     input.assume_control_plane();
     let mut rendering = input.render(input.facts.cluster.cluster_stack_outputs.is_empty());
-    rendering.findings.faults.extend(clm_engine::backend_faults(&input.cluster));
     render_addons(secrets, &input, &mut rendering).await?;
     let Findings { faults, warnings, .. } = &mut rendering.findings;
     let unchecked = faults.extract_if(.., |fault| is_masked && fault.code == FaultCode::BadKey);

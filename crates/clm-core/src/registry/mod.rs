@@ -234,7 +234,8 @@ fn check_pool(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     if !pool.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
         return Err("a name has only letters, digits and hyphens".to_owned());
     }
-    if cluster.backend_of(pool) == HOSTS {
+    // What a backend needs is asked for only where it fits. Elsewhere, the choice of the backend is the fault.
+    if cluster.platform() == Some(Platform::Kubernetes) && cluster.backend_of(pool) == HOSTS {
         return hosts::selector_of(pool).map(drop);
     }
     if cluster.platform() == Some(Platform::ExistingEks) && cluster.backend_of(pool) == pool.profile {
@@ -243,7 +244,7 @@ fn check_pool(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
     if pool.is_karpenter() {
         return Ok(());
     }
-    if cluster.backend_of(pool) == AUTO_SCALING && pool.instance_types.is_empty() {
+    if cluster.has_stacks() && cluster.backend_of(pool) == AUTO_SCALING && pool.instance_types.is_empty() {
         return Err("instance_types is missing".to_owned());
     }
     if pool.min_size < 0 || pool.min_size > pool.max_size {

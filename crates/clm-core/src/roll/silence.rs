@@ -1,4 +1,4 @@
-//! A node that cannot be reached counts as drained with less proof, so that assessment must not outlive the silence.
+//! A node that cannot be reached counts as drained with less proof, so that judgement must not outlive the silence.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -5,7 +5,7 @@ use clm_core::kube_version::KubeVersion;
 use clm_render::Rendering;
 use serde::Serialize;
 
-use crate::pools::BackendPools;
+use crate::pools::{BackendPools, backend_faults};
 use crate::ports::Code;
 use crate::update::upgrade_check::Checker;
 use crate::update::{Provisioner, UpdateContext, UpdateRequest};
@@ -35,7 +35,9 @@ async fn pool_findings(update: &UpdateContext<'_>, rendering: &Rendering) -> Res
         };
         let why = update.task.mask(&error.message);
         findings.push(match error.code {
-            Code::Forbidden | Code::NoAnswer => Check::POOL.could_not_look("the node pools", why, "run `clm doctor`"),
+            Code::Forbidden | Code::NoAnswer | Code::WebhookDown => {
+                Check::POOL.could_not_look("the node pools", why, "run `clm doctor`")
+            }
             _ => refused(Check::POOL, why),
         });
     }
@@ -66,10 +68,12 @@ impl Provisioner {
             };
             let target = target.or(wanted).unwrap_or(KubeVersion::of_minor(server.minor + 1));
 
+            let faults = backend_faults(update.cluster());
+            checker.findings.extend(faults.iter().map(|fault| refused(Check::POOL, fault.to_string())));
             let nodes = checker.seen(&[Check::KUBELET_SKEW, Check::RESTART], "the nodes", update.nodes().await)?;
             checker.versions(server, target, nodes.as_deref().unwrap_or_default()).await?;
             let contents = async {
-                let (rendered, rendering) = self.prepare(task, request).await?;
+                let (rendered, rendering) = self.prepare_with_pools(task, request).await?;
                 let contents = rendered.contents(&rendering, Some(api)).await?;
                 checker.findings.extend(pool_findings(&rendered, &rendering).await?);
                 Ok(contents)

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use clm_core::list_briefly;
 use clm_core::state::Applied;
-use clm_render::Rendering;
+use clm_render::{Fault, Rendering};
 use futures::FutureExt;
 
 pub use check::CheckReport;
@@ -46,9 +46,19 @@ impl Provisioner {
         task: &'a Task,
         request: &'a UpdateRequest,
     ) -> Result<(UpdateContext<'a>, Rendering), TaskError> {
-        let (update, rendering) = self.prepare(task, request).await?;
+        let mut update = self.before_rendering(task, request).await?;
+        // The backend decides which of the channel's files a pool needs.
         let faults = pools::backend_faults(update.cluster());
-        if faults.is_empty() { Ok((update, rendering)) } else { Err(list_briefly(faults).into()) }
+        if !faults.is_empty() {
+            return Err(list_briefly(faults).into());
+        }
+        let rendering = update.render(true).await?;
+        Ok((update, rendering))
+    }
+
+    /// The pools whose backend does not exist or does not fit. The channel's defaults count.
+    pub async fn backend_faults(&self, task: &Task, request: &UpdateRequest) -> Result<Vec<Fault>, TaskError> {
+        Ok(pools::backend_faults(self.without_rendering(task, request).await?.cluster()))
     }
 
     pub async fn plan(&self, task: &Task, request: &UpdateRequest, depth: Depth) -> Result<Plan, TaskError> {

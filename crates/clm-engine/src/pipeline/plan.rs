@@ -3,12 +3,12 @@
 use clm_core::roll::{Goal, NodeIndex};
 use clm_render::Rendering;
 
+use crate::TaskError;
 use crate::pools::BackendPools;
 use crate::task::Retry;
 use crate::update::UpdateContext;
 use crate::update::contents::Contents;
 use crate::update::plan::{Depth, Plan, PlanAction, PlanBuilder, PoolPlan};
-use crate::{Task, TaskError};
 
 pub async fn make(
     update: &UpdateContext<'_>,
@@ -34,24 +34,33 @@ pub async fn make(
     for pools in &backends {
         pools.backend.preview(&pools.specs(&rendering.pools), &mut builder).await?;
         if builder.has_api() {
-            add_removals(update.task, pools, &mut builder).await?;
+            add_removals(update, pools, &mut builder).await?;
         }
     }
     builder.finish().await
 }
 
-async fn add_removals(task: &Task, pools: &BackendPools<'_>, builder: &mut PlanBuilder<'_>) -> Result<(), TaskError> {
+async fn add_removals(
+    update: &UpdateContext<'_>,
+    pools: &BackendPools<'_>,
+    builder: &mut PlanBuilder<'_>,
+) -> Result<(), TaskError> {
+    let cluster = update.cluster();
     for name in pools.unlisted().await? {
         let mut ids = Vec::new();
         if let Some(mut pool) = pools.backend.open(&name, None, Goal::Remove).await? {
             let mut retry = Retry::default();
             while let Err(TaskError::Failed(error)) = pool.machines.observe().await {
-                retry.pause_after(task, error).await?;
+                retry.pause_after(update.task, error).await?;
             }
             ids.extend(pool.machines.planner().members(&NodeIndex::new(&[])).into_iter().map(|member| member.id));
         }
         let plan = PoolPlan::new(&name, PlanAction::Delete, ids.len(), ids.len());
-        builder.pool(plan.because(["the registry no longer lists it".to_owned()]), ids);
+        let reason = match cluster.node_pools.iter().find(|pool| pool.name == name) {
+            Some(pool) => format!("its backend changes from {} to {}", pools.name, cluster.backend_of(pool)),
+            None => "the registry no longer lists it".to_owned(),
+        };
+        builder.pool(plan.because([reason]), ids);
     }
     Ok(())
 }

@@ -217,7 +217,9 @@ impl<'a> Pipeline<'a> {
         for pools in &self.backends {
             self.update.task.enter(Phase::Removal);
             let mut names = pools.unlisted().await?;
-            names.retain(|name| !self.update.request.later_pools.contains(name));
+            // A pool that the record has with another backend loses its old machines.
+            let is_in_record = |name: &String| self.update.cluster().node_pools.iter().any(|pool| pool.name == *name);
+            names.retain(|name| is_in_record(name) || !self.update.request.later_pools.contains(name));
             if !self.update.request.may_remove_pools {
                 kept.extend(names);
                 continue;

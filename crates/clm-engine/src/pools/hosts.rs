@@ -17,7 +17,7 @@ use clm_core::{list_briefly, marks};
 use clm_render::{HostUpgrade, MachineSpec, PoolSpec};
 
 use super::{Backend, PoolKind, listed};
-use crate::ports::{self, ClusterApi, Kind, Object, Pods};
+use crate::ports::{self, ClusterApi, Code, Kind, Object, Pods};
 use crate::roll::{Batch, Machines, OpenPool};
 use crate::update::UpdateContext;
 use crate::update::plan::{PlanAction, PlanBuilder, PoolPlan};
@@ -148,9 +148,15 @@ impl<'a> Backend<'a> for HostBackend<'a> {
             pod["metadata"]["name"] = "clm-upgrade-trial".into();
             let outcome = task.ask(format!("try out the Pod of node pool {name}"), || api.try_pod(&pod)).await?;
             // A webhook may be down because a host is, which only this Pod can mend.
-            if let Err(error) = outcome
+            if let Err(mut error) = outcome
                 && hosts.iter().all(|node| Upgrade::on(node).is_none())
             {
+                // With the right to create it, it is forbidden for what it holds, as by Pod Security.
+                if error.code == Code::Forbidden
+                    && task.read("ask for the rights", || api.allows("create", "pods")).await?
+                {
+                    error.code = Code::Invalid;
+                }
                 return Err(error.during(format_args!("node pool {name}: the Pod of upgrade.yaml is refused")).into());
             }
             let Some(wanted) = self.wanted_version(spec)? else { continue };

@@ -103,7 +103,7 @@ pub trait Backend<'a>: Send + Sync {
 
 /// A backend, with what the registry says of its pools.
 pub struct BackendPools<'a> {
-    name: &'static str,
+    pub name: &'static str,
     cluster: &'a Cluster,
     pub backend: Box<dyn Backend<'a> + 'a>,
 }
@@ -148,7 +148,7 @@ fn check_backend(cluster: &Cluster, pool: &NodePool) -> Result<(), String> {
         return Err(format!("config item {BACKEND_ITEM}: {name:?} is not a backend; use one of {names}"));
     };
     match (kind.misfit)(cluster, pool) {
-        Some(why) => Err(format!("config item {BACKEND_ITEM}: {name:?} {why}")),
+        Some(why) => Err(format!("its backend {name:?} {why}")),
         None => Ok(()),
     }
 }

@@ -44,14 +44,19 @@ fn has_foreign_nodes(cluster: &Cluster) -> bool {
 }
 
 fn misfit(cluster: &Cluster, _pool: &NodePool) -> Option<&'static str> {
-    has_foreign_nodes(cluster).then_some("needs the provider external, aws or eks")
+    if has_foreign_nodes(cluster) {
+        return Some("needs the provider external, aws or eks");
+    }
+    cluster.item("plugin").is_none_or(str::is_empty).then_some("needs the config item plugin, which names the plugin")
 }
 
 fn backend<'a>(update: &'a UpdateContext<'a>) -> Option<Box<dyn Backend<'a> + 'a>> {
+    if has_foreign_nodes(update.cluster()) {
+        return None;
+    }
     let plugin = Plugin { update, last: Arc::default() };
     // A cluster whose last such pool has left the registry still names its plugin.
-    let names_plugin = !has_foreign_nodes(update.cluster()) && plugin.program().is_ok();
-    if update.cluster().needs_plugin() || names_plugin { Some(Box::new(plugin)) } else { None }
+    if update.cluster().needs_plugin() || plugin.program().is_ok() { Some(Box::new(plugin)) } else { None }
 }
 
 fn boot_of(spec: &PoolSpec) -> Option<&BootSpec> {

@@ -15,7 +15,8 @@ use super::{Provisioner, UpdateRequest, self_managed_groups};
 use crate::ports::{self, Access, Cloud, ClusterApi, Error};
 use crate::{Clock, Task};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+/// For one check.
+pub const PATIENCE: Duration = Duration::from_secs(20);
 const DRAIN_RIGHTS: [(&str, &str); 11] = [
     ("list", "nodes"),
     ("watch", "nodes"),

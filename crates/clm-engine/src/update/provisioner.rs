@@ -17,14 +17,24 @@ impl Provisioner {
         self.secrets(task).decrypt_templates(channel).await
     }
 
-    /// Learns all that the templates need, and renders all that can be rendered. It changes nothing.
+    /// Learns all that the templates need.
+    pub(crate) async fn before_rendering<'a>(
+        &'a self,
+        task: &'a Task,
+        request: &'a UpdateRequest,
+    ) -> Result<UpdateContext<'a>, TaskError> {
+        let mut update = UpdateContext::new(self, task, request, self.load(task, request).await?).await?;
+        update.gather_facts().await?;
+        Ok(update)
+    }
+
+    /// Renders all that can be rendered. It changes nothing.
     pub(crate) async fn prepare<'a>(
         &'a self,
         task: &'a Task,
         request: &'a UpdateRequest,
     ) -> Result<(UpdateContext<'a>, Rendering), TaskError> {
-        let mut update = UpdateContext::new(self, task, request, self.load(task, request).await?).await?;
-        update.gather_facts().await?;
+        let mut update = self.before_rendering(task, request).await?;
         let rendering = update.render(true).await?;
         Ok((update, rendering))
     }

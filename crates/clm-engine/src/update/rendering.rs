@@ -38,7 +38,7 @@ impl UpdateContext<'_> {
         Ok(())
     }
 
-    pub(super) async fn render(&mut self, provisional: bool) -> Result<Rendering, TaskError> {
+    pub(crate) async fn render(&mut self, provisional: bool) -> Result<Rendering, TaskError> {
         loop {
             self.input.facts.secrets = self.task.secrets();
             let rendering = heavy(|| self.input.render(provisional));

@@ -50,10 +50,13 @@ impl Renderer<'_> {
 
     fn lacks_profile<T>(&self, pool: &NodePool, main: &SourcePath) -> Option<T> {
         let profiles = self.files.list(&SourcePath::first("cluster/node-pools"), true);
-        let names = profiles.iter().filter_map(|profile| profile.path.rsplit('/').next());
-        let hint = yaml::suggestion(&pool.profile, names.filter(|name| *name != pool.profile));
-        let message =
-            format!("node pool {} has the profile {:?}, which the channel lacks{hint}", pool.name, pool.profile);
+        let names: Vec<&str> = profiles.iter().filter_map(|profile| profile.path.rsplit('/').next()).collect();
+        let lack = if names.contains(&pool.profile.as_str()) {
+            format!("which lacks this, although the backend {} needs it", self.input.cluster.backend_of(pool))
+        } else {
+            format!("which the channel lacks{}", yaml::suggestion(&pool.profile, names))
+        };
+        let message = format!("node pool {} has the profile {:?}, {lack}", pool.name, pool.profile);
         self.files.report(Fault {
             code: FaultCode::MissingProfile(pool.name.clone()),
             ..Fault::new(&main.path, None, message)

@@ -352,3 +352,15 @@ async fn an_outage_at_any_point_of_a_check_is_never_told_as_something_that_block
     }
     assert!(unchecked.contains(&"pool"), "{unchecked:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_does_not_fit_blocks_the_check_and_has_no_part_in_a_clean_up() {
+    let mut rig = start().await;
+    rig.daemon.kill().await;
+    rig.set_item("test", "pool_backend", "plugin");
+    let provisioner = rig.fleet.provisioner(rig.options.clone());
+    let (task, request) = command_for(&rig, rig.first.clone());
+    let findings = provisioner.check(&task, &request, None).await.unwrap().findings;
+    assert_eq!((findings[0].check, findings[0].level), ("pool", Level::Blocks), "{findings:?}");
+    assert_eq!(provisioner.clean_up(&task, &request).await, Ok(()));
+}

@@ -260,3 +260,18 @@ async fn one_cluster_mixes_groups_with_a_plugins_machines() {
     assert_eq!((rig.images().len(), count_machines(&rig)), (2, (0, 0, 2)));
     rig.assert_clean();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_changes_its_backend_gets_its_new_machines_before_it_loses_the_old_ones() {
+    let config_items = [("plugin".to_owned(), "any".to_owned())].into();
+    let cluster = Cluster { config_items, ..sample::cluster("test", vec![pool("workers", 2, 2, &[])]) };
+    let rig = Rig::unborn(vec![cluster], &[], |_| {}).await;
+    rig.world.edit(|state| state.metal.surges = true);
+    let rig = rig.populated().await;
+    let item = ("pool_backend".to_owned(), "plugin".to_owned());
+    rig.fleet.edit("test", |cluster| cluster.node_pools[0].config_items.extend([item]));
+    rig.reach(&rig.first).await;
+    assert_eq!((rig.images().len(), rig.times("Create").len()), (0, 2));
+    assert!(rig.times("Create")[1] < rig.times("evict")[0]);
+    rig.assert_clean();
+}

@@ -1,11 +1,16 @@
 //! `clm doctor`.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use clm_core::registry::Entry;
 use clm_engine::ports::Error;
-use clm_engine::update::doctor::{Diagnosis, Examination};
+use clm_engine::update::UpdateRequest;
+use clm_engine::update::doctor::{Diagnosis, Examination, PATIENCE};
+use clm_engine::{Clock, Task};
 use console::style;
 use futures::{StreamExt, stream};
+use tokio_util::sync::CancellationToken;
 
 use crate::flags::{ClusterFlag, FleetFlags, OutputFlag};
 use crate::output;
@@ -27,6 +32,17 @@ pub struct Args {
     fleet: FleetFlags,
 }
 
+/// If they cannot be judged, the checks that follow say why.
+async fn examine_backends(survey: &Survey, request: &UpdateRequest, exam: &mut Examination) {
+    let mut task = Task::new(Clock::System, CancellationToken::new(), Arc::new(()));
+    task.is_quiet = true;
+    let judging = tokio::time::timeout(PATIENCE, survey.wiring.provisioner.backend_faults(&task, request));
+    let Ok(Ok(faults)) = judging.await else { return };
+    for fault in faults {
+        exam.note("record", Err(fault.to_string()), "correct it in the registry");
+    }
+}
+
 async fn examine(survey: &Survey, entry: &Entry, has_sources: bool) -> Examination {
     let mut exam = Examination::of(&entry.cluster.id);
     let mut request = match survey.bare_request(entry) {
@@ -46,6 +62,10 @@ async fn examine(survey: &Survey, entry: &Entry, has_sources: bool) -> Examinati
             .check("channel", "push that branch, or correct the record's channel", resolve)
             .await
             .unwrap_or_default();
+    }
+    // Without the channel's defaults, a pool could seem to lack an item.
+    if !request.revision.is_empty() {
+        examine_backends(survey, &request, &mut exam).await;
     }
     survey.wiring.provisioner.examine(&request, &mut exam).await;
     exam

@@ -148,7 +148,7 @@ async fn check_halts(survey: &Survey, entry: &Entry, stored: &Stored, id: &str) 
     }
 }
 
-/// No daemon will carry on from here, so an update that ends early releases its marks.
+/// No daemon will carry on from here, so an update that ends early cleans up after itself.
 async fn provision(
     args: &Args,
     survey: &Survey,
@@ -160,15 +160,15 @@ async fn provision(
     let request = survey.request(entry).await?;
     check_halts(survey, entry, stored, &request.revision).await?;
     let task = Task::new(Clock::System, stop.clone(), Arc::new(()));
+    if args.fleet.updates.dry_run {
+        return Ok(provisioner.preview(&task, &request).await?.to_string());
+    }
     if !args.without_state && provisioner.read_stamp(&task, &request).await?.is_some_and(|it| !stored.knows(&it)) {
         bail!(
             "a controller manages it, and may have halted this change, but its state is not in {}; give that \
              controller's --state-dir or --lease, or --without-state to go ahead regardless",
             stored.state_cell.store().location()
         );
-    }
-    if args.fleet.updates.dry_run {
-        return Ok(provisioner.preview(&task, &request).await?.to_string());
     }
     let result = progress::showing(&task, entry.cluster.id.as_str(), provisioner.provision(&task, &request)).await;
     if result.is_err() && task.progress.get().phase != clm_engine::status::Phase::Render {

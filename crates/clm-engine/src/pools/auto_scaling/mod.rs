@@ -37,7 +37,7 @@ pub const KIND: PoolKind = PoolKind { name: AUTO_SCALING, misfit, backend };
 
 fn misfit(cluster: &Cluster, pool: &NodePool) -> Option<&'static str> {
     if !cluster.has_stacks() {
-        return Some("needs AWS, with the provider aws or eks");
+        return Some("needs the provider aws or eks");
     }
     pool.is_karpenter().then_some("does not fit the profile worker-karpenter, which is for Karpenter's pools")
 }
