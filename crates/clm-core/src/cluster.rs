@@ -172,6 +172,10 @@ impl Cluster {
         self.config_items.get(key).map(String::as_str)
     }
 
+    pub fn pool(&self, name: &str) -> Option<&NodePool> {
+        self.node_pools.iter().find(|pool| pool.name == name)
+    }
+
     pub fn lifecycle(&self) -> Option<Lifecycle> {
         Lifecycle::ALL.into_iter().find(|lifecycle| lifecycle.as_str() == self.lifecycle_status)
     }

@@ -131,7 +131,7 @@ impl EditLog {
 
     /// The pools that it keeps although the registry no longer lists them.
     pub fn kept_pools(&self, listed: &Cluster) -> Vec<String> {
-        let is_unlisted = |name: &&str| listed.node_pools.iter().all(|pool| pool.name != *name);
+        let is_unlisted = |name: &&str| listed.pool(name).is_none();
         fields::pool_names(&self.fields).filter(is_unlisted).map(str::to_owned).collect()
     }
 

@@ -56,7 +56,7 @@ async fn add_removals(
             ids.extend(pool.machines.planner().members(&NodeIndex::new(&[])).into_iter().map(|member| member.id));
         }
         let plan = PoolPlan::new(&name, PlanAction::Delete, ids.len(), ids.len());
-        let reason = match cluster.node_pools.iter().find(|pool| pool.name == name) {
+        let reason = match cluster.pool(&name) {
             Some(pool) => format!("its backend changes from {} to {}", pools.name, cluster.backend_of(pool)),
             None => "the registry no longer lists it".to_owned(),
         };

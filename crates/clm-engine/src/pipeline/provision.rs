@@ -218,7 +218,7 @@ impl<'a> Pipeline<'a> {
             self.update.task.enter(Phase::Removal);
             let mut names = pools.unlisted().await?;
             // A pool that the record has with another backend loses its old machines.
-            let is_in_record = |name: &String| self.update.cluster().node_pools.iter().any(|pool| pool.name == *name);
+            let is_in_record = |name: &String| self.update.cluster().pool(name).is_some();
             names.retain(|name| is_in_record(name) || !self.update.request.later_pools.contains(name));
             if !self.update.request.may_remove_pools {
                 kept.extend(names);

@@ -129,7 +129,7 @@ impl<'a> BackendPools<'a> {
 }
 
 fn listed<'a>(cluster: &'a Cluster, backend: &str, name: &str) -> Option<&'a NodePool> {
-    cluster.node_pools.iter().find(|pool| pool.name == name && cluster.backend_of(pool) == backend)
+    cluster.pool(name).filter(|pool| cluster.backend_of(pool) == backend)
 }
 
 /// The choices of a backend that cannot work. The cluster must have the channel's defaults.

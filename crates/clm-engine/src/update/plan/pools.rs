@@ -54,8 +54,7 @@ impl PlanBuilder<'_> {
             nodes.iter().map(|(node, _)| task.read("list pods", || api.pods(Pods::OnNode(&node.name)))).collect();
         let lists: Vec<Vec<Pod>> = stream::iter(lists).buffered(READS_AT_ONCE).try_collect().await?;
         for ((_, name), pods) in nodes.into_iter().zip(lists) {
-            let pool = self.update.cluster().node_pools.iter().find(|pool| pool.name == *name);
-            let settings = self.update.input.settings(pool)?.drain;
+            let settings = self.update.input.settings(self.update.cluster().pool(name))?.drain;
             for pod in pods.iter().filter(|pod| must_leave(pod)) {
                 let outlook = forecast(pod, &budgets, &settings, Protections::default(), task.clock.now());
                 let mut losses: Vec<String> = outlook.losses.iter().map(ToString::to_string).collect();
